@@ -1,6 +1,7 @@
 """Ranks as processes that bootstrap over gloo."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import time
@@ -15,6 +16,7 @@ CONTEXT.set_forkserver_preload(["torch", "tilemoe", "pytest"])
 
 def _enter(work, rank, ranks, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.dump_traceback_later(115)  # Where a rank hung.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     if device.type != "cpu":

@@ -14,7 +14,7 @@ def on_node(name):
     """NCCL takes two ranks on one GPU only if it believes them to be on different hosts."""
     over_loopback = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     names = {"TILEMOE_NODE": name, "NCCL_HOSTID": name}
-    with mock.patch.dict(os.environ, over_loopback | names, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+    with mock.patch.dict(os.environ, over_loopback | names):
         yield
 
 

@@ -98,6 +98,23 @@ def test_a_transfer_that_nccls_watchdog_aborted_is_not_taken_for_done(monkeypatc
     backend.abort.assert_called_once()
 
 
+def test_an_overdue_transfer_is_aborted_while_the_caller_is_stuck_elsewhere(monkeypatch):
+    backend, done, stuck = mock.Mock(), mock.Mock(), mock.Mock()
+    backend.get_error.return_value = torch._C._distributed_c10d.ErrorType.SUCCESS
+    stuck.is_completed.side_effect = lambda: backend.abort.called
+    monkeypatch.setattr(rail, "_connect", lambda *_: backend)
+    monkeypatch.setattr(rail.Rail, "_together", mock.Mock(side_effect=[done, stuck]))
+    place = {"rank": 0, "ranks": 3, "node": 0, "node_size": 1, "local_rank": 0}
+    link = rail.Rail(types.SimpleNamespace(**place, device=torch.device("cuda")), 0.1)
+    transfers = [link.post([(node, torch.ones(1))], []) for node in (1, 2)]
+    deadline = time.monotonic() + 10
+    while not backend.abort.called and time.monotonic() < deadline:
+        time.sleep(0.01)
+    with pytest.raises(RankTimeoutError, match=r"timed out after 0\.1 s waiting for rank 2 on"):
+        link.wait(transfers[1])
+    backend.abort.assert_called_once()
+
+
 def ip(*words):
     subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import math
+import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -24,6 +27,20 @@ class Transfer(NamedTuple):
     messages: list[Message]  # They must outlive it.
 
 
+@contextlib.contextmanager
+def _no_watchdog() -> Iterator[None]:
+    """For a backend made within. After an error, PyTorch's watchdog would hold up its calls for a
+    minute and then end the process. Only this variable turns it off."""
+    name = "TORCH_NCCL_BLOCKING_WAIT"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+
+
 def _connect(census: Census, nodes: int, timeout: timedelta) -> Any:
     """A backend of its own. `new_group` would need the ranks outside the group to call too."""
     prefix = f"tilemoe/{census.key}/{census.local_rank}"
@@ -38,7 +55,40 @@ def _connect(census: Census, nodes: int, timeout: timedelta) -> Any:
     options.is_high_priority_stream, options._timeout = True, timeout
     # PyTorch's rewritten backend is bound to a device when it is made; the older one, at first use.
     where = [census.device] if nccl.__name__ == "ProcessGroupNCCL2" else []
-    return nccl(store, census.node, nodes, options, *where)
+    with _no_watchdog():
+        return nccl(store, census.node, nodes, options, *where)
+
+
+class _Warden:
+    """Aborts NCCL when a transfer is overdue. Its kernel spins until then, and meanwhile the
+    caller's thread may be stuck in CUDA: loading a kernel, for one, waits for all that run."""
+
+    def __init__(self, backend: Any, timeout_s: float) -> None:
+        self._backend, self._timeout_s = backend, timeout_s
+        self._due: dict[Any, tuple[float, Sequence[int]]] = {}
+        self.dismissed = threading.Event()
+        self.gave_up_on: Sequence[int] = ()
+        threading.Thread(target=self._watch, name="tilemoe-warden", daemon=True).start()
+
+    def expect(self, work: Any, nodes: Sequence[int]) -> None:
+        self._due[work] = time.monotonic() + self._timeout_s, nodes
+
+    def forget(self, work: Any) -> None:
+        self._due.pop(work, None)
+
+    def _watch(self) -> None:
+        while not self.dismissed.wait(min(self._timeout_s / 8, 1)):
+            for work, (deadline, nodes) in list(self._due.items()):
+                if time.monotonic() < deadline:
+                    break
+                try:
+                    _poll(self._backend, work, deadline)
+                    self.forget(work)
+                except (RuntimeError, TimeoutError):
+                    self.gave_up_on = nodes
+                    with contextlib.suppress(RuntimeError):
+                        self._backend.abort()
+                    return
 
 
 class Rail:
@@ -49,6 +99,9 @@ class Rail:
         self._on_gpu, self._is_open = census.device.type != "cpu", True
         self._awaited: tuple[float, Sequence[int]] = (0.0, ())  # Since when, and which nodes.
         self.bytes_sent = 0
+        self._warden = _Warden(self._backend, timeout_s) if self._on_gpu else None
+        if self._warden:
+            weakref.finalize(self, self._warden.dismissed.set)
 
     def post(self, sends: Iterable[Message], receives: Iterable[Message]) -> Transfer:
         """Starts them after the current stream's work. Both ends know every size."""
@@ -57,8 +110,10 @@ class Rail:
         calls = [(backend.recv, *message) for message in incoming]
         calls += [(backend.send, *message) for message in outgoing]
         self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
-        if self._on_gpu and calls:
+        if self._warden and calls:
             works = [(_started(self._together, calls), sorted({node for _, node, _ in calls}))]
+            if not isinstance(works[0][0], RuntimeError):
+                self._warden.expect(*works[0])
         else:
             works = [(_started(call, [tensor], node, 0), [node]) for call, node, tensor in calls]
         return Transfer(works, outgoing + incoming)
@@ -80,8 +135,11 @@ class Rail:
             try:
                 if isinstance(work, RuntimeError):
                     raise work
-                if self._on_gpu:
+                if self._warden:
                     _poll(self._backend, work, deadline)
+                    self._warden.forget(work)
+                    if self._warden.gave_up_on:  # An aborted transfer ends as if all had arrived.
+                        raise TimeoutError
                 else:  # Whole milliseconds, of which 0 would mean for ever.
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
             except (RuntimeError, TimeoutError) as error:
@@ -101,11 +159,11 @@ class Rail:
         return [self._rank_on(node) for node in nodes if time.monotonic() - since > 1e-3]
 
     def close(self) -> None:
-        """NCCL's backend is kept: freeing it joins a watchdog that after an error sleeps 60 s."""
         was_open, self._is_open = self._is_open, False
-        if not self._on_gpu:
+        if not self._warden:
             self._backend = None
-        elif was_open:
+        elif was_open and not self._warden.gave_up_on:
+            self._warden.dismissed.set()
             with contextlib.suppress(RuntimeError):
                 self._backend.abort()  # Unlike a shutdown, this waits for no peer.
 
@@ -113,6 +171,8 @@ class Rail:
         return node * self._census.node_size + self._census.local_rank
 
     def _lost(self, nodes: Sequence[int], *, late: bool) -> RankTimeoutError:
+        if self._warden and self._warden.gave_up_on:
+            nodes, late = self._warden.gave_up_on, True
         self._awaited = 0.0, nodes
         if self._on_gpu:  # Or its kernel would spin for ever.
             self.close()
