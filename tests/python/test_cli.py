@@ -1,5 +1,7 @@
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -200,3 +202,10 @@ def test_bench_times_the_layer(run):
     assert all(row["us"] > 0 and row["floor_us"] > 0 for row in rows)
     assert set(rows[0]["notes"]) == {"router_us", "experts_us", "rest_us"}
     assert all(row["peers"]["transformers"] > 0 for row in rows[4:])
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    command = [sys.executable, "-u", "-m", "tilemoe", "ops"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)

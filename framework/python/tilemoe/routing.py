@@ -36,8 +36,9 @@ def generate(tokens: int, experts: int, topk: int, *, skew: float, seed: int) ->
     return Routing(ids.int(), logits.softmax(1), experts)
 
 
-def load(path: Path, num_experts: int | None = None) -> Routing:
+def load(path: Path | str, num_experts: int | None = None) -> Routing:
     """Reads safetensors, .npy, .npz, CSV, TSV or JSON Lines, as docs/cli.md describes them."""
+    path = Path(path)
     found = _readers.read(path)
     ids, weights = found.ids, found.weights
     if ids.ndim != 2 or not 1 <= ids.shape[1] <= MAX_TOPK or ids.dtype.kind not in "iuf":

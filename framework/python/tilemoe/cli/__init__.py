@@ -62,3 +62,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except tilemoe.Error as error:
         print(f"tilemoe: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
