@@ -15,6 +15,12 @@ __device__ auto with_eight_bit_type(DType dtype, Work work) {
   return dtype == DType::kFloat8E4M3Fn ? work(Float8Fn{}) : work(Float8Fnuz{});
 }
 
+template <class Work>
+__device__ auto with_float_type(DType dtype, Work work) {
+  if (dtype == DType::kBFloat16) return work(BFloat16{});
+  return dtype == DType::kFloat16 ? work(Half{}) : work(float{});
+}
+
 // Correcting the product with the reciprocal by its remainder gives the quotient. That is three
 // instructions, where a division has ten and a call.
 __device__ inline float divide(float value, float divisor, float reciprocal) {
@@ -33,16 +39,18 @@ struct Chunk {
     return peak;
   }
 
-  __device__ uint64_t quantised(DType dtype, float scale) const {
+  template <class T>
+  __device__ uint64_t quantised(float scale) const {
     const float reciprocal = fast_reciprocal(scale);
     float q[kChunk];
     TILEMOE_UNROLL
     for (int i = 0; i < kChunk; ++i) q[i] = divide(values[i], scale, reciprocal);
-    return with_eight_bit_type(dtype, [&](auto type) {
-      using T = decltype(type);
-      return uint64_t{pack_quad<T>(q[4], q[5], q[6], q[7])} << 32 |
-             pack_quad<T>(q[0], q[1], q[2], q[3]);
-    });
+    return uint64_t{pack_quad<T>(q[4], q[5], q[6], q[7])} << 32 |
+           pack_quad<T>(q[0], q[1], q[2], q[3]);
+  }
+
+  __device__ uint64_t quantised(DType dtype, float scale) const {
+    return with_eight_bit_type(dtype, [&](auto type) { return quantised<decltype(type)>(scale); });
   }
 };
 
@@ -69,7 +77,7 @@ struct Stored {
   __device__ static Stored by_elements(const T* row, int column, int columns) {
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
     Stored chunk{};
-    for (int at = least(column + kChunk, columns) - 1; at >= column; --at) {
+    for (int at = least(column + kChunk, columns) - 1; at >= column; keep_rolled(--at)) {
       uint64_t carry = reinterpret_cast<const Bits*>(row)[at];
       TILEMOE_UNROLL
       for (int i = 0; i < kChunk / kPerWord * 4; ++i) {
@@ -109,14 +117,45 @@ __device__ float team_peak(float peak) {
 }
 
 // Never subnormal, so that its reciprocal is finite.
-__device__ inline float scale_for(float peak, DType dtype) {
-  const float scale = with_eight_bit_type(dtype, [&](auto type) {
-    constexpr float kTop = kLargest<decltype(type)>;
-    return divide(peak, kTop, 1.0F / kTop);
-  });
+template <class T>
+__device__ float scale_for(float peak) {
+  const float scale = divide(peak, kLargest<T>, 1.0F / kLargest<T>);
   if (peak > FLT_MAX) return peak;
   return peak == 0.0F ? 1.0F : fmaxf(scale, FLT_MIN);
 }
+
+__device__ inline float scale_for(float peak, DType dtype) {
+  return with_eight_bit_type(dtype, [&](auto type) { return scale_for<decltype(type)>(peak); });
+}
+
+// The short way for rows of whole, aligned words that have a scale for each group: a lane's two
+// neighbouring chunks make one word. With no options to jump over, its loop stays in the
+// instruction cache.
+template <class T>
+struct ChunkPair {
+  static constexpr int kColumns = 2 * kChunk;
+  Stored<T> stored[2];
+
+  __device__ static ChunkPair load(const std::byte* row, int column, int columns) {
+    const auto* values = reinterpret_cast<const T*>(row);
+    return {{Stored<T>::by_words(values, column, columns),
+             Stored<T>::by_words(values + kChunk, column, columns)}};
+  }
+
+  // A wave collective.
+  __device__ float group_peak() const {
+    return team_peak<kGroupColumns / kColumns>(
+        fmaxf(stored[0].chunk().peak(), stored[1].chunk().peak()));
+  }
+
+  template <class Out>
+  __device__ Word quantised(float scale) const {
+    const uint64_t halves[] = {stored[0].chunk().template quantised<Out>(scale),
+                               stored[1].chunk().template quantised<Out>(scale)};
+    return {{static_cast<uint32_t>(halves[0]), static_cast<uint32_t>(halves[0] >> 32),
+             static_cast<uint32_t>(halves[1]), static_cast<uint32_t>(halves[1] >> 32)}};
+  }
+};
 
 __device__ inline void write_chunk(uint8_t* row, int column, int columns, uint64_t bytes) {
   if (reinterpret_cast<uintptr_t>(row) % kChunk == 0 && column + kChunk <= columns) {

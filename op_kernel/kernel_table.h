@@ -18,13 +18,18 @@ struct RegisterKernels {
     int32_t key;
     const void* entry;
     int32_t stage = 0;
-    bool early = false;
   };
 
-  RegisterKernels(const char* op, std::initializer_list<Row> rows) {
+  RegisterKernels(const char* op, std::initializer_list<Row> rows, bool early = false) {
     for (const Row& row : rows)
-      kernel_table().push_back({op, row.key, row.stage, row.entry, 0, row.early});
+      kernel_table().push_back({op, row.key, row.stage, row.entry, 0, early});
   }
+};
+
+// For kernels whose every thread calls grid::await_previous().
+struct RegisterEarlyKernels : RegisterKernels {
+  RegisterEarlyKernels(const char* op, std::initializer_list<Row> rows)
+      : RegisterKernels(op, rows, true) {}
 };
 
 }  // namespace tilemoe

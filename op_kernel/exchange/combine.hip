@@ -183,15 +183,15 @@ void combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
   Combine<T, kWay>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp,
-                               {
-                                   {kPullFloat16, kernel_entry<combine<Half, Way::kPull>>()},
-                                   {kPullBFloat16, kernel_entry<combine<BFloat16, Way::kPull>>()},
-                                   {kPullFloat32, kernel_entry<combine<float, Way::kPull>>()},
-                                   {kPushFloat16, kernel_entry<combine<Half, Way::kPush>>()},
-                                   {kPushBFloat16, kernel_entry<combine<BFloat16, Way::kPush>>()},
-                                   {kPushFloat32, kernel_entry<combine<float, Way::kPush>>()},
-                               });
+const RegisterEarlyKernels kKernels(
+    kOp, {
+             {kPullFloat16, kernel_entry<combine<Half, Way::kPull>>()},
+             {kPullBFloat16, kernel_entry<combine<BFloat16, Way::kPull>>()},
+             {kPullFloat32, kernel_entry<combine<float, Way::kPull>>()},
+             {kPushFloat16, kernel_entry<combine<Half, Way::kPush>>()},
+             {kPushBFloat16, kernel_entry<combine<BFloat16, Way::kPush>>()},
+             {kPushFloat32, kernel_entry<combine<float, Way::kPush>>()},
+         });
 
 }  // namespace
 }  // namespace tilemoe::ops::combine

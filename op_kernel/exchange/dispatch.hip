@@ -282,11 +282,11 @@ void dispatch(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN C
   Dispatch<kKey>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kOneLaysOut, kernel_entry<dispatch<kOneLaysOut>>()},
-                                        {kAllLayOut, kernel_entry<dispatch<kAllLayOut>>()},
-                                        {kReplay, kernel_entry<dispatch<kReplay>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kOneLaysOut, kernel_entry<dispatch<kOneLaysOut>>()},
+                                             {kAllLayOut, kernel_entry<dispatch<kAllLayOut>>()},
+                                             {kReplay, kernel_entry<dispatch<kReplay>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::dispatch

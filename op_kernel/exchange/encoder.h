@@ -36,7 +36,12 @@ class Encoder {
   template <class Targets>
   __device__ void send(int token, int piece, Targets targets) const {
     if constexpr (kQuantises) {
-      quantise(token, piece, targets);
+      if (!has_pairs()) return quantise(token, piece, targets);
+      with_float_type(encoding_.from, [&](auto in) {
+        if (encoding_.to == DType::kFloat8E4M3Fn)
+          return quantise_pairs<decltype(in), Float8Fn>(token, piece, targets);
+        quantise_pairs<decltype(in), Float8Fnuz>(token, piece, targets);
+      });
     } else {
       copy(token, piece, targets);
     }
@@ -44,6 +49,7 @@ class Encoder {
 
  private:
   static constexpr int kStripe = wave::kSize * kChunk;  // A chunk in every lane.
+  static constexpr float kLeastPeak = 1e-4F;
 
   template <class Targets>
   __device__ void copy(int token, int piece, Targets targets) const {
@@ -105,9 +111,11 @@ class Encoder {
   }
 
   __device__ float group_scale(const Chunk& chunk) const {
-    constexpr float kLeastPeak = 1e-4F;
     const float peak = team_peak<kGroupColumns / kChunk>(chunk.peak());
-    const float scale = scale_for(fmaxf(peak, kLeastPeak), encoding_.to);
+    return rounded(scale_for(fmaxf(peak, kLeastPeak), encoding_.to));
+  }
+
+  __device__ float rounded(float scale) const {
     if (encoding_.scheme == Scheme::kFp8) return scale;
     return bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
   }
@@ -139,6 +147,40 @@ class Encoder {
         }
       });
     }
+  }
+
+  __device__ bool has_pairs() const {
+    return encoding_.scheme != Scheme::kInt8 &&
+           (x_.alignment() | encoding_.row_bytes) % sizeof(Word) == 0;
+  }
+
+  template <class In, class Out, class Targets>
+  __device__ void quantise_pairs(int token, int piece, Targets targets) const {
+    using Pair = ChunkPair<In>;
+    constexpr int kPairs = kSendDepth / 2;  // A piece has no more.
+    const int begin = encoding_.pieces.offset(piece);
+    const int end = begin + encoding_.pieces.bytes(piece);
+    const auto column = [&](int i) {
+      return begin + (i * wave::kSize + wave::lane()) * Pair::kColumns;
+    };
+    Pair pairs[kPairs];
+    float scales[kPairs];
+    Word words[kPairs];
+    TILEMOE_UNROLL
+    for (int i = 0; i < kPairs; ++i) pairs[i] = Pair::load(x_[token], column(i), end);
+    TILEMOE_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      scales[i] = rounded(scale_for<Out>(fmaxf(pairs[i].group_peak(), kLeastPeak)));
+      words[i] = pairs[i].template quantised<Out>(scales[i]);
+    }
+    targets([&](Parcel to) {
+      TILEMOE_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        if (column(i) >= end) continue;
+        *reinterpret_cast<Word*>(to.row + column(i)) = words[i];
+        if (column(i) % kGroupColumns == 0) write_scale(to.scales, column(i), scales[i]);
+      }
+    });
   }
 
   __device__ void write_scale(std::byte* scales, int column, float scale) const {

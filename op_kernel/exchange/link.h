@@ -24,6 +24,10 @@
 // as mailboxes do; ll_dispatch.hip explains the fixed slots, which cannot. An arrival flag may pass
 // to e + 1 before its reader has seen e, and says no less for that.
 //
+// Early starts. A collective's blocks may wait on the device for the previous kernel. They admit
+// the next only when they wait for nobody any more, as it could take the cores of a rank on this
+// device.
+//
 // Every wait has a deadline; see watch.h. tests/model/exchange.pml checks all this with Spin.
 #pragma once
 
@@ -42,7 +46,7 @@ struct Objection {
 class Link : public Site {
  public:
   __device__ Link(const LinkTiling& tiling, const Context& context)
-      : Site{tiling, context, tiling.window.epochs.in(context.window)[block::index()]},
+      : Site{tiling, context, begin(tiling, context)},
         poisoned_(load_relaxed(&control().poisoned) != 0) {
     if (runs(kAnnounce)) mark(kStarted);
   }
@@ -166,7 +170,7 @@ class Link : public Site {
   // A barrier among this rank's own blocks, in two halves. A call uses each gate once at most.
   __device__ void reach(Gate gate) const {
     block::publish();
-    if (block::thread() == 0) store_release(gate_flags(gate) + block::index(), epoch);
+    if (block::thread() == 0) store_release_on_device(gate_flags(gate) + block::index(), epoch);
   }
 
   // Waits for the blocks from `first` on.
@@ -175,9 +179,9 @@ class Link : public Site {
                       await(rank(), gate_flags(gate) + first, block::count() - first));
   }
 
-  // Ends the call, after a barrier. Each block reads its own copy of the epoch, so it can advance
-  // that, and its share of those that this launch has no block for, without waiting for the others.
-  __device__ void close() const {
+  // After a barrier. Each block reads its own copy of the epoch, so it can advance that, and its
+  // share of those that this launch has no block for, without waiting for the others.
+  __device__ void advance() const {
     for (const int copy : Stride<int>{block::index() + block::thread() * block::count(),
                                       kMaxExchangeBlocks, grid::threads()}) {
       own(tiling.window.epochs)[copy] = epoch + 1;
@@ -185,10 +189,31 @@ class Link : public Site {
     mark(kEnded);
   }
 
+  // The same, in a block that waits for no peer any more.
+  __device__ void close() const {
+    grid::admit_next();
+    advance();
+  }
+
   // Leaves a timestamp for the block, if tracing is on.
   __device__ void mark(Milestone milestone) const { stamp(block::thread() == 0, milestone, 0); }
 
  private:
+  // The call's epoch, once the stream's last kernel is over. Meanwhile the flags go to L2, from
+  // which a layer's weights will have pushed them.
+  __device__ static Epoch begin(const LinkTiling& tiling, const Context& context) {
+    const WindowLayout& window = tiling.window;
+    if (block::index() == 0) {
+      if (wave::index() == 0)
+        wave::prefetch(context.window, static_cast<int>(window.mailboxes.offset));
+      for (const int box : block::by_wave(2 * tiling.rank_size))
+        wave::prefetch(window.mailboxes.in(context.window) + box * window.mailbox_bytes,
+                       2 * sizeof(Letter));
+    }
+    grid::await_previous();
+    return window.epochs.in(context.window)[block::index()];
+  }
+
   __device__ void mark_wait(Milestone milestone, int peer) const {
     stamp(wave::lane() == 0, milestone, peer);
   }

@@ -42,6 +42,7 @@ class Combine {
     }
     const Route first_route = route_for(grid::wave());  // It loads while the letters travel.
     bool ok = block::all(sound);
+    if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
     if (announces && ok && !staging) announce();
 
     if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
@@ -84,6 +85,15 @@ class Combine {
     link_.post({0, link_.ranks()}, [&](int peer, void* payload) {
       for (const int i : wave::by_lane(runs())) static_cast<Run*>(payload)[i] = run_for(peer, i);
     });
+  }
+
+  // While the letters travel, the owner fetches the rows that each origin will ask for first.
+  __device__ void prefetch() const {
+    if (wave::index() >= wave::count() / 4 || x_.alignment() % sizeof(Word) != 0) return;
+    const int turn = tiling_.ranks.quotient(grid::wave());
+    const Run run = run_for(tiling_.ranks.remainder(grid::wave()), tiling_.runs.remainder(turn));
+    if (const int row = tiling_.runs.quotient(turn); row < run.count)
+      wave::prefetch(x_[run.first + row], static_cast<int>(x_.pitch));
   }
 
   __device__ bool read_letters() const {
@@ -227,14 +237,14 @@ void ll_combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN
   Combine<T>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kPushFloat16, kernel_entry<ll_combine<Half>>()},
-                                        {kPushBFloat16, kernel_entry<ll_combine<BFloat16>>()},
-                                        {kPushFloat32, kernel_entry<ll_combine<float>>()},
-                                        {kPullFloat16, kernel_entry<ll_combine<Half>>()},
-                                        {kPullBFloat16, kernel_entry<ll_combine<BFloat16>>()},
-                                        {kPullFloat32, kernel_entry<ll_combine<float>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kPushFloat16, kernel_entry<ll_combine<Half>>()},
+                                             {kPushBFloat16, kernel_entry<ll_combine<BFloat16>>()},
+                                             {kPushFloat32, kernel_entry<ll_combine<float>>()},
+                                             {kPullFloat16, kernel_entry<ll_combine<Half>>()},
+                                             {kPullBFloat16, kernel_entry<ll_combine<BFloat16>>()},
+                                             {kPullFloat32, kernel_entry<ll_combine<float>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::ll_combine

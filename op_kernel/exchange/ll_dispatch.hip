@@ -29,16 +29,17 @@ class Dispatch {
 
   __device__ void process() const {
     const bool slots_in_use = link_.follows(kLlDispatch);
+    if (link_.runs(kAnnounce) && block::index() == 0) link_.post_terms();
     if (link_.runs(kTransfer)) lay_out();
     bool ok = block::all(!link_.poisoned());
-    if (link_.runs(kAnnounce) && block::index() == 0) link_.post_terms();
-    if (link_.runs(kTransfer) && ok && slots_in_use) ok = link_.receive_terms();
+    const bool waits = link_.runs(kTransfer) && slots_in_use;
+    if (ok && waits) ok = link_.receive_terms();
     if (link_.runs(kTransfer) && ok) {
       send_routing();
       send_rows();
       link_.arrive();
     }
-    if (link_.runs(kFinish)) finish(ok);
+    if (link_.runs(kFinish)) finish(ok, waits);
   }
 
  private:
@@ -71,12 +72,17 @@ class Dispatch {
     return word.before + count_bits(word.bits & ((1U << token % 32) - 1));
   }
 
-  // The block must pass a barrier afterwards.
-  __device__ void lay_out() const {
-    if (const int item = grid::wave(); item < items()) {
+  // The first pieces travel while the letters do. Any earlier, they would hold up the ids.
+  __device__ void prefetch() const {
+    constexpr int kRounds = 4;
+    for (const int item : grid::by_wave(least(items(), kRounds * grid::waves()))) {
       encoder_.prefetch(tiling_.pieces_per_row.quotient(item),
                         tiling_.pieces_per_row.remainder(item));
     }
+  }
+
+  // The block must pass a barrier afterwards.
+  __device__ void lay_out() const {
     for (const int i : block::by_thread(link_.ranks() * tiling_.words)) members_[i] = {};
     block::sync();
     load_ahead<2>(
@@ -97,6 +103,7 @@ class Dispatch {
         count += count_bits(members(peer, word * 32).bits);
       }
     }
+    prefetch();
     link_.mark(kLaidOut);
   }
 
@@ -160,13 +167,13 @@ class Dispatch {
   }
 
   // With every output in place only block 0 has to wait, and the others give up their cores.
-  __device__ void finish(bool ok) const {
+  __device__ void finish(bool ok, bool has_terms) const {
     const bool copy_x = t_.recv_x != nullptr && t_.recv_x != link_.own(window_.recv_x);
     const SideWords side{topk() * (tiling_.wide_ids ? 2 : 1), topk(), tiling_.encoding.scales};
     bool copying = copy_x;
     for_each_side_copy(link_, t_, window_, side, [&](auto...) { copying = true; });
     if (ok && (copying || block::index() == 0))
-      ok = link_.receive_terms() && link_.await_arrivals();
+      ok = (has_terms || link_.receive_terms()) && link_.await_arrivals();
 
     const int32_t* rows = link_.own(window_.recv_rows);
     for (const int source : block::by_thread(block::index() == 0 ? link_.ranks() : 0))
@@ -217,10 +224,10 @@ void ll_dispatch(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_I
   Dispatch<kQuantises>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kCopy, kernel_entry<ll_dispatch<false>>()},
-                                        {kQuantise, kernel_entry<ll_dispatch<true>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kCopy, kernel_entry<ll_dispatch<false>>()},
+                                             {kQuantise, kernel_entry<ll_dispatch<true>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::ll_dispatch

@@ -9,6 +9,7 @@
 #include "op_kernel/exchange/encoder.h"
 #include "op_kernel/exchange/link.h"
 #include "op_kernel/exchange/slot.h"
+#include "op_kernel/kernel_table.h"
 #include "op_kernel/routing/sort.h"
 
 namespace tilemoe::ops::ll_dispatch_by_expert {
@@ -35,6 +36,7 @@ class Dispatch {
     }
     if (link_.runs(kTransfer) && ok) {
       std::byte* outbox = tiling_.window.outboxes.in(link_.context.window, link_.epoch);
+      if (grid::thread() == 0) link_.control().next_item = 2 * grid::waves();
       if (block::index() == 0) rank_routes(outbox);
       if (block::index() >= tiling_.first_sender) fill(outbox);
       link_.arrive();
@@ -183,10 +185,15 @@ class Dispatch {
       longest = greatest<uint32_t>(longest, sources_[source].tokens);
     const int items = static_cast<int>(wave::max(longest)) * link_.ranks() * pieces.per_row;
 
-    for (const int i : grid::by_wave(items)) {
+    // As in combine, a wave starts with two pieces and claims more as it goes.
+    int following = grid::wave() + grid::waves();
+    for (int i = grid::wave(), claimed = 0; i < items;
+         i = following, following = wave::shuffle(claimed, 0)) {
       const Item item = item_at(i);
       const Place place = place_of(item.source, next);
-      next = routes_of(item_at(i + grid::waves()));
+      next = routes_of(item_at(following));
+      const bool claims = wave::lane() == 0 && following < items;
+      claimed = claims ? atomic::add(&link_.control().next_item, 1) : following + grid::waves();
       const wave::Mask here = wave::ballot(place.index >= 0);
       if (here == 0) continue;
       const auto for_each_place = [&](auto visit) {
@@ -278,7 +285,8 @@ void ll_dispatch_by_expert(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
   Dispatch<kQuantises>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp, {
+const RegisterEarlyKernels kKernels(kOp,
+                                    {
                                         {kCopy, kernel_entry<ll_dispatch_by_expert<false>>()},
                                         {kQuantise, kernel_entry<ll_dispatch_by_expert<true>>()},
                                     });

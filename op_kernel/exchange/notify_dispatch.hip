@@ -31,7 +31,7 @@ class NotifyDispatch {
     // Early, while the letters travel: no arrivals follow them.
     if (link_.runs(kFinish)) {
       block::sync();
-      link_.close();
+      link_.advance();
     }
     if (link_.runs(kTransfer)) {
       for (const int i : block::by_wave(peers.end - peers.begin)) receive(peers.begin + i);
@@ -161,12 +161,12 @@ void notify_dispatch(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
   NotifyDispatch<Count>(tensors, tiling, context).process();
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kFloat16, kernel_entry<notify_dispatch<Half>>()},
-                                        {kBFloat16, kernel_entry<notify_dispatch<BFloat16>>()},
-                                        {kFloat32, kernel_entry<notify_dispatch<float>>()},
-                                        {kInt32, kernel_entry<notify_dispatch<int32_t>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kFloat16, kernel_entry<notify_dispatch<Half>>()},
+                                             {kBFloat16, kernel_entry<notify_dispatch<BFloat16>>()},
+                                             {kFloat32, kernel_entry<notify_dispatch<float>>()},
+                                             {kInt32, kernel_entry<notify_dispatch<int32_t>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::notify_dispatch

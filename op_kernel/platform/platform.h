@@ -11,6 +11,7 @@
 //   wave::sync()       orders memory within the wave; the other collectives do not
 //   wave::prefetch(p, bytes)   a hint, for whole aligned words that are about to be read
 //   load_acquire, store_release, load_relaxed, store_relaxed    at system scope
+//   store_release_on_device   a release of a 64-bit word that only this device will acquire
 //   atomic::add, bit_or, exchange   relaxed, at device scope, on global or shared integers
 //   load_once, store_once   a Word that this multiprocessor will not touch again
 //   to_float, pack_pair<T>  16-bit floats, rounding to nearest even
@@ -112,6 +113,12 @@ __device__ inline int threads() { return block::count() * block::threads(); }
 // Waves are numbered across blocks first, so that a few items spread over many multiprocessors.
 __device__ inline int wave() { return wave::index() * block::count() + block::index(); }
 __device__ inline int waves() { return block::count() * wave::count(); }
+
+// Waits for the previous kernel, and lets the next start and wait beside this one.
+__device__ inline void take_turn() {
+  await_previous();
+  admit_next();
+}
 
 }  // namespace grid
 

@@ -102,8 +102,7 @@ void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /
            tensor.row_stride % kChunk == 0;
   };
   float* partials = block::shared(tiling.partials);
-  grid::await_previous();
-  grid::admit_next();
+  grid::take_turn();
 
   for (const int tile : Stride<int>{block::index(), tiling.tiles, block::count()}) {
     const int first_token = tiling.channel_tiles.quotient(tile) * kTile;
@@ -138,11 +137,10 @@ void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /
   }
 }
 
-const RegisterKernels kKernels(
-    kOp, {
-             {.key = kSplitFloat16, .entry = kernel_entry<linear<Half>>(), .early = true},
-             {.key = kSplitBFloat16, .entry = kernel_entry<linear<BFloat16>>(), .early = true},
-         });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kSplitFloat16, kernel_entry<linear<Half>>()},
+                                             {kSplitBFloat16, kernel_entry<linear<BFloat16>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::linear::split

@@ -98,16 +98,19 @@ __device__ float block_peak(const Tiling& tiling, float peak) {
 template <class T, int kDepth>
 __device__ void write_piece(const Tensors& t, const Tiling& tiling, int row,
                             const Source<T, kDepth>& source, float scale) {
-  TILEMOE_UNROLL
-  for (int i = 0; i < kDepth; ++i) {
-    write_chunk(t.y.as<uint8_t>().row(row), source.column(i), tiling.columns,
-                source.chunk(i).quantised(tiling.dtype, scale));
-  }
+  with_eight_bit_type(tiling.dtype, [&](auto type) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      write_chunk(t.y.as<uint8_t>().row(row), source.column(i), tiling.columns,
+                  source.chunk(i).template quantised<decltype(type)>(scale));
+    }
+  });
 }
 
 template <class T>
 TILEMOE_KERNEL(kMaxThreads)
 void measure(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   float peak = 0.0F;
   // Backwards, so that the conversion starts with the rows that are still in the cache.
   for (int row = tiling.rows - 1 - block::index(); row >= 0; row -= block::count())
@@ -118,6 +121,7 @@ void measure(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context 
 
 TILEMOE_KERNEL(kMaxThreads)
 void fold(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   float peak = 0.0F;
   for (int i = block::thread(); i < tiling.measuring_blocks; i += block::threads())
     peak = fmaxf(peak, tiling.block_peaks.in(context.workspace)[i]);
@@ -132,6 +136,7 @@ void convert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context 
   const int sharing = kDepth == 1 ? tiling.blocks_per_row : 1;
   const int row = block::index() / sharing;
   const bool per_token = tiling.granularity == Granularity::kPerToken;
+  grid::take_turn();
   Source<T, kDepth> source(t, tiling, row);
   float scale = tiling.granularity == Granularity::kPerTensor ? t.scale(0, 0) : 0.0F;
   if (per_token) {
@@ -151,7 +156,8 @@ void convert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context 
   }
 }
 
-const RegisterKernels kKernels(kOp, {
+const RegisterEarlyKernels kKernels(kOp,
+                                    {
                                         {kFp32, kernel_entry<convert<float>>(), kConvert},
                                         {kFp16, kernel_entry<convert<Half>>(), kConvert},
                                         {kBf16, kernel_entry<convert<BFloat16>>(), kConvert},

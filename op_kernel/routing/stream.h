@@ -23,55 +23,66 @@ struct Addend {
   float weight = 0;
 };
 
+struct NoWait {
+  __device__ void operator()() const {}
+};
+
 // A wave sums bytes [offset, offset + bytes) of the rows addend(0) to addend(terms - 1), in that
-// order and in float32.
-template <class T, class Unit, class Addends>
-__device__ void sum_piece(int terms, Addends addend, std::byte* out, int offset, int bytes) {
+// order and in float32. A lane has kDepth units of kRows rows in flight, once `await()` is back.
+template <class T, class Unit, int kRows = kSumRows, int kDepth = kSumDepth, class Addends,
+          class Await = NoWait>
+__device__ void sum_piece(int terms, Addends addend, std::byte* out, int offset, int bytes,
+                          Await await = {}) {
   using Values = Floats<T, Unit>;
   const int count = bytes / static_cast<int>(sizeof(Unit));
-  for (int first = wave::lane(); first < count; first += kSumDepth * wave::kSize) {
+  for (int first = wave::lane(); first < count; first += kDepth * wave::kSize) {
     const auto at = [&](int i) { return first + i * wave::kSize; };
-    Values sums[kSumDepth]{};
-    for (int k = 0; k < terms; k += kSumRows) {
-      Addend addends[kSumRows];
-      Unit units[kSumRows][kSumDepth];
+    Values sums[kDepth]{};
+    for (int k = 0; k < terms; k += kRows) {
+      Addend addends[kRows];
+      Unit units[kRows][kDepth];
       TILEMOE_UNROLL
-      for (int j = 0; j < kSumRows; ++j) addends[j] = k + j < terms ? addend(k + j) : Addend{};
+      for (int j = 0; j < kRows; ++j) addends[j] = k + j < terms ? addend(k + j) : Addend{};
+      await();
       TILEMOE_UNROLL
-      for (int j = 0; j < kSumRows; ++j) {
+      for (int j = 0; j < kRows; ++j) {
         TILEMOE_UNROLL
-        for (int i = 0; i < kSumDepth; ++i) {
+        for (int i = 0; i < kDepth; ++i) {
           units[j][i] = Unit{};
           if (addends[j].row != nullptr && at(i) < count)
             units[j][i] = reinterpret_cast<const Unit*>(addends[j].row + offset)[at(i)];
         }
       }
       TILEMOE_UNROLL
-      for (int j = 0; j < kSumRows; ++j) {
+      for (int j = 0; j < kRows; ++j) {
         TILEMOE_UNROLL
-        for (int i = 0; i < kSumDepth; ++i)
+        for (int i = 0; i < kDepth; ++i)
           sums[i].add_scaled(addends[j].weight, Values::unpack(units[j][i]));
       }
     }
     TILEMOE_UNROLL
-    for (int i = 0; i < kSumDepth; ++i) {
+    for (int i = 0; i < kDepth; ++i) {
       if (at(i) < count) reinterpret_cast<Unit*>(out + offset)[at(i)] = sums[i].pack();
     }
   }
 }
 
 // out[token] is the sum over k of addend(token, k). `alignment` is that of the addends' rows.
-template <class T, class Addends>
+template <class T, int kRows = kSumRows, int kDepth = kSumDepth, class Addends,
+          class Await = NoWait>
 __device__ void sum_rows(const SumTiling& tiling, Rows<std::byte> out, uint64_t alignment,
-                         Addends addend) {
+                         Addends addend, Await await = {}) {
   const Pieces& pieces = tiling.pieces;
   const bool aligned = (alignment | out.alignment() | pieces.row_bytes) % sizeof(Word) == 0;
   for_each_piece(tiling.tokens, pieces, [&](int64_t token, int piece) {
     const auto term = [&](int k) { return addend(token, k); };
+    const int offset = pieces.offset(piece);
     if (aligned) {
-      sum_piece<T, Word>(tiling.topk, term, out[token], pieces.offset(piece), pieces.bytes(piece));
+      sum_piece<T, Word, kRows, kDepth>(tiling.topk, term, out[token], offset, pieces.bytes(piece),
+                                        await);
     } else {
-      sum_piece<T, T>(tiling.topk, term, out[token], pieces.offset(piece), pieces.bytes(piece));
+      sum_piece<T, T, kRows, kDepth>(tiling.topk, term, out[token], offset, pieces.bytes(piece),
+                                     await);
     }
   });
 }

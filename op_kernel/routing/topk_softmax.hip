@@ -9,6 +9,7 @@ namespace {
 template <class Logit, bool kFew>
 TILEMOE_KERNEL(router::kMaxThreads)
 void route(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
+  grid::take_turn();
   const router::Router<Logit> router(tiling, t.gating_output);
   router.write(kFew ? router.choose_of_few() : router.choose_of_many(), t.topk_weights,
                t.topk_indices);
@@ -18,14 +19,14 @@ void route(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*
   }
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kFewFp32, kernel_entry<route<float, true>>()},
-                                        {kFewFp16, kernel_entry<route<Half, true>>()},
-                                        {kFewBf16, kernel_entry<route<BFloat16, true>>()},
-                                        {kManyFp32, kernel_entry<route<float, false>>()},
-                                        {kManyFp16, kernel_entry<route<Half, false>>()},
-                                        {kManyBf16, kernel_entry<route<BFloat16, false>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kFewFp32, kernel_entry<route<float, true>>()},
+                                             {kFewFp16, kernel_entry<route<Half, true>>()},
+                                             {kFewBf16, kernel_entry<route<BFloat16, true>>()},
+                                             {kManyFp32, kernel_entry<route<float, false>>()},
+                                             {kManyFp16, kernel_entry<route<Half, false>>()},
+                                             {kManyBf16, kernel_entry<route<BFloat16, false>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::topk_softmax

@@ -128,7 +128,7 @@ def test_the_last_of_4096_experts(device, key):
     assert out["layout_range"][511, 7].item() == 1 << 32 | 3
 
 
-@pytest.mark.parametrize(("rows", "key"), [(1536, 60), (1537, 61)])
+@pytest.mark.parametrize(("rows", "key"), [(1024, 60), (1025, 61)])
 def test_both_sides_of_the_threshold(run, device, rows, key):
     words = f"N={rows} H=2 K=8 experts_per_rank=4 rank_size=8 max_tokens=200".split()
     plan = run("tiling", "convert_dispatch_output", *words, "--platform", "H100", "--json")

@@ -8,7 +8,7 @@ import torch
 from exchange_golden import Tokens
 
 import tilemoe
-from tilemoe import LocalGroup
+from tilemoe import LocalGroup, ops
 
 
 def inputs_of(tokens, device):
@@ -249,3 +249,22 @@ def test_outputs_filled_by_deterministic_mode_on_a_busy_stream(gpu):
     for rank, (received, y) in enumerate(results):
         tokens.check_received(rank, received)
         assert torch.equal(y.cpu(), tokens.sums(rank))
+
+
+def test_a_kernel_that_starts_early_leaves_room_for_a_late_rank(gpu):
+    """Its blocks would fill the device while the exchange before it still waited."""
+    x = torch.randn(8192, 4096, dtype=torch.bfloat16, device=gpu)
+    counts = torch.arange(2, dtype=torch.int32, device=gpu)
+    outs = [ops.quantize(x) for _ in range(2)]
+    torch.cuda._sleep(1)
+
+    def call(group):
+        torch.cuda._sleep(group.rank * 50_000_000)
+        heard = ops.notify_dispatch(counts, group=group).recv_data
+        ops.quantize(x, out=outs[group.rank])
+        return heard
+
+    with LocalGroup(2, num_experts=2, hidden=1, max_tokens=1, timeout_s=5, device=gpu) as ranks:
+        heard = ranks.each(call)
+        ranks.check()
+    assert [row.tolist() for row in heard] == [[0, 0], [1, 1]]

@@ -3,11 +3,10 @@
 namespace tilemoe::ops::convert_combine_input {
 namespace {
 
-// Both are reasoned; `tilemoe bench convert --filter sweep` shows where the keys cross.
 // With pieces this long, a wave waits for slots once in five round trips to memory.
 constexpr int32_t kLargeDepth = 4 * streaming::kSumDepth;
 // They are used once they fill the device this many times, so that its last round counts for
-// little.
+// little. That is where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
 constexpr int64_t kLargeRounds = 2;
 
 }  // namespace

@@ -5,9 +5,8 @@
 namespace tilemoe::ops::convert_dispatch_output {
 namespace {
 
-// The small key saves two launches, where recounting alone saves one. This is reasoned from the
-// sort's own threshold; `tilemoe bench convert --filter sweep` shows where the keys cross.
-constexpr int64_t kSmallRoutes = 2 * sorting::kRecountRoutes;
+// Where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
+constexpr int64_t kSmallRoutes = 8192;
 
 // With one launch, pieces are only as long as it takes for each wave of a block to have one.
 int32_t words_per_lane(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {

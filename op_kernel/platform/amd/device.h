@@ -128,6 +128,10 @@ __device__ inline void store_relaxed(T* to, std::type_identity_t<T> value) {
   __hip_atomic_store(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+__device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
+  store_release(to, value);
+}
+
 namespace atomic {
 
 __device__ inline int32_t add(int32_t* at, int32_t value) {

@@ -82,6 +82,8 @@ void store_relaxed(T* to, std::type_identity_t<T> value) {
   __atomic_store_n(to, value, __ATOMIC_RELAXED);
 }
 
+inline void store_release_on_device(uint64_t* to, uint64_t value) { store_release(to, value); }
+
 namespace atomic {
 
 inline int32_t add(int32_t* at, int32_t value) {

@@ -114,6 +114,10 @@ TILEMOE_ORDERED_ACCESS(acquire, release)
 TILEMOE_ORDERED_ACCESS(relaxed, relaxed)
 #undef TILEMOE_ORDERED_ACCESS
 
+__device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
+  asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
 namespace atomic {
 
 __device__ inline int32_t add(int32_t* at, int32_t value) { return atomicAdd(at, value); }
