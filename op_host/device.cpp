@@ -84,8 +84,10 @@ const Device& open_device(tilemoeDevice id) {
   if (const int count = backend.device_count(); id.index < 0 || id.index >= count) {
     fail(Status::kUnavailable, "there is no device ", to_string(id), "; the platform has ", count);
   }
-  const DeviceInfo info = backend.open(id.index);
-  return devices.emplace(key, Device{id, &backend, info, kernels_for(info, backend)}).first->second;
+  DeviceInfo info = backend.open(id.index);
+  const std::vector<Kernel> kernels = kernels_for(info, backend);
+  info.platform.arch_kernels = std::ranges::any_of(kernels, &Kernel::arch);
+  return devices.emplace(key, Device{id, &backend, info, kernels}).first->second;
 }
 
 }  // namespace tilemoe

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, silu
+from torch.profiler import ProfilerActivity
 
 from tilemoe import devices, ops, routing
 from tilemoe.definitions import DEFINITIONS
@@ -123,6 +124,16 @@ def _dense_flops_per_us(bench: Bench, dtype: torch.dtype) -> float:
     return 2 * size**3 / time_us(product, bench.device)
 
 
+def _kernels_us(work: Callable[[], object], device: torch.device, calls: int) -> float:
+    """For a peer that waits on the host, and so cannot be in a graph: only its kernels count."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profile:
+        for _ in range(3):
+            work()
+        torch.cuda.synchronize(device)
+    kernels = (event for event in profile.events() or () if event.device_type.name == "CUDA")
+    return float(sum(kernel.time_range.elapsed_us() for kernel in kernels) / (3 * calls))
+
+
 def _row(bench: Bench, case: str, experts: _Experts, routes: routing.Routing, rate: float) -> Row:
     """The calls of a graph shift the ids, so that each reads other experts than the last."""
     count, _, hidden = experts.w1.shape
@@ -142,10 +153,10 @@ def _row(bench: Bench, case: str, experts: _Experts, routes: routing.Routing, ra
     expected = experts.exact(*(tensor[checked] for tensor in inputs[0]))
     tolerance = (0.01 if experts.w1.itemsize == 2 else 0.08) * expected.norm(dim=1)
 
-    def time(function: Function) -> float:
+    def time(function: Function, timer: Callable[..., float] = time_us) -> float:
         errors = (function(*inputs[0])[checked] - expected).norm(dim=1)
         verify(case, bool((errors <= tolerance).all()))
-        return time_us(lambda: [function(*given) for given in inputs], bench.device, calls)
+        return timer(lambda: [function(*given) for given in inputs], bench.device, calls)
 
     def time_grouped() -> float:
         torch.compiler.reset()  # Or the later shapes would exceed its limit and run eagerly.
@@ -154,7 +165,7 @@ def _row(bench: Bench, case: str, experts: _Experts, routes: routing.Routing, ra
 
     def time_liger() -> float | None:
         installed = bench.on_gpu and importlib.util.find_spec("liger_kernel")
-        return time(experts.liger) if installed else None
+        return time(experts.liger, _kernels_us) if installed else None
 
     us, notes = time(experts.ours), {}
     available = devices.tiling_keys(bench.device, "fused_experts") if bench.every_key else []

@@ -30,7 +30,8 @@ Platform platform_of(const tilemoeTarget& target) {
           .cores = device.cores,
           .wave = device.wave,
           .max_threads = device.max_threads,
-          .shared_bytes = device.shared_bytes};
+          .shared_bytes = device.shared_bytes,
+          .arch_kernels = target.platform == TILEMOE_CUDA && device.arch == 90};
 }
 
 std::string to_json(const Plan& plan) {

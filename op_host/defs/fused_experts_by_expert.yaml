@@ -73,7 +73,7 @@ let:
   w1_blocks: N1 == ceil_div(N, 128) and D1 == ceil_div(D, 128) and N1 * D1 > 1
   w2_blocks: D2 == ceil_div(D, 128) and I2 == ceil_div(I, 128) and D2 * I2 > 1
   fits_hopper: >-
-    not invariant and not shuffled and N > I and D * itemsize(Weight) % 16 == 0 and
+    not shuffled and N > I and D * itemsize(Weight) % 16 == 0 and
     I * itemsize(Weight) % 16 == 0 and E * max(N, D) < 2147483648 and Weight != int8 and Weight != float8_e4m3fnuz
 
 outputs:
@@ -83,5 +83,5 @@ tiling_keys:
   500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}
   501: {name: medium, doc: Tiles of 64 rows.}
   502: {name: wide, when: itemsize(Weight) == 2, doc: Tiles of 128 rows.}
-  503: {name: hopper_narrow, when: fits_hopper, doc: "Tiles of 32 rows on wgmma. It has never run on a card, and is used only if forced."}
-  504: {name: hopper_wide, when: fits_hopper, doc: "Tiles of 128 rows on wgmma. Likewise."}
+  503: {name: hopper_narrow, when: fits_hopper, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
+  504: {name: hopper_wide, when: fits_hopper, doc: Tiles of 128 rows on wgmma.}

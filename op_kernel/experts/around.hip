@@ -5,6 +5,61 @@
 namespace tilemoe::experts {
 namespace {
 
+// The rows that a launch quantises.
+class RowList {
+ public:
+  struct Row {
+    Route route;
+    int expert;
+    bool exists;
+  };
+
+  __device__ RowList(const Job& job, const Schedule& schedule, const Quantization& what)
+      : job_(job), schedule_(schedule), what_(what) {}
+
+  __device__ int count() const {
+    if (what_.by_tile) return job_.tile_count() * schedule_.tile_rows.value;
+    return schedule_.round_tokens * (what_.per_route ? schedule_.choices.value : 1);
+  }
+
+  __device__ Row operator[](int i) const {
+    if (!what_.per_route) return {{0, i, 0}, 0, true};
+    if (!what_.by_tile) return {job_.route(i), 0, true};
+    const Tile tile = job_.tile(schedule_.tile_rows.quotient(i));
+    const int row = schedule_.tile_rows.remainder(i);
+    if (row >= tile.rows) return {{}, 0, false};
+    return {job_.route(tile, row), tile.expert, true};
+  }
+
+ private:
+  const Job& job_;
+  const Schedule& schedule_;
+  const Quantization& what_;
+};
+
+// A wave converts a piece of a row.
+template <class In, class Out>
+__device__ void quantize_pieces(const Job& job, const Quantization& what, const RowList& rows) {
+  using Pair = ChunkPair<In>;
+  const View in = job.rows(what.in);
+  const View out = job.rows(what.out.values);
+  const View scales = job.rows(what.out.scales);
+  grid::take_turn();
+  for (const int i :
+       Stride<int>{streaming::wave_index(), rows.count() * what.pieces.value, grid::waves()}) {
+    const auto [route, expert, exists] = rows[what.pieces.quotient(i)];
+    if (!exists) continue;
+    const int column = (what.pieces.remainder(i) * wave::kSize + wave::lane()) * Pair::kColumns;
+    const Pair pair = Pair::load(in.at(route.token, route.choice), column, what.columns);
+    const float scale = scale_for<Out>(pair.group_peak());
+    if (column >= what.columns) continue;
+    out.at<Word>(route.token, route.choice)[column / Pair::kColumns] =
+        pair.template quantised<Out>(scale);
+    if (column % kGroupColumns == 0)
+      scales.at<float>(route.token, route.choice)[column / kGroupColumns] = scale;
+  }
+}
+
 // A block converts one row.
 __device__ void quantize_row(const Job& job, const Quantization& what, Route route, int expert) {
   const std::byte* in = job.rows(what.in).at(route.token, route.choice);
@@ -43,48 +98,57 @@ __device__ void quantize_row(const Job& job, const Quantization& what, Route rou
 TILEMOE_KERNEL(kHelperThreads)
 void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
               TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  // Out of turn: the second product leads with nothing that the first writes.
+  if (context.part == 1) grid::admit_next();
+  const Job job(arguments, tiling, context);
   const Quantization& what = tiling.quantizations[context.part];
-  const Divisor& tile_rows = tiling.schedule.tile_rows;
-  const int rows =
-      what.per_route ? job.tile_count() * tile_rows.value : tiling.schedule.round_tokens;
-  for (const int i : Stride<int>{block::index(), rows, block::count()}) {
-    Route route{.token = i};
-    int expert = 0;
-    if (what.per_route) {
-      const Tile tile = job.tile(tile_rows.quotient(i));
-      if (tile_rows.remainder(i) >= tile.rows) continue;
-      route = job.route(tile, tile_rows.remainder(i));
-      expert = tile.expert;
-    }
-    quantize_row(job, what, route, expert);
+  const RowList rows(job, tiling.schedule, what);
+  const uint64_t alignment = job.rows(what.in).alignment() | job.rows(what.out.values).alignment();
+  if (what.by_pieces && alignment % sizeof(Word) == 0) {
+    with_float_type(what.in.dtype, [&](auto in) {
+      with_eight_bit_type(what.out.values.dtype, [&](auto out) {
+        quantize_pieces<decltype(in), decltype(out)>(job, what, rows);
+      });
+    });
+    return;
+  }
+  grid::take_turn();
+  for (const int i : Stride<int>{block::index(), rows.count(), block::count()}) {
+    if (const RowList::Row row = rows[i]; row.exists)
+      quantize_row(job, what, row.route, row.expert);
   }
 }
 
-template <class T>
+// The shares are older than the last launch, so they load while that runs.
+template <class T, int kRows>
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  const Job job(arguments, tiling, context);
   const View in = job.view(tiling.sum.in);
   const View out = job.rows(tiling.sum.out);
   // Tokens that are done stay so: the output may be where their input was.
   const int done = job.repeated_tokens();
   streaming::SumTiling rows = tiling.sum.rows;
   rows.tokens -= done;
-  streaming::sum_rows<T>(
-      rows, {out.at(done), out.strides.outer}, in.alignment(), [&](int64_t row, int choice) {
+  streaming::sum_rows<T, kRows, kManyRows / kRows>(
+      rows, {out.at(done), out.strides.outer}, in.alignment(),
+      [&](int64_t row, int choice) {
         const int32_t token = done + static_cast<int32_t>(row);
         const Share share = job.share(token * rows.topk + choice);
         if (!share.routed) return streaming::Addend{};
         return streaming::Addend{in.at(token, choice), tiling.sum.weighted ? share.weight : 1};
-      });
+      },
+      [] { grid::take_turn(); });
+  grid::await_previous();  // In lanes that had nothing to sum.
 }
 
 const RegisterFamily kKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWide,
                               {
                                   {kQuantize, kernel_entry<quantize>()},
-                                  {kSumFp16, kernel_entry<sum<Half>>()},
-                                  {kSumBf16, kernel_entry<sum<BFloat16>>()},
+                                  {kSumFp16, kernel_entry<sum<Half, streaming::kSumRows>>()},
+                                  {kSumBf16, kernel_entry<sum<BFloat16, streaming::kSumRows>>()},
+                                  {kSumManyFp16, kernel_entry<sum<Half, kManyRows>>()},
+                                  {kSumManyBf16, kernel_entry<sum<BFloat16, kManyRows>>()},
                               });
 
 }  // namespace

@@ -11,21 +11,38 @@ class NarrowTile {
  public:
   using Feed = Pipe<kHopperNarrow>;
 
-  __device__ NarrowTile(const Product& product, const Feed& pipe)
-      : product_(product), pipe_(pipe) {}
+  __device__ NarrowTile(const Product& product, const Feed& pipe, int rows)
+      : product_(product), pipe_(pipe), rows_(rows) {}
 
-  __device__ void run(Feed::StepTurn& stage, const Notes& notes, Feed::ItemTurn set) {
+  __device__ void accumulate(Turn& stage) {
     const DType dtype = product_.layer.weights.dtype;
-    if (agreed(pipe_.item(set.place).tile.rows) > 0) {
-      if (dtype == DType::kBFloat16) {
-        accumulate<BFloat16>(stage);
-      } else if (dtype == DType::kFloat16) {
-        accumulate<Half>(stage);
-      } else {
-        accumulate<Float8Fn>(stage);
-      }
+    if (dtype == DType::kBFloat16) {
+      multiply<BFloat16>(stage);
+    } else if (dtype == DType::kFloat16) {
+      multiply<Half>(stage);
+    } else {
+      multiply<Float8Fn>(stage);
     }
-    write(notes, set);
+  }
+
+  // The sums are turned around in shared memory. Their set is free: to pass the last item's
+  // meeting, every thread had finished the item before that.
+  __device__ void write(const Notes& notes, int set) const {
+    float* staged = block::shared(pipe_.staging().sums) + set * Feed::kRows * kPitch;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kSums; ++i)
+      staged[matrix::column(i) * kPitch + wave::index() * matrix::kRows + matrix::row(i)] =
+          sums_[0][i];
+    pipe_.meeting().arrive();
+    pipe_.meeting().wait(set);
+
+    const Epilogue epilogue(product_, notes, pipe_.item(set).column);
+    const int chunk_bits = lowest_bit(static_cast<uint32_t>(product_.tile_columns / kChunk));
+    const int chunks = round_up(rows_ << chunk_bits, wave::kSize);
+    for (const int i : Stride<int>{block::thread(), chunks, Feed::kMultipliers}) {
+      const int row = i >> chunk_bits;
+      epilogue.finish(staged + row * kPitch, row, i - (row << chunk_bits));
+    }
   }
 
  private:
@@ -33,12 +50,12 @@ class NarrowTile {
   static constexpr int kPitch = shape_of(kHopperNarrow).sums_pitch();
 
   template <class T>
-  __device__ void accumulate(Feed::StepTurn& stage) {
+  __device__ void multiply(Turn& stage) {
     hopper::Multiplier<T> multiplier;
-    const bool block_scales = product_.layer.block_scales;
+    const bool block_scales = agreed(product_.layer.block_scales ? 1 : 0) != 0;
     float partial[1][kSums] = {};
     float(&target)[1][kSums] = Float8<T> ? partial : sums_;
-    for ([[maybe_unused]] const int step : one_by_one(product_.steps)) {
+    for ([[maybe_unused]] const int step : one_by_one(agreed(product_.steps))) {
       pipe_.full(stage.place).wait(stage.parity);
       hopper::fence_products();
       multiplier.start(target, Feed::row(stage.place, Feed::kRows), Feed::row(stage.place),
@@ -56,29 +73,9 @@ class NarrowTile {
     }
   }
 
-  // The sums are turned around in shared memory. Their set is free: to pass the last item's
-  // meeting, every thread had finished the item before that.
-  __device__ void write(const Notes& notes, Feed::ItemTurn set) const {
-    float* staged = block::shared(pipe_.staging().sums) + set.place * Feed::kRows * kPitch;
-    TILEMOE_UNROLL
-    for (int i = 0; i < kSums; ++i)
-      staged[matrix::column(i) * kPitch + wave::index() * matrix::kRows + matrix::row(i)] =
-          sums_[0][i];
-    pipe_.meeting().arrive();
-    pipe_.meeting().wait(set.place);
-
-    const Item& item = pipe_.item(set.place);
-    const Epilogue epilogue(product_, notes, item.column);
-    const int chunk_bits = lowest_bit(static_cast<uint32_t>(product_.tile_columns / kChunk));
-    const int chunks = round_up(item.tile.rows << chunk_bits, wave::kSize);
-    for (const int i : Stride<int>{block::thread(), chunks, Feed::kMultipliers}) {
-      const int row = i >> chunk_bits;
-      epilogue.finish(staged + row * kPitch, row, i - (row << chunk_bits));
-    }
-  }
-
   const Product& product_;
   const Feed& pipe_;
+  const int rows_;
   float sums_[1][kSums] = {};
 };
 

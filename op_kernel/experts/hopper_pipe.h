@@ -1,15 +1,23 @@
 // How a Hopper block's last team feeds the others. A block stays on its core and takes item after
 // item, and the feeders run ahead across items by as many steps as the ring has stages.
 //
-//   Barrier       Completes when                          So that
-//   full[stage]   each feeder's gathered words and the    the multipliers may read the stage
-//                 copy engine's weights are in
-//   empty[stage]  each multiplying wave has left it       the feeders may fill it again
-//   noted[set]    each feeder has noted an item           the multipliers may start on it
-//   done[set]     each multiplying wave has written it    the item after next may take the set
+// A wave gets through few instructions in a step's time, so each feeder has one job. The driver
+// chooses items and fetches weights, two gatherers fetch rows, and the scribe takes the notes.
 //
-// Both sides count steps and items alike. Each use of a stage or a set is one phase of its two
-// barriers, and neither side can get a whole phase ahead, so a parity names the phase.
+//   Barrier       Completes when                          So that
+//   posted[set]   the driver has chosen an item           all others may start on it
+//   full[stage]   each gatherer's words and the copy      the multipliers may read the stage
+//                 engine's weights are in
+//   empty[stage]  each multiplying wave has left it       the feeders may fill it again
+//   noted[set]    the scribe has noted the item           the multipliers may write it
+//   done[set]     each multiplying or gathering wave is   the item after next may take the set
+//                 through with it
+//
+// All count steps and items alike. Each use of a stage or a set is one phase of its barriers, and
+// nobody can get a whole phase ahead, so a parity names the phase. An item of kNoRows is the last.
+//
+// A block starts on the item of its own number, and draws a ticket for each further one. Items then
+// start in their order however the blocks drift, which keeps the operands that they share in L2.
 #pragma once
 
 #include "op_kernel/experts/notes.h"
@@ -18,18 +26,33 @@
 
 namespace tilemoe::experts {
 
+inline constexpr int kGatherers = 2 * wave::kSize;
+
 // A value that all lanes have. Knowing that, the compiler keeps what follows from it in the
-// registers that a wave shares, where the matrix units want their descriptors.
-__device__ inline int agreed(int value) { return wave::shuffle(value, 0); }
+// registers that a wave shares, where the matrix units want their descriptors. Nor can it work the
+// value out afresh in every step.
+template <class T>
+__device__ T agreed(T value) {
+  return wave::shuffle(value, 0);
+}
+
+// Planning cannot see that a view is unaligned, which the copy engine does not allow.
+__device__ inline bool is_aligned(const Job& job, const Product& product) {
+  const uint64_t bits =
+      job.rows(product.in.values).alignment() | job.view(product.layer.weights).alignment();
+  return agreed(static_cast<uint32_t>(bits)) % sizeof(Word) == 0;
+}
+
+inline constexpr int32_t kNoRows = -1;
 
 // A place in a ring, and the parity of the laps so far.
-template <int kPlaces>
 struct Turn {
+  int places;
   int place = 0;
   uint32_t parity = 0;
 
   __device__ void advance() {
-    if (++place < kPlaces) return;
+    if (++place < places) return;
     place = 0;
     parity ^= 1;
   }
@@ -41,36 +64,38 @@ class Pipe {
  public:
   static constexpr int kRows = shape_of(kKey).rows;
   static constexpr int kChannels = shape_of(kKey).channels;
-  static constexpr int kStages = shape_of(kKey).most_stages;
   static constexpr int kMultipliers = shape_of(kKey).waves() * wave::kSize;
   static constexpr int kScaleSpan = kChannels / 4;  // Channels that lie in one block of scales.
-  using StepTurn = Turn<kStages>;
-  using ItemTurn = Turn<2>;
+  static constexpr int kSets = 2;
 
   __device__ explicit Pipe(const Staging& staging) : staging_(staging) {}
 
-  // By one thread, before a barrier of the block.
+  __device__ int stages() const {
+    return kKey == kHopperWide ? shape_of(kKey).most_stages : staging_.stages;
+  }
+
+  // By the first wave, before a barrier of the block.
   __device__ void open() const {
     constexpr int kWaves = kMultipliers / wave::kSize;
-    for (int stage = 0; stage < kStages; ++stage) {
-      full(stage).init(kFeeders + 1);
+    if (const int stage = wave::lane(); stage < stages()) {
+      full(stage).init(kGatherers + 1);
       empty(stage).init(kWaves);
     }
-    for (int set = 0; set < 2; ++set) {
-      noted(set).init(kFeeders);
-      done(set).init(kWaves);
+    if (const int set = wave::lane(); set < kSets) {
+      posted(set).init(1);
+      noted(set).init(1);
+      done(set).init(kWaves + kGatherers / wave::kSize);
     }
-    meeting().init(kMultipliers);
+    if (wave::lane() == 0) meeting().init(kMultipliers);
     hopper::publish_barriers();
   }
 
-  __device__ hopper::Barrier full(int stage) const { return barrier(stage); }
-  __device__ hopper::Barrier empty(int stage) const { return barrier(kStages + stage); }
-  __device__ hopper::Barrier noted(int set) const { return barrier(2 * kStages + set); }
-  __device__ hopper::Barrier done(int set) const { return barrier(2 * kStages + 2 + set); }
-
-  // Of the multipliers alone.
-  __device__ hopper::Barrier meeting() const { return barrier(2 * kStages + 4); }
+  __device__ hopper::Barrier posted(int set) const { return barrier(set); }
+  __device__ hopper::Barrier noted(int set) const { return barrier(2 + set); }
+  __device__ hopper::Barrier done(int set) const { return barrier(4 + set); }
+  __device__ hopper::Barrier meeting() const { return barrier(6); }  // Of the multipliers alone.
+  __device__ hopper::Barrier full(int stage) const { return barrier(7 + 2 * stage); }
+  __device__ hopper::Barrier empty(int stage) const { return barrier(8 + 2 * stage); }
 
   // A stage holds the tile's rows, and then its channels.
   __device__ static std::byte* row(int stage, int row = 0) {
@@ -78,6 +103,8 @@ class Pipe {
     const uint32_t slack = -shared_address(base) % kStageAlignment;
     return base + slack + (stage * (kRows + kChannels) + row) * kStepBytes;
   }
+
+  __device__ std::byte* map_scratch() const { return row(stages()); }
 
   // Of each row, and then with block scales of each kScaleSpan channels.
   __device__ float* scales(int stage) const {

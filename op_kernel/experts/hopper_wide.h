@@ -12,21 +12,24 @@ class WideTile {
  public:
   using Feed = Pipe<kHopperWide>;
 
-  __device__ WideTile(const Product& product, const Feed& pipe) : product_(product), pipe_(pipe) {}
+  __device__ WideTile(const Product& product, const Feed& pipe, int rows)
+      : product_(product), pipe_(pipe), idle_(team_row_ >= rows) {}
 
-  __device__ void run(Feed::StepTurn& stage, const Notes& notes, Feed::ItemTurn set) {
+  __device__ void accumulate(Turn& stage) {
     const DType dtype = product_.layer.weights.dtype;
-    const int rows = agreed(pipe_.item(set.place).tile.rows);
-    if (rows == 0) return;
-    if (team_row_ >= rows) return stand_by(stage);
-    if (dtype == DType::kBFloat16) {
-      accumulate<BFloat16>(stage);
+    if (idle_) {
+      stand_by(stage);
+    } else if (dtype == DType::kBFloat16) {
+      multiply<BFloat16>(stage);
     } else if (dtype == DType::kFloat16) {
-      accumulate<Half>(stage);
+      multiply<Half>(stage);
     } else {
-      accumulate_scaled(stage);
+      multiply_scaled(stage);
     }
-    write(notes, pipe_.item(set.place).column);
+  }
+
+  __device__ void write(const Notes& notes, int set) {
+    if (!idle_) finish(notes, pipe_.item(set).column);
   }
 
  private:
@@ -40,7 +43,7 @@ class WideTile {
   }
 
   // A team that has no routes leaves the matrix units to the other.
-  __device__ void stand_by(Feed::StepTurn& stage) const {
+  __device__ void stand_by(Turn& stage) const {
     for ([[maybe_unused]] const int step : one_by_one(product_.steps)) {
       pipe_.full(stage.place).wait(stage.parity);
       Feed::leave(pipe_.empty(stage.place));
@@ -50,7 +53,7 @@ class WideTile {
 
   // One step's products are always under way, so a stage is given up a step late.
   template <class T>
-  __device__ void accumulate(Feed::StepTurn& stage) {
+  __device__ void multiply(Turn& stage) {
     hopper::Multiplier<T> multiplier;
     int previous = 0;
     for (const int step : one_by_one(product_.steps)) {
@@ -69,7 +72,7 @@ class WideTile {
 
   // Registers hold a step's own sums for one half. While one team scales them, the other
   // multiplies.
-  __device__ void accumulate_scaled(Feed::StepTurn& stage) {
+  __device__ void multiply_scaled(Turn& stage) {
     hopper::Multiplier<Float8Fn> multiplier;
     const bool block_scales = product_.layer.block_scales;
     float partial[1][kSums] = {};
@@ -97,7 +100,7 @@ class WideTile {
     }
   }
 
-  __device__ void write(const Notes& notes, int column) {
+  __device__ void finish(const Notes& notes, int column) {
     const Layer& layer = product_.layer;
     if (notes.affine()) {
       each_sum([&](float sum, int /*second*/, int channel) {
@@ -222,6 +225,7 @@ class WideTile {
   const Product& product_;
   const Feed& pipe_;
   const int team_row_ = agreed(block::thread() / hopper::kTeam * 64);
+  const bool idle_;
   float sums_[2][kSums] = {};
 };
 

@@ -3,6 +3,7 @@
 
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/has_hopper.h"
+#include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/math.h"
 #include "tiling/arguments.h"
 #include "tiling/experts/family.h"
@@ -44,18 +45,15 @@ struct Route {
 
 class Job {
  public:
-  // The family's kernels are early, and reach memory only through a Job.
+  // The family's kernels are early: each calls grid::await_previous() before it reads what the last
+  // launch wrote, and only then grid::admit_next(). So when one starts, all but the last are over.
   __device__ Job(const Arguments& arguments, const Tiling& tiling, const Context& context)
-      : arguments_(arguments), schedule_(tiling.schedule), context_(context) {
-    grid::await_previous();
-  }
+      : arguments_(arguments), schedule_(tiling.schedule), context_(context) {}
 
-  // The next launch may start at once, and wait beside this one.
-  __device__ static Job brief(const Arguments& arguments, const Tiling& tiling,
-                              const Context& context) {
-    const Job job(arguments, tiling, context);
-    grid::admit_next();
-    return job;
+  __device__ static Job in_turn(const Arguments& arguments, const Tiling& tiling,
+                                const Context& context) {
+    grid::take_turn();
+    return {arguments, tiling, context};
   }
 
   __device__ View view(const Operand& operand) const {
@@ -92,30 +90,71 @@ class Job {
 
   __device__ int experts() const { return schedule_.experts; }
 
+  // Whether an earlier launch wrote the tiles down.
+  __device__ bool listed() const { return !is_dense() && !schedule_.lone_routes; }
+
   __device__ int tile_count() const {
+    if (listed()) return *scratch(schedule_.tile_count);
     const Divisor& rows = schedule_.tile_rows;
     return is_dense() ? rows.quotient(schedule_.round_tokens + rows.value - 1)
-                      : *scratch(schedule_.tile_count);
+                      : schedule_.choices.value;
   }
 
   __device__ Tile tile(int index) const {
-    if (!is_dense()) return scratch(schedule_.tiles)[index];
+    if (listed()) return scratch(schedule_.tiles)[index];
+    if (!is_dense()) return lone_tile(index);
     const int32_t rows = schedule_.tile_rows.value;
     return {0, index * rows, least(rows, schedule_.round_tokens - index * rows)};
   }
+
+  // By one thread of the launch that lists the tiles.
+  __device__ void close_list(int tiles) const {
+    *scratch(schedule_.tile_count) = tiles;
+    scratch(schedule_.tickets)[0] = 0;
+    scratch(schedule_.tickets)[1] = 0;
+  }
+
+  __device__ int draw_ticket() const {
+    return atomic::add(scratch(schedule_.tickets) + context_.part, 1);
+  }
+
+  __device__ int part() const { return context_.part; }
 
   __device__ Route route(int32_t index) const {
     return {index, schedule_.choices.quotient(index), schedule_.choices.remainder(index)};
   }
 
   __device__ Route route(const Tile& tile, int row) const {
-    const bool sorted = has_ids(schedule_.routing.source);
+    const bool sorted = has_ids(schedule_.routing.source) && listed();
     return route(sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row);
   }
 
   __device__ Share& share(int32_t route) const { return scratch(schedule_.shares)[route]; }
 
+  __device__ float weight(Route route) const {
+    return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
+  }
+
+  // With no sort to write the shares, some threads of the first product do.
+  __device__ void share_lone_routes(int threads) const {
+    if (!schedule_.lone_routes || context_.part != 0 || block::index() != 0) return;
+    for (const int i : Stride<int>{block::thread(), schedule_.choices.value, threads})
+      share(i) = {weight(route(i)), lone_tile(i).rows > 0};
+  }
+
  private:
+  __device__ Tile lone_tile(int choice) const {
+    const Routing& routing = schedule_.routing;
+    const View ids = rows(routing.ids);
+    uint64_t id = routing.ids.itemsize == 8 ? *ids.at<int64_t>(0, choice)
+                                            : int64_t{*ids.at<int32_t>(0, choice)};
+    if (const View map = view(routing.map);
+        map && id < static_cast<uint64_t>(schedule_.named_experts))
+      id = *map.at<uint32_t>(static_cast<int64_t>(id));
+    const bool here = id < static_cast<uint64_t>(schedule_.experts);
+    return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0};
+  }
+
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }
 
   __device__ int first_token() const {

@@ -134,6 +134,8 @@ void multiply(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
               TILEMOE_IN Context context) {
   constexpr Shape kShape = shape_of(kKey);
   const Job job(arguments, tiling, context);
+  grid::await_previous();
+  job.share_lone_routes(block::threads());
   const Product& product = tiling.products[context.part];
   const Items items(job, product);
   for (const int index : Stride<int>{block::index(), items.count(), block::count()}) {

@@ -3,46 +3,73 @@
 
 #if TILEMOE_HAS_HOPPER
 
-#include "op_kernel/experts/hopper_feed.h"
 #include "op_kernel/experts/hopper_narrow.h"
+#include "op_kernel/experts/hopper_rows.h"
+#include "op_kernel/experts/hopper_weights.h"
 #include "op_kernel/experts/hopper_wide.h"
 
 namespace tilemoe::experts {
 namespace {
 
+template <int32_t kKey>
+__device__ void take_notes(const Job& job, const Product& product, const Pipe<kKey>& pipe) {
+  for (Turn set{pipe.kSets};; set.advance()) {
+    pipe.posted(set.place).wait(set.parity);
+    const Item item = pipe.item(set.place);
+    if (item.tile.rows == kNoRows) break;
+    const Notes notes = pipe.notes(job, product, set.place);
+    for (const int i : wave::by_lane(item.tile.rows > 0 ? notes.count() : 0))
+      notes.take(job, product, item, i);
+    pipe.leave(pipe.noted(set.place));
+  }
+  grid::await_previous();
+}
+
 template <class Tile>
-__device__ void take_items(const Job& job, const Product& product, const Staging& staging) {
-  const typename Tile::Feed pipe(staging);
-  typename Tile::Feed::StepTurn stage;
-  typename Tile::Feed::ItemTurn set;
-  const int count = agreed(Items(job, product).count());
-  for ([[maybe_unused]] const int index : Stride<int>{block::index(), count, block::count()}) {
+__device__ void take_items(const Job& job, const Product& product,
+                           const typename Tile::Feed& pipe) {
+  grid::await_previous();
+  job.share_lone_routes(pipe.kMultipliers);
+  Turn stage{pipe.stages()};
+  for (Turn set{pipe.kSets};; set.advance()) {
+    const Notes notes = pipe.notes(job, product, set.place);
+    pipe.posted(set.place).wait(set.parity);
+    const int rows = agreed(pipe.item(set.place).tile.rows);
+    if (rows == kNoRows) return;
+    Tile tile(product, pipe, rows);
+    if (rows > 0) tile.accumulate(stage);
     pipe.noted(set.place).wait(set.parity);
-    Tile(product, pipe).run(stage, pipe.notes(job, product, set.place), set);
+    tile.write(notes, set.place);
     pipe.leave(pipe.done(set.place));
-    set.advance();
   }
 }
 
 // The wide block has a core to itself, and its feeders give up registers for the others' sums. The
-// narrow one is compiled for twice its threads, so that two fit.
+// narrow one is compiled for four times its threads, so that the next launches find registers
+// beside it.
 template <int32_t kKey, class Tile>
-TILEMOE_KERNEL((Pipe<kKey>::kMultipliers + kFeeders) * (kKey == kHopperWide ? 1 : 2))
+TILEMOE_KERNEL((Pipe<kKey>::kMultipliers + kFeeders) * (kKey == kHopperWide ? 1 : 4))
 void multiply(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
               TILEMOE_IN Context context) {
   if constexpr (hopper::kInstructions) {
     constexpr int kAtLaunch = 168;
-    if (block::thread() == 0) Pipe<kKey>(tiling.staging).open();
+    const Pipe<kKey> pipe(tiling.staging);
+    if (wave::index() == 0) pipe.open();
     block::sync();
     const Job job(arguments, tiling, context);
     const Product& product = tiling.products[context.part];
-    if (agreed(wave::index()) >= Pipe<kKey>::kMultipliers / wave::kSize) {
+    if (const int feeder = agreed(wave::index()) - pipe.kMultipliers / wave::kSize; feeder >= 0) {
       if constexpr (kKey == kHopperWide) hopper::keep_registers<56, kAtLaunch>();
-      Feeder<kKey>(job, product, tiling.staging).run();
-      grid::admit_next();
+      if (feeder < kGatherers / wave::kSize) {
+        Gatherer<kKey>(job, product, pipe).run();
+      } else if (feeder == kGatherers / wave::kSize) {
+        Driver<kKey>(job, product, pipe).run();
+      } else {
+        take_notes(job, product, pipe);
+      }
     } else {
       if constexpr (kKey == kHopperWide) hopper::keep_registers<224, kAtLaunch>();
-      take_items<Tile>(job, product, tiling.staging);
+      take_items<Tile>(job, product, pipe);
     }
   } else {
     hopper::unavailable();

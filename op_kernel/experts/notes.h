@@ -17,6 +17,9 @@ class Notes {
     smoothed_ = static_cast<bool>(job.view(layer.smooth));
   }
 
+  // Of the calls of take() that an item needs.
+  __device__ int count() const { return affine_ || smoothed_ ? channels_ : rows_; }
+
   // Notes row i and channel i, if the tile has them.
   __device__ void take(const Job& job, const Product& product, const Item& item, int i) const {
     const Layer& layer = product.layer;
@@ -27,7 +30,7 @@ class Notes {
         entry.out = job.rows(product.out.values).at(route.token, route.choice);
         if (const View scales = job.rows(product.out.scales))
           entry.out_scales = scales.at<float>(route.token, route.choice);
-        if (layer.weighted) entry.weight = job.share(route.index).weight;
+        if (layer.weighted) entry.weight = job.weight(route);
       }
       row(i) = entry;
     }

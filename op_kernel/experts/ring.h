@@ -25,7 +25,7 @@ class Ring {
   __device__ Ring(const Job& job, const Product& product, const Staging& staging, const Item& item)
       : staging_(staging),
         steps_(product.steps),
-        row_bytes_(product.layer.depth * product.layer.weights.itemsize),
+        row_bytes_(product.layer.row_bytes()),
         spread_(product.layer.shuffled ? kShuffledRows : 1),
         rows_(item.tile.rows) {
     const Layer& layer = product.layer;
@@ -39,14 +39,14 @@ class Ring {
     if (thread < kRows) {
       const Route route = job.route(item.tile, least(thread, rows_ - 1));
       sources[thread] = in.at(route.token, route.choice);
-      if (const View scales = job.rows(product.in.scales))
+      if (const View scales = job.rows(product.in.scales); scales && kKey != kWide)
         scale_ = {scales.at(route.token, route.choice), scales.strides.column};
     }
     if (thread < kChannels) {
       const int row = weight_row(product, item, thread);
       sources[kRows + thread] = weights_at(weights, layer, item.tile.expert, row);
     }
-    if (layer.block_scales && thread >= kRows && thread < kScales) {
+    if (kKey != kWide && layer.block_scales && thread >= kRows && thread < kScales) {
       const View scales = job.view(layer.scales);
       const int row = weight_row(product, item, (thread - kRows) * 16);
       scale_ = {scales.at(item.tile.expert, row / kGroupColumns), scales.strides.column};
@@ -60,13 +60,16 @@ class Ring {
   // All threads call `use(Step)` for each step in order.
   template <class Use>
   __device__ void run(Use use) {
+    // Waves i and i + 4 share a matrix unit. One starts its copies while the other multiplies.
+    const bool copies_later = kThreads > 4 * wave::kSize && stages() > 2 && wave::index() >= 4;
     int previous = stages() - 1;
     for (const int step : one_by_one(steps_)) {
       const int stage = previous + 1 == stages() ? 0 : previous + 1;
       finish_copies(step, stage);
       block::sync();
-      start_copies(step + ahead(), previous);
+      if (!copies_later) start_copies(step + ahead(), previous);
       use(Step{words(stage), scales(stage)});
+      if (copies_later) start_copies(step + ahead(), previous);
       if (stages() == 1) block::sync();
       previous = stage;
     }
@@ -91,6 +94,7 @@ class Ring {
   }
 
   __device__ int stages() const { return wave::kSize == 64 ? 1 : staging_.stages; }
+  __device__ bool copies_scale() const { return kKey != kWide && scale_.next != nullptr; }
   __device__ int ahead() const { return greatest(stages() - 1, 1); }
 
   // A thread copies the same word of one row in each sweep.
@@ -127,7 +131,7 @@ class Ring {
         word_copier_.start(i, to, from[i], wanted);
       });
     }
-    if (scale_.next != nullptr && step < steps_) {
+    if (copies_scale() && step < steps_) {
       scale_copier_.start(0, scales(stage) + block::thread(),
                           reinterpret_cast<const float*>(scale_.next), true);
       scale_.next += scale_.stride;
@@ -137,7 +141,7 @@ class Ring {
 
   __device__ void finish_copies(int step, int stage) {
     await_copies(ahead() - 1);
-    if (scale_.next != nullptr) scale_copier_.finish(0, scales(stage) + block::thread(), true);
+    if (copies_scale()) scale_copier_.finish(0, scales(stage) + block::thread(), true);
     if (aligned_) {
       for_each_word(step, stage,
                     [&](int i, Word* to, bool wanted) { word_copier_.finish(i, to, wanted); });

@@ -15,13 +15,13 @@ __device__ sorting::Routes routes_of(const Job& job, const Routing& routing) {
 
 TILEMOE_KERNEL(sorting::kThreads)
 void count(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  const Job job = Job::in_turn(arguments, tiling, context);
   sorting::count_share(tiling.sort, routes_of(job, tiling.schedule.routing), context.workspace);
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
 void scan(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  Job::brief(arguments, tiling, context);
+  Job::in_turn(arguments, tiling, context);
   sorting::scan_table(tiling.sort, context.workspace);
 }
 
@@ -29,7 +29,6 @@ void scan(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN C
 __device__ inline void place_routes(const Job& job, const Tiling& tiling, const Context& context) {
   const Schedule& schedule = tiling.schedule;
   const Divisor& tile_rows = schedule.tile_rows;
-  const View weights = job.rows(schedule.routing.weights);
   const sorting::Sort sort(tiling.sort, routes_of(job, schedule.routing), context.workspace);
   sort.place(
       [&](int32_t index, int expert, int32_t rank) {
@@ -38,18 +37,18 @@ __device__ inline void place_routes(const Job& job, const Tiling& tiling, const 
         const int32_t position = start + rank;
         const bool here = expert < schedule.experts;  // A map may name one that has no weights.
         job.scratch(schedule.order)[position] = index;
-        job.share(index) = {weights.value(route.token, route.choice, 1), here};
+        job.share(index) = {job.weight(route), here};
         if (tile_rows.remainder(rank) != 0) return;
         job.scratch(schedule.tiles)[tile_rows.quotient(position)] = {
             expert, position, here ? least(count - rank, tile_rows.value) : 0};
       },
       [&](int32_t index) { job.share(index) = {0, false}; });
-  if (grid::thread() == 0) *job.scratch(schedule.tile_count) = tile_rows.quotient(sort.size());
+  if (grid::thread() == 0) job.close_list(tile_rows.quotient(sort.size()));
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  place_routes(Job::brief(arguments, tiling, context), tiling, context);
+  place_routes(Job::in_turn(arguments, tiling, context), tiling, context);
 }
 
 // A wave takes a token, as in the routers' own ops, and gives it the same bits.
@@ -72,7 +71,7 @@ __device__ void choose_routes(const Job& job, const Choice& choice, const Routin
 template <bool kPlaces>
 TILEMOE_KERNEL(kPlaces ? sorting::kThreads : router::kMaxThreads)
 void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  const Job job = Job::in_turn(arguments, tiling, context);
   if (job.view(tiling.choice.logits.bias)) {
     choose_routes<float>(job, tiling.choice, tiling.schedule.routing);
   } else {
@@ -88,7 +87,7 @@ void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
 // tiles from the lists' block size and padding, and shows which routes the lists leave out.
 TILEMOE_KERNEL(kHelperThreads)
 void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  const Job job = Job::in_turn(arguments, tiling, context);
   const Schedule& schedule = tiling.schedule;
   const Lists& lists = tiling.lists;
   const View ids = job.view(schedule.routing.ids);
@@ -115,7 +114,7 @@ void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
 // its tiles. Counts are held to what fits.
 TILEMOE_KERNEL(kHelperThreads)
 void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::brief(arguments, tiling, context);
+  const Job job = Job::in_turn(arguments, tiling, context);
   const Schedule& schedule = tiling.schedule;
   const View counts = job.view(schedule.routing.ids);
   const int32_t tile_rows = schedule.tile_rows.value;
@@ -142,7 +141,7 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
                                                       least(count - i * tile_rows, tile_rows)};
     }
   }
-  if (block::thread() == 0) *job.scratch(schedule.tile_count) = tiles_before;
+  if (block::thread() == 0) job.close_list(tiles_before);
 }
 
 const RegisterFamily kScheduleKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWide,

@@ -10,9 +10,11 @@
 //     wait(parity)                   until the latest phase of that parity is complete
 //   publish_barriers()             after init, and before the block's barrier
 //   fence_products()               orders ordinary writes of shared memory before products read it
-//   write_map(to, scratch, rows)   a wave describes Rows, for its first lane to copy from
-//   copy_box(to, map, byte, row, barrier)   128 bytes of each of the box's rows, swizzled; zeros
-//                                  where there are none
+//   write_map(to, scratch, blank, rows)   a wave describes Rows, for its elected lane to copy from.
+//                                  Each lane has a word of the TensorMap to start from.
+//   elected()                      true in one lane of the wave, always the same
+//   copy_box(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
+//                                  swizzled; zeros where there are none.
 //   Multiplier<T>                  a team's products, which run behind its threads
 //     start(sums, left, right, add)  64 left rows by as many right rows as twice the thread's sums,
 //                                    over 128 bytes. Wave w has rows 16w on, as sum_at says.

@@ -15,13 +15,15 @@ FORMS = {
     "bf16": {},
     "fp16": {"dtype": torch.float16},
     "fp8 blocks": {"dtype": FP8},
+    "fp8 rows": {"dtype": FP8, "block": BY_ROW},
     "fnuz rows": {"dtype": torch.float8_e4m3fnuz, "block": BY_ROW},
     "int8 rows": {"dtype": torch.int8, "block": BY_ROW},
 }
 forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
-hopper_forms = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
+HOPPER_DTYPES = (torch.bfloat16, torch.float16, FP8)
+hopper_forms = pytest.mark.parametrize("dtype", HOPPER_DTYPES, ids=str)
 hopper_keys = pytest.mark.parametrize("key", [HOPPER_NARROW, HOPPER_WIDE])
 
 
@@ -29,7 +31,7 @@ def check_hopper(experts, key, repeats):
     """Also against the portable kernels, which tests/st holds to a golden that quantises alike."""
     if key not in devices.tiling_keys(experts.device, "fused_experts"):
         pytest.skip("this device is not Hopper")
-    y, portable = experts.run(tiling_key=key), experts.run().double()
+    y, portable = experts.run(tiling_key=key), experts.run(tiling_key=NARROW).double()
     experts.check(y)
     limit = 0.025 if experts.dtype == FP8 else 0.005
     assert ((y - portable).norm(dim=1) <= limit * portable.norm(dim=1)).all()
@@ -40,13 +42,28 @@ def portable_keys(experts):
     return (NARROW, MEDIUM, WIDE)[: 1 + experts.dtype.itemsize]
 
 
+def keys_that_fit(experts):
+    on_hopper = HOPPER_WIDE in devices.tiling_keys(experts.device, "fused_experts")
+    hoppers = (HOPPER_NARROW, HOPPER_WIDE) if on_hopper and experts.dtype in HOPPER_DTYPES else ()
+    return portable_keys(experts) + hoppers
+
+
+def check_every_key(experts, y, repeats=1):
+    """Keys of one kind give the same bits, and `y`, under tiling's choice, is of one of them."""
+    kinds = [portable_keys(experts)]
+    if experts.device.type != "cpu" and HOPPER_WIDE in keys_that_fit(experts):
+        kinds.append((HOPPER_NARROW, HOPPER_WIDE))
+    for keys in kinds:
+        first = y if keys is kinds[-1] else experts.run(tiling_key=keys[0])
+        experts.check(first)
+        assert all(torch.equal(experts.run(tiling_key=key), first) for key in keys * repeats)
+
+
 @forms
 def test_rows_are_accurate_and_the_same_under_any_key_batch_or_cap(device, form):
     experts = Experts(device, **form)
     y = experts.run(invariant=True)
-    experts.check(y)
-    for key in portable_keys(experts):
-        assert torch.equal(experts.run(tiling_key=key), y)
+    check_every_key(experts, y)
     assert torch.equal(experts.run(slice(7, 8), invariant=True), y[7:8])
     assert torch.equal(experts.run(max_workspace=20_000, invariant=True), y)
 
@@ -58,15 +75,15 @@ def test_hoppers_kernels_on_a_shuffled_schedule(device, dtype, key, monkeypatch)
     check_hopper(Experts(device, dtype, tokens=70, experts=2, hidden=384), key, repeats=0)
 
 
-def test_hoppers_keys_are_only_for_hopper_and_only_when_forced(run):
+def test_hoppers_keys_are_only_for_hopper(run):
     words = ["tiling", "fused_experts", "T=8192", "K=2", "E=8", "D=4096", "N=2048", "I=1024"]
     forced = [*words, "--tiling-key", "hopper_wide", "--platform"]
-    assert run(*words, "--platform", "H100", "--json")["key"] == WIDE
-    assert run(*forced, "H100", "--json")["key"] == HOPPER_WIDE
+    assert run(*words, "--platform", "H100", "--json")["key"] == HOPPER_WIDE
+    assert run(*words, "shuffled=true", "--platform", "H100", "--json")["key"] == WIDE
     for other in ("A100", "MI300X", "cpu64"):
         assert "504 is for Hopper" in run(*forced, other, code=2)
-    assert "does not fit" in run(*words, "invariant=true", "--tiling-key", 504, code=2)
-    narrow = run(*words, "--tiling-key", 503, "--platform", "H100", "--json")
+    assert "does not fit" in run(*words, "shuffled=true", "--tiling-key", 504, code=2)
+    narrow = run(*words[:2], "T=1", *words[3:], "--platform", "H100", "--json")
     assert max(launch["shared_bytes"] for launch in narrow["launches"]) <= 113 << 10, "two a core"
 
 
@@ -84,6 +101,19 @@ def test_chunks_keep_within_the_cap_and_may_overwrite_x(device, run):
 def test_routes_enough_for_the_sort_to_take_several_launches(device, tokens):
     experts = Experts(device, torch.float16, tokens=tokens, topk=8, hidden=16, intermediate=8)
     experts.check(experts.run(tiling_key=NARROW))
+
+
+@forms
+@pytest.mark.parametrize("id_type", [torch.int32, torch.int64])
+def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, id_type):
+    """It goes without a sort, so its ids are read by other code."""
+    experts = Experts(device, tokens=2, topk=7, **form)
+    far = 2**32 + 1 if id_type == torch.int64 else 2**31 - 1
+    experts.ids = torch.tensor([[4, -1, 1, 5, far, 4, 0]] * 2, dtype=id_type, device=device)
+    for expert_map in None, torch.tensor([-1, 2, 0, 1, 1], dtype=torch.int32, device=device):
+        for key in keys_that_fit(experts):
+            options = {"expert_map": expert_map, "tiling_key": key}
+            assert torch.equal(experts.run(slice(1), **options), experts.run(**options)[:1])
 
 
 def test_many_experts_and_repeated_ids(device):
@@ -205,7 +235,8 @@ def test_tiles_grow_with_the_batch_and_the_workspace_holds_only_h_and_y(run, pla
         run("tiling", "fused_experts", f"T={tokens}", *words, "--platform", platform, "--json")
         for tokens in (1, 8192)
     )
-    assert (few["key"], many["key"]) == (NARROW, WIDE)
+    keys = (HOPPER_NARROW, HOPPER_WIDE) if platform == "H100" else (NARROW, WIDE)
+    assert (few["key"], many["key"]) == keys
     assert many["workspace_bytes"] < 1.01 * 8192 * topk * (hidden + intermediate) * 2
 
 
@@ -220,10 +251,7 @@ def test_bench_checks_and_times(run):
 @forms
 def test_a_model_sized_layer(gpu, form):
     experts = Experts(gpu, tokens=1000, topk=6, experts=16, hidden=2048, intermediate=1408, **form)
-    y = experts.run()
-    experts.check(y)
-    for key in portable_keys(experts):
-        assert all(torch.equal(experts.run(tiling_key=key), y) for _ in range(50))
+    check_every_key(experts, experts.run(), repeats=50)
 
 
 @hopper_keys
@@ -242,6 +270,30 @@ def test_a_graph_follows_new_routes(gpu):
     experts.ids.fill_(2)
     graph.replay()
     experts.check(y)
+
+
+@forms
+@pytest.mark.parametrize("tokens", [1, 9, 300])
+def test_calls_that_overlap_on_the_device_follow_each_other(gpu, form, tokens):
+    """In a graph each launch starts early, and each call reuses the workspace of the last."""
+    experts = Experts(gpu, tokens=tokens, topk=4, experts=16, hidden=1024, intermediate=512, **form)
+    routes = [(experts.ids + shift) % 16 for shift in range(4)]
+
+    def chain(between):
+        y = experts.x
+        for ids in routes:
+            y = experts.run(x=y, topk_ids=ids)
+            between()
+        return y
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    assert expected.isfinite().all()
+    assert expected.count_nonzero() > 0
+    with torch.cuda.graph(graph):
+        y = chain(lambda: None)
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(y, expected)
 
 
 def test_an_expert_past_2_to_the_31(gpu):

@@ -17,11 +17,10 @@ class Round {
       : problem_(problem),
         tokens_(tokens),
         routes_(tokens * problem.choices),
+        expected_routes_(problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1)),
         plan_(plan),
         tiling_(plan.make_tiling<Tiling>()) {
-    const int64_t expected =
-        problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1);
-    plan.prefer(best_key(problem, expected, plan.platform));
+    plan.prefer(best_key(problem, expected_routes_, plan.platform));
     shape_ = shape_of(plan.key());
     if (plan.key() >= kHopperNarrow) require_hopper(plan.platform, plan.key());
     if (tokens == 0) return;
@@ -39,7 +38,9 @@ class Round {
     if (h.values.itemsize == 1 && tile_columns(first) % kGroupColumns != 0) {
       const Scaled exact = by_route(early, DType::kFloat32, first.columns);
       multiply(0, x, first, exact);
-      quantize(1, {exact.values, {}, h, first.columns, true, true});
+      // Rows of the workspace may be converted whether they are routed or not.
+      const bool by_tile = !two_layers || !has_ids(problem.routing.source);
+      quantize(1, {exact.values, {}, h, first.columns, true, true, by_tile});
     } else {
       multiply(0, x, first, h);
     }
@@ -87,25 +88,30 @@ class Round {
 
   void schedule() {
     const Routing& routing = problem_.routing;
-    most_tiles_ = (routes_ + std::min(named_experts(), routes_) * (shape_.rows - 1)) / shape_.rows;
-    const bool listed = routing.source != Source::kDense;
+    const bool lone = tokens_ == 1 && has_ids(routing.source);
+    const int64_t runs = lone ? routes_ : std::min(named_experts(), routes_);
+    most_tiles_ = (routes_ + runs * (shape_.rows - 1)) / shape_.rows;
+    const bool listed = routing.source != Source::kDense && !lone;
+    const bool sorted = listed && has_ids(routing.source);
     tiling_.schedule = {
         .routing = routing,
         .experts = static_cast<int32_t>(problem_.experts),
+        .named_experts = static_cast<int32_t>(named_experts()),
         .tokens = static_cast<int32_t>(problem_.tokens),
         .round_tokens = static_cast<int32_t>(tokens_),
         .choices = Divisor::of(problem_.choices),
         .tile_rows = Divisor::of(shape_.rows),
+        .lone_routes = lone,
         .tile_count = plan_.workspace.add<int32_t>(listed ? 1 : 0),
+        .tickets = plan_.workspace.add<int32_t>(listed ? 2 : 0),
         .tiles = plan_.workspace.add<Tile>(listed ? most_tiles_ : 0),
-        .order =
-            plan_.workspace.add<int32_t>(has_ids(routing.source) ? most_tiles_ * shape_.rows : 0),
+        .order = plan_.workspace.add<int32_t>(sorted ? most_tiles_ * shape_.rows : 0),
         .shares = plan_.workspace.add<Share>(has_ids(routing.source) ? routes_ : 0),
     };
     if (routing.source == Source::kLists) unsort();
     if (routing.source == Source::kLogits) {
       choose_and_sort();
-    } else if (has_ids(routing.source)) {
+    } else if (sorted) {
       sort();
     } else if (listed) {
       cut();
@@ -126,7 +132,8 @@ class Round {
     tiling_.choice = {problem_.logits, router, problem_.router.small_groups};
     const int32_t threads = sorting::threads_on(platform);
     const int64_t choosing_bytes = int64_t{threads / platform.wave} * router.wave_bytes;
-    if (tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
+    const bool lone = tiling_.schedule.lone_routes;
+    if (!lone && tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
       Arena shared(16);
       tiling_.sort = sorting::tile_for_one_block(sort_problem(), platform, shared);
       plan_.launches.push_back(
@@ -136,7 +143,7 @@ class Round {
     Launch launch = router::launch_for(router, platform);
     launch.stage = kChoose;
     plan_.launches.push_back(launch);
-    sort();
+    if (!lone) sort();
   }
 
   // Part 0 clears the ids and part 1 fills them. A lone block does both.
@@ -185,33 +192,59 @@ class Round {
                    layer.block_scales
                        ? rows(DType::kFloat32, ceil_div(layer.depth, kGroupColumns), 1)
                        : rows(DType::kFloat32, 1, 0)};
-    quantize(0,
-             {problem_.x.values, problem_.x_smooth, x, layer.depth, per_route, layer.block_scales});
+    quantize(0, {problem_.x.values, problem_.x_smooth, x, layer.depth, per_route,
+                 layer.block_scales, per_route});
     return x;
   }
 
-  // A block takes a row, and a thread eight columns at a time.
-  void quantize(int32_t part, const Quantization& quantization) {
-    tiling_.quantizations[part] = quantization;
-    const int64_t rows = quantization.per_route ? most_tiles_ * shape_.rows : tokens_;
-    const int32_t threads = threads_for(ceil_div(quantization.columns, 8));
-    plan_.launches.push_back({kQuantize, blocks_for(rows, 4 * kHelperThreads / threads), threads,
-                              threads / plan_.platform.wave * int64_t{sizeof(float)}, part});
+  void quantize(int32_t part, const Quantization& given) {
+    const int32_t wave = plan_.platform.wave;
+    Quantization& what = tiling_.quantizations[part] = given;
+    const int64_t rows = what.by_tile     ? most_tiles_ * shape_.rows
+                         : what.per_route ? routes_
+                                          : tokens_;
+    what.pieces = Divisor::of(ceil_div(what.columns, 2 * kChunk * wave));
+    const int64_t pieces = rows * what.pieces.value;
+    what.by_pieces = what.per_group && !present(what.smooth) && what.columns % (2 * kChunk) == 0 &&
+                     pieces <= INT32_MAX / 2;
+    const int32_t threads =
+        threads_for(what.by_pieces ? kPieceThreads : ceil_div(what.columns, kChunk));
+    const int64_t blocks = what.by_pieces ? ceil_div(pieces, threads / wave) : rows;
+    plan_.launches.push_back(
+        {kQuantize, blocks_for(blocks, kHelperThreads / threads * (what.by_pieces ? 1 : 4)),
+         threads, threads / wave * int64_t{sizeof(float)}, part});
   }
 
   // Hopper's blocks work ahead from item to item, so there are only as many as fit at once. All
   // blocks may have more threads than the twin offers to other ops.
   void shape_blocks() {
+    const Platform& platform = plan_.platform;
     const int32_t key = plan_.key();
     const bool hopper = key >= kHopperNarrow;
-    std::tie(tiling_.staging, multiplying_.shared_bytes) = lay_out(key, plan_.platform);
     const int64_t items =
         most_tiles_ * std::max(column_tiles(problem_.first), column_tiles(problem_.second));
-    multiplying_.blocks = blocks_for(items, key == kHopperWide ? 1 : hopper ? 2 : 16);
-    multiplying_.threads = shape_.waves() * plan_.platform.wave + (hopper ? kFeeders : 0);
-    if (hopper)
-      tiling_.staging.maps =
-          plan_.workspace.add<std::byte>((2 * multiplying_.blocks + 1) * kMapBytes);
+    // Memory does best on few rows, each read far ahead. But few items should all start at once.
+    const bool two_a_core = key == kHopperNarrow && items <= 4 * platform.cores;
+    std::tie(tiling_.staging, multiplying_.shared_bytes) = lay_out(key, platform, two_a_core);
+    multiplying_.blocks = blocks_for(items, two_a_core ? 2 : hopper ? 1 : 16);
+    multiplying_.threads = shape_.waves() * platform.wave + (hopper ? kFeeders : 0);
+    if (!hopper) return;
+    tiling_.staging.maps =
+        plan_.workspace.add<std::byte>((4 * multiplying_.blocks + 1) * kMapBytes);
+
+    // Weights that serve one tile come from memory in long reads, and need not stay in L2. But once
+    // other rows fill that, they would leave it before they are used.
+    constexpr int64_t kRoomyBytes = 12 << 20;
+    if (expected_routes_ > problem_.experts * shape_.rows) return;
+    const int64_t route_bytes = problem_.second.row_bytes() + 2 * problem_.second.columns;
+    tiling_.staging.blank_map = platform.streaming_map;
+    tiling_.staging.evict_first = expected_routes_ * route_bytes <= kRoomyBytes;
+  }
+
+  Lead lead() const {
+    if (plan_.launches.size() == 0) return Lead::kNothing;
+    const int32_t last = plan_.launches[plan_.launches.size() - 1].stage;
+    return last == kQuantize || last == kMultiply ? Lead::kWeights : Lead::kMaps;
   }
 
   void multiply(int32_t part, const Scaled& in, const Layer& layer, const Scaled& out) {
@@ -219,9 +252,10 @@ class Round {
         .in = in,
         .layer = layer,
         .out = out,
-        .steps = ceil_div(layer.depth * layer.weights.itemsize, kStepBytes),
+        .steps = ceil_div(layer.row_bytes(), kStepBytes),
         .tile_columns = tile_columns(layer),
         .column_tiles = column_tiles(layer),
+        .lead = lead(),
     };
     const int64_t items = most_tiles_ * column_tiles(layer);
     if (items > INT32_MAX / 2)
@@ -233,21 +267,23 @@ class Round {
   }
 
   void sum(const Operand& y) {
-    const Pieces pieces =
-        Pieces::cut(problem_.second.columns * y.itemsize, plan_.platform, streaming::kSumDepth);
+    const bool many = problem_.choices > streaming::kSumRows && tokens_ <= plan_.platform.cores;
+    const Pieces pieces = Pieces::cut(problem_.second.columns * y.itemsize, plan_.platform,
+                                      many ? 1 : streaming::kSumDepth);
     tiling_.sum = {
         .in = y,
         .out = problem_.out.values,
         .weighted = !problem_.first.weighted,
         .rows = {tokens_, static_cast<int32_t>(problem_.choices), pieces},
     };
-    plan_.launches.push_back(streaming::launch(y.dtype == DType::kFloat16 ? kSumFp16 : kSumBf16,
-                                               tokens_ * pieces.per_row, plan_.platform));
+    const int32_t stage = (many ? kSumManyFp16 : kSumFp16) + (y.dtype == DType::kFloat16 ? 0 : 1);
+    plan_.launches.push_back(streaming::launch(stage, tokens_ * pieces.per_row, plan_.platform));
   }
 
   const Problem& problem_;
   const int64_t tokens_;
   const int64_t routes_;
+  const int64_t expected_routes_;
   Plan& plan_;
   Tiling& tiling_;
   Shape shape_{};

@@ -1,7 +1,9 @@
 // The tiling that all expert ops share. A call is some of these launches, in this order:
 //
 //   choose     each token's experts, from logits. For a few tokens the next launch does it.
-//   schedule   cut each expert's routes into tiles of rows: by sorting ids, or from counts
+//   schedule   cut each expert's routes into tiles of rows: by sorting ids, or from counts. A
+//   single
+//              token needs none.
 //   quantize   x, if the weights have 8 bits and it has 16
 //   multiply   gather a tile's rows of x, multiply by w1, activate, and write h
 //   quantize   h, if the tiles are too narrow for the last launch to have done it
@@ -31,10 +33,18 @@ enum Stage : int32_t {
   kMultiply,
   kSumFp16,
   kSumBf16,
+  kSumManyFp16,
+  kSumManyBf16,
 };
 
 // The most in a block of kUnsort, kCut or kQuantize.
 inline constexpr int32_t kHelperThreads = 1024;
+
+// A block of kQuantize has this many if its waves take pieces.
+inline constexpr int32_t kPieceThreads = 128;
+
+// The kSumMany stages have one word of this many rows in flight.
+inline constexpr int32_t kManyRows = streaming::kSumRows * streaming::kSumDepth;
 
 // Where the routes come from.
 enum class Source : int32_t {
@@ -94,13 +104,16 @@ struct Lists {
 struct Schedule {
   Routing routing;
   int32_t experts;
+  int32_t named_experts;  // By the ids, before any map.
   int32_t tokens;
   int32_t round_tokens;  // Those that one round of the launches takes.
   Divisor choices;
   Divisor tile_rows;
+  bool lone_routes;  // Whether each is a tile, with no sort. So it is for a single token.
 
   // In the workspace.
   Region<int32_t> tile_count;
+  Region<int32_t> tickets;  // For each product, the items that Hopper's blocks have drawn.
   Region<Tile> tiles;
   Region<int32_t> order;  // The route at each position, if there are ids.
   Region<Share> shares;   // By route, likewise.
@@ -119,6 +132,9 @@ struct Quantization {
   int32_t columns;
   bool per_route;  // Otherwise once a token.
   bool per_group;  // Otherwise one scale a row.
+  bool by_tile;    // Whether the tiles say which routes there are, and their experts.
+  bool by_pieces;  // Whether a wave may take a piece of a row, and not a block the whole.
+  Divisor pieces;  // Of a row.
 };
 
 enum class Function : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu2, kClampedSwiglu };
@@ -148,7 +164,12 @@ struct Layer {
 
   // The rows of the weights for each column.
   constexpr int32_t parts() const { return gate == Gate::kNone ? 1 : 2; }
+  constexpr int32_t row_bytes() const { return depth * weights.itemsize; }
 };
+
+// What a product may start on while the launch before it still runs. It goes by how many launches
+// separate it from the caller's, and from the one that writes the schedule.
+enum class Lead : int32_t { kNothing, kMaps, kWeights };
 
 struct Product {
   Scaled in;
@@ -157,6 +178,7 @@ struct Product {
   int32_t steps;  // Of kStepBytes along the depth.
   int32_t tile_columns;
   int32_t column_tiles;
+  Lead lead;
 };
 
 // A tile of routes by a tile of columns.
@@ -186,8 +208,10 @@ struct Staging {
   // On Hopper.
   Region<Item> items;
   Region<float> sums;         // [rows, sums_pitch], if narrow
-  Region<uint64_t> barriers;  // [2 × stages + 5]
-  Region<std::byte> maps;     // [blocks, 2] in the workspace, with room to be aligned
+  Region<uint64_t> barriers;  // [2 × stages + 7]
+  Region<std::byte> maps;     // [blocks, products, 2] in the workspace, with room to be aligned
+  TensorMap blank_map;        // What each of those starts as.
+  bool evict_first;           // Whether the weights are the first to leave L2.
 };
 
 struct Summation {
@@ -227,6 +251,7 @@ struct Problem {
   Scaled out;
   bool summed = false;  // Whether `out` has a row for each token, and not each route.
 
+  bool fits_hopper = false;
   int64_t max_workspace_bytes = 0;
 };
 

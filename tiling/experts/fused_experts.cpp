@@ -66,6 +66,7 @@ Problem two_layers(const Call& call, bool shuffled) {
               .block_scales = call.w2_blocks != 0,
               .shuffled = shuffled,
           },
+      .fits_hopper = call.fits_hopper != 0,
   };
 }
 

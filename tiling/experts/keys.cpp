@@ -12,7 +12,7 @@ std::pair<Staging, int64_t> with_stages(int32_t key, int32_t stages) {
   const bool hopper = key >= kHopperNarrow;
   const int32_t sets = hopper ? 2 : 1;
   Arena shared(16);
-  shared.add<std::byte>(stages * shape.stage_bytes() + (hopper ? kStageAlignment : 0));
+  shared.add<std::byte>(stages * shape.stage_bytes() + (hopper ? kStageAlignment + kMapBytes : 0));
   const Staging staging{
       .stages = stages,
       .scales = shared.add<float>(stages * shape.stage_scales()),
@@ -23,7 +23,7 @@ std::pair<Staging, int64_t> with_stages(int32_t key, int32_t stages) {
       .smooth = shared.add<float>(sets * shape.channels),
       .items = shared.add<Item>(hopper ? sets : 0),
       .sums = shared.add<float>(key == kHopperNarrow ? sets * shape.rows * shape.sums_pitch() : 0),
-      .barriers = shared.add<uint64_t>(hopper ? 2 * stages + 5 : 0),
+      .barriers = shared.add<uint64_t>(hopper ? 2 * stages + 7 : 0),
   };
   return {staging, shared.size()};
 }
@@ -37,14 +37,18 @@ struct Load {
   int32_t itemsize;
 };
 
-// In clocks: the slower of the memory that all cores share, and of the busiest core.
-// The rates, for each core and clock, are round figures and were not fitted to timings.
-double cost(const Shape& shape, const Load& load, const Platform& platform) {
-  constexpr double kMemoryBytes = 12;
+// In clocks: the slower of the memory that all cores share, and of the busiest core. The rates, for
+// each core and clock, are round figures that put the keys in their measured order on an H100.
+double cost(int32_t key, const Load& load, const Platform& platform) {
+  constexpr double kMemoryBytes = 13;
   constexpr double kCacheBytes = 40;
   constexpr double kSharedBytes = 128;
-  constexpr double kMultiplyAdds = 1024;  // In 16 bits.
-  constexpr double kStepsToStart = 3;     // Filling the ring, and writing the tile.
+  constexpr double kStepsToStart = 3;  // Filling the ring, and writing the tile.
+  constexpr double kRereading = 0.2;   // What weights cost for a further tile, beside the first.
+  constexpr double kTail = 0.1;        // Of an item, for which memory idles at the end.
+  const Shape shape = shape_of(key);
+  const bool hopper = key >= kHopperNarrow;
+  const double multiply_adds = hopper ? 4096 : 1024;  // In 16 bits.
   if (load.routes == 0 || load.channels == 0) return 0;
 
   // Routes fall at random, so some experts get none and the others a varying number.
@@ -58,20 +62,23 @@ double cost(const Shape& shape, const Load& load, const Platform& platform) {
 
   const double turns = std::ceil(tiles * ceil_div(load.channels, shape.channels) / platform.cores);
   const double fragment_bytes =
-      shape.waves() * (shape.wave_rows + shape.wave_channels) * kStepBytes;
-  const double step = std::max(shape.rows * shape.channels * (kStepBytes / 2.0) / kMultiplyAdds,
+      hopper ? 0 : shape.waves() * (shape.wave_rows + shape.wave_channels) * kStepBytes;
+  const double step = std::max(shape.rows * shape.channels * (kStepBytes / 2.0) / multiply_adds,
                                shape.stage_bytes() / kCacheBytes) +
-                      fragment_bytes / kSharedBytes / 2;  // Half of that is hidden.
+                      fragment_bytes / kSharedBytes;
   const double row_bytes = load.depth * load.itemsize;
-  return std::max(active * load.channels * row_bytes / (platform.cores * kMemoryBytes),
+  const double rows_a_core =
+      (active + kRereading * (tiles - active)) * load.channels / platform.cores;
+  return std::max((rows_a_core + kTail * shape.channels) * row_bytes / kMemoryBytes,
                   turns * (std::ceil(row_bytes / kStepBytes) + kStepsToStart) * step);
 }
 
 }  // namespace
 
 // With a wave of 64, the step after the one in use waits in registers.
-std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform) {
+std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform, bool two_a_core) {
   if (platform.wave == 64) return with_stages(key, 1);
+  if (two_a_core) return with_stages(key, shape_of(key).most_stages * 3 / 4);
   int32_t stages = shape_of(key).most_stages;
   while (key < kHopperNarrow && stages > 2 &&
          with_stages(key, stages).second > platform.shared_bytes)
@@ -86,22 +93,24 @@ void require_hopper(const Platform& platform, int32_t key) {
     refuse("tiling key ", key, " is for Hopper (sm_90), which this device is not");
 }
 
-// Hopper's keys are left out until they have run on a card.
+// In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
+// depend on the batch, only the weights decide between the two kinds.
 int32_t best_key(const Problem& problem, int64_t routes, const Platform& platform) {
   const int32_t itemsize = problem.first.weights.itemsize;
   const auto cost_of = [&](int32_t key) {
-    const Shape shape = shape_of(key);
     if (lay_out(key, platform).second > platform.shared_bytes) return HUGE_VAL;
     double total = 0;
     for (const Layer* layer : {&problem.first, &problem.second}) {
       const Load load{routes, problem.experts, layer->columns * layer->parts(), layer->depth,
                       itemsize};
-      total += cost(shape, load, platform);
+      total += cost(key, load, platform);
     }
     return total;
   };
-  int32_t best = kNarrow;
-  for (int32_t key = kMedium; key <= (itemsize == 1 ? kMedium : kWide); ++key) {
+  const bool hopper = problem.fits_hopper && platform.arch_kernels;
+  const int32_t last = hopper ? kHopperWide : itemsize == 1 ? kMedium : kWide;
+  int32_t best = hopper ? kHopperNarrow : kNarrow;
+  for (int32_t key = best + 1; key <= last; ++key) {
     if (cost_of(key) < cost_of(best)) best = key;
   }
   return best;

@@ -8,8 +8,9 @@
 
 namespace tilemoe::experts {
 
-// A multiplying block's shared memory, with as many stages as fit, and its size.
-std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform);
+// A multiplying block's shared memory, with as many stages as fit, and its size. Two of
+// Hopper's narrow blocks can share a core if their rings are shorter.
+std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform, bool two_a_core = false);
 
 // Refuses one of Hopper's keys on any other platform.
 void require_hopper(const Platform& platform, int32_t key);

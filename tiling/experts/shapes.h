@@ -36,7 +36,7 @@ constexpr Shape shape_of(int32_t key) {
       {16, 64, 16, 16, 6},     // kNarrow
       {64, 256, 64, 32, 4},    // kMedium
       {128, 256, 64, 64, 4},   // kWide
-      {32, 64, 32, 16, 7},     // kHopperNarrow
+      {16, 64, 16, 16, 12},    // kHopperNarrow
       {128, 256, 16, 256, 4},  // kHopperWide
   };
   return kShapes[key - kNarrow];

@@ -73,7 +73,7 @@ class Barrier {
   State* state_;
 };
 
-inline void write_map(std::byte* to, std::byte* scratch, const Rows& rows) {
+inline void write_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/, const Rows& rows) {
   assert((reinterpret_cast<uintptr_t>(rows.data) | rows.pitch) % 16 == 0 && rows.box_rows <= 256);
   assert((reinterpret_cast<uintptr_t>(to) | shared_address(scratch)) % 128 == 0);
   std::memset(scratch, 0xff, 128);
@@ -81,7 +81,10 @@ inline void write_map(std::byte* to, std::byte* scratch, const Rows& rows) {
   wave::sync();
 }
 
-inline void copy_box(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier) {
+inline bool elected() { return wave::lane() == 0; }
+
+inline void copy_box(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
+                     bool /*evict_first*/) {
   Rows rows;
   std::memcpy(&rows, map, sizeof(rows));
   for (uint32_t at = 0; at < rows.box_rows * kRowBytes; at += sizeof(Word)) {

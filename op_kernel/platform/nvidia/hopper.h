@@ -74,8 +74,9 @@ __device__ inline void publish_barriers() {
 
 // Planning sees no addresses, so the map is made here and not by the driver. `to` and `scratch`, in
 // shared memory, are 128 aligned bytes. A map's bits are opaque, so every field is set by name.
-__device__ inline void write_map(std::byte* to, std::byte* scratch, const Rows& rows) {
-  reinterpret_cast<uint32_t*>(scratch)[wave::lane()] = 0;
+__device__ inline void write_map(std::byte* to, std::byte* scratch, uint32_t blank,
+                                 const Rows& rows) {
+  reinterpret_cast<uint32_t*>(scratch)[wave::lane()] = blank;
   wave::sync();
 #define TILEMOE_SET(field, width, operands) \
   "tensormap.replace.tile." field ".shared::cta.b1024." width " [%0], " operands ";\n"
@@ -114,20 +115,36 @@ __device__ inline void write_map(std::byte* to, std::byte* scratch, const Rows& 
   wave::sync();
 }
 
+__device__ inline bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+  return chosen != 0;
+}
+
+// Even the policy evict_normal is slower than none.
 __device__ inline void copy_box(std::byte* to, const std::byte* map, int byte, int row,
-                                Barrier barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-      "  [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-      "l"(map), "r"(byte), "r"(row), "r"(barrier.address())
-      : "memory");
+                                Barrier barrier, bool evict_first) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define TILEMOE_COPY_BOX(hint, last_operand)                                                  \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes" hint \
+      " [%0], [%1, {%2, %3}], [%4]" last_operand ";" ::"r"(shared_address(to)),               \
+      "l"(map), "r"(byte), "r"(row), "r"(barrier.address()), "l"(policy)                      \
+      : "memory")
+  if (evict_first) {
+    TILEMOE_COPY_BOX(".L2::cache_hint", ", %5");
+  } else {
+    TILEMOE_COPY_BOX("", "");
+  }
+#undef TILEMOE_COPY_BOX
 }
 
 // An instruction names each of its registers.
 // clang-format off
-#define TILEMOE_NAMES_16 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define TILEMOE_NAMES_64 TILEMOE_NAMES_16 \
+#define TILEMOE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TILEMOE_NAMES_64 TILEMOE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -192,8 +209,9 @@ class Multiplier {
   }
 
   // clang-format off
-  __device__ static void issue(float (&sums)[1][16], uint64_t left, uint64_t right, int add) {
-    TILEMOE_WGMMA_OF_T("m64n32", TILEMOE_NAMES_16, "%16, %17", "%18", TILEMOE_SUMS_16(sums[0], 0))
+  __device__ static void issue(float (&sums)[1][8], uint64_t left, uint64_t right, int add) {
+    TILEMOE_WGMMA_OF_T("m64n16", TILEMOE_NAMES_8, "%8, %9", "%10",
+                       TILEMOE_SUMS_4(sums[0], 0), TILEMOE_SUMS_4(sums[0], 4))
   }
 
   __device__ static void issue(float (&sums)[1][64], uint64_t left, uint64_t right, int add) {
@@ -214,6 +232,6 @@ class Multiplier {
 #undef TILEMOE_SUMS_4
 #undef TILEMOE_NAMES_128
 #undef TILEMOE_NAMES_64
-#undef TILEMOE_NAMES_16
+#undef TILEMOE_NAMES_8
 
 }  // namespace tilemoe::hopper

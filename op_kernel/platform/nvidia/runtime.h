@@ -1,9 +1,12 @@
 // The part of HIP's runtime API that gpu_backend.cpp uses, on CUDA.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "tiling/plan.h"
 #include "tiling/platform.h"
@@ -39,13 +42,37 @@
 
 namespace tilemoe::vendor {
 
+// Kernels replace its address and sizes. Without it they are only slower.
+inline TensorMap streaming_map() {
+#if CUDART_VERSION >= 12080
+  void* encode = nullptr;
+  if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
+                                       cudaEnableDefault) != cudaSuccess ||
+      encode == nullptr) {
+    static_cast<void>(cudaGetLastError());
+    return {};
+  }
+  constexpr std::array<cuuint64_t, 2> kSizes{4096, 1024};
+  constexpr std::array<cuuint32_t, 2> kBox{128, 32};
+  constexpr std::array<cuuint32_t, 2> kSteps{1, 1};
+  CUtensorMap map{};
+  const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, &map, kSizes.data(), kSizes.data(), kBox.data(),
+      kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return std::bit_cast<TensorMap>(map);
+#endif
+  return {};
+}
+
 inline Platform describe(const cudaDeviceProp& properties) {
   return {.vendor = Vendor::kCuda,
           .arch = properties.major * 10 + properties.minor,
           .cores = properties.multiProcessorCount,
           .wave = properties.warpSize,
           .max_threads = properties.maxThreadsPerBlock,
-          .shared_bytes = static_cast<int32_t>(properties.sharedMemPerBlockOptin)};
+          .shared_bytes = static_cast<int32_t>(properties.sharedMemPerBlockOptin),
+          .streaming_map = properties.major == 9 ? streaming_map() : TensorMap{}};
 }
 
 // Loads the kernel now, not at its first launch, and lets it use all of a block's shared memory.
