@@ -72,7 +72,9 @@ function(tilemoe_add_rocm target)
   cmake_path(GET TILEMOE_HIP_INCLUDE_DIR PARENT_PATH root)
 
   set(flags -x hip --rocm-path=${root} -fPIC -fvisibility=hidden -Wall)
-  list(APPEND flags -fgpu-inline-threshold=100000)  # A call would need scratch memory.
+  # A call would need scratch memory, as would the copy that is made of an argument with many uses.
+  list(APPEND flags -fgpu-inline-threshold=100000 -mllvm=-amdgpu-inline-max-bb=0
+       -mllvm=-instcombine-max-copied-from-constant-users=10000)
   if(TILEMOE_WERROR)
     list(APPEND flags -Werror -Xarch_device -Wframe-larger-than=1)
   endif()

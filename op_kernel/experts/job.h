@@ -91,18 +91,18 @@ class Job {
   __device__ int experts() const { return schedule_.experts; }
 
   // Whether an earlier launch wrote the tiles down.
-  __device__ bool listed() const { return !is_dense() && !schedule_.lone_routes; }
+  __device__ bool listed() const { return !is_dense() && !is_lone(); }
 
   __device__ int tile_count() const {
     if (listed()) return *scratch(schedule_.tile_count);
     const Divisor& rows = schedule_.tile_rows;
-    return is_dense() ? rows.quotient(schedule_.round_tokens + rows.value - 1)
-                      : schedule_.choices.value;
+    return is_lone() ? schedule_.choices.value
+                     : rows.quotient(schedule_.round_tokens + rows.value - 1);
   }
 
   __device__ Tile tile(int index) const {
     if (listed()) return scratch(schedule_.tiles)[index];
-    if (!is_dense()) return lone_tile(index);
+    if (is_lone()) return lone_tile(index);
     const int32_t rows = schedule_.tile_rows.value;
     return {0, index * rows, least(rows, schedule_.round_tokens - index * rows)};
   }
@@ -135,9 +135,14 @@ class Job {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
   }
 
+  // The same, in a product.
+  __device__ float known_weight(Route route) const {
+    return is_lone() ? weight(route) : share(route.index).weight;
+  }
+
   // With no sort to write the shares, some threads of the first product do.
   __device__ void share_lone_routes(int threads) const {
-    if (!schedule_.lone_routes || context_.part != 0 || block::index() != 0) return;
+    if (!is_lone() || context_.part != 0 || block::index() != 0) return;
     for (const int i : Stride<int>{block::thread(), schedule_.choices.value, threads})
       share(i) = {weight(route(i)), lone_tile(i).rows > 0};
   }
@@ -155,6 +160,9 @@ class Job {
     return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0};
   }
 
+  __device__ bool is_lone() const {
+    return allows_lone_routes(wave::kSize) && schedule_.lone_routes;
+  }
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }
 
   __device__ int first_token() const {

@@ -15,6 +15,7 @@ template <int32_t kKey>
 __device__ void take_notes(const Job& job, const Product& product, const Pipe<kKey>& pipe) {
   for (Turn set{pipe.kSets};; set.advance()) {
     pipe.posted(set.place).wait(set.parity);
+    pipe.done(set.place).wait(set.parity ^ 1);  // The driver has, but racecheck cannot tell.
     const Item item = pipe.item(set.place);
     if (item.tile.rows == kNoRows) break;
     const Notes notes = pipe.notes(job, product, set.place);

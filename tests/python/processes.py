@@ -20,6 +20,8 @@ def _enter(work, rank, ranks, store, device):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     if device.type != "cpu":
+        # One rank needs few queues, and contexts with many are slow to share a GPU.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     work(rank, device)

@@ -52,7 +52,7 @@ def test_no_wrong_element_and_no_hang(device):
                 if on_gpu and done % 16 == 0:  # A launch into a full queue could block a peer's.
                     torch.cuda.current_stream().synchronize()
                 trip = shared.randrange(TRIPS)
-                if on_gpu and own.random() < 0.5:
+                if on_gpu and own.random() < 0.9:
                     pause()
                     graphs[group.rank][trip].replay()
                 else:

@@ -88,7 +88,8 @@ class Round {
 
   void schedule() {
     const Routing& routing = problem_.routing;
-    const bool lone = tokens_ == 1 && has_ids(routing.source);
+    const bool lone =
+        tokens_ == 1 && has_ids(routing.source) && allows_lone_routes(plan_.platform.wave);
     const int64_t runs = lone ? routes_ : std::min(named_experts(), routes_);
     most_tiles_ = (routes_ + runs * (shape_.rows - 1)) / shape_.rows;
     const bool listed = routing.source != Source::kDense && !lone;

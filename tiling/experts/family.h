@@ -1,9 +1,7 @@
 // The tiling that all expert ops share. A call is some of these launches, in this order:
 //
 //   choose     each token's experts, from logits. For a few tokens the next launch does it.
-//   schedule   cut each expert's routes into tiles of rows: by sorting ids, or from counts. A
-//   single
-//              token needs none.
+//   schedule   cut each expert's routes into tiles of rows: by sorting ids, or from counts
 //   quantize   x, if the weights have 8 bits and it has 16
 //   multiply   gather a tile's rows of x, multiply by w1, activate, and write h
 //   quantize   h, if the tiles are too narrow for the last launch to have done it
@@ -100,6 +98,9 @@ struct Lists {
   int32_t capacity;
   Divisor block_size;
 };
+
+// AMD's kernels have no scalar registers to spare for reading ids.
+constexpr bool allows_lone_routes(int32_t wave) { return wave == 32; }
 
 struct Schedule {
   Routing routing;

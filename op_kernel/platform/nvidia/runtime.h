@@ -45,8 +45,11 @@ namespace tilemoe::vendor {
 // Kernels replace its address and sizes. Without it they are only slower.
 inline TensorMap streaming_map() {
 #if CUDART_VERSION >= 12080
+  int device = 0;
   void* encode = nullptr;
-  if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
+  // Setting the device gives the thread the context that the driver asks for.
+  if (cudaGetDevice(&device) != cudaSuccess || cudaSetDevice(device) != cudaSuccess ||
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
                                        cudaEnableDefault) != cudaSuccess ||
       encode == nullptr) {
     static_cast<void>(cudaGetLastError());
