@@ -27,7 +27,9 @@ class Ring {
         steps_(product.steps),
         row_bytes_(product.layer.row_bytes()),
         spread_(product.layer.shuffled ? kShuffledRows : 1),
-        rows_(item.tile.rows) {
+        rows_(item.tile.rows),
+        end_(kRows + (product.layer.gate == Gate::kNone ? product.layer.columns - item.column
+                                                        : kChannels)) {
     const Layer& layer = product.layer;
     const View in = job.rows(product.in.values);
     const View weights = job.view(layer.weights);
@@ -114,7 +116,7 @@ class Ring {
     Word* to = words(stage) + swizzled(row(0), word());
     TILEMOE_UNROLL
     for (int i = 0; i < kSweeps; ++i) {
-      const bool wanted = offset(step) < row_bytes_ && (row(i) >= kRows || row(i) < rows_);
+      const bool wanted = offset(step) < row_bytes_ && row(i) < (row(i) < kRows ? rows_ : end_);
       if (row(i) < kRows + kChannels) copy(i, to + i * kSweep * kStepWords, wanted);
     }
   }
@@ -164,6 +166,7 @@ class Ring {
   const int row_bytes_;
   const unsigned spread_;  // Between the words of a channel.
   const int rows_;
+  const int end_;  // Of the channels. Were the last repeated, all cores would queue for it.
   bool aligned_;
   Cursor scale_;
   Copier<Word, kSweeps> word_copier_;

@@ -4,6 +4,7 @@
 
 #include "op_kernel/chunks.h"
 #include "op_kernel/kernel_table.h"
+#include "op_kernel/rows.h"
 
 namespace tilemoe::ops::quantize {
 namespace {
@@ -129,12 +130,38 @@ void fold(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context con
   if (block::thread() == 0) t.scale(0, 0) = scale;
 }
 
+// Half the block's lanes take two chunks each.
+template <class T, class Out>
+__device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, int piece) {
+  using Pair = ChunkPair<T>;
+  const int first = piece * tiling.piece_columns;
+  const int end = least(first + tiling.piece_columns, tiling.columns);
+  const int column = first + block::thread() * Pair::kColumns;
+  const auto* x = reinterpret_cast<const std::byte*>(t.x.as<T>().row(row));
+  grid::take_turn();
+  if (column - wave::lane() * Pair::kColumns >= end) return;
+  const Pair pair = Pair::load(x, column, end);
+  const float scale = scale_for<Out>(pair.group_peak());
+  if (column >= end) return;
+  *reinterpret_cast<Word*>(t.y.as<uint8_t>().row(row) + column) =
+      pair.template quantised<Out>(scale);
+  if (column % kGroupColumns == 0) t.scale(row, column / kGroupColumns) = scale;
+}
+
 template <class T, int kDepth = kFullDepth<T>>
 TILEMOE_KERNEL(kMaxThreads)
 void convert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   // Only threads that hold one chunk have blocks share a row.
   const int sharing = kDepth == 1 ? tiling.blocks_per_row : 1;
   const int row = block::index() / sharing;
+  if constexpr (kDepth == 1) {
+    const uint64_t alignment = rows_of(t.x, sizeof(T)).alignment() | rows_of(t.y, 1).alignment();
+    if (tiling.by_pairs && alignment % sizeof(Word) == 0) {
+      return with_eight_bit_type(tiling.dtype, [&](auto type) {
+        convert_pairs<T, decltype(type)>(t, tiling, row, block::index() - row * sharing);
+      });
+    }
+  }
   const bool per_token = tiling.granularity == Granularity::kPerToken;
   grid::take_turn();
   Source<T, kDepth> source(t, tiling, row);

@@ -43,6 +43,8 @@ void tile(const Call& call, Plan& plan) {
       .experts = call.E,
       .per_route = call.has_topk_ids,
       .wide_ids = call.Id == DType::kInt64,
+      .by_pairs = split_rows && !call.has_smooth_scale && !call.has_topk_ids &&
+                  call.H % (2 * kChunk) == 0 && call.H <= blocks_per_row * piece_columns,
       .dtype = call.dtype,
       .granularity = call.granularity,
       .wave_peaks = shared.add<float>(threads / platform.wave),

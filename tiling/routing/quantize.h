@@ -31,6 +31,7 @@ struct Tiling {
   int64_t experts;
   bool per_route;
   bool wide_ids;
+  bool by_pairs;  // Whether aligned rows may take the short way, with one piece a block.
   DType dtype;
   Granularity granularity;
   Region<float> wave_peaks;   // [waves], in shared memory
