@@ -83,7 +83,7 @@ class Pipe {
     }
     if (const int set = wave::lane(); set < kSets) {
       posted(set).init(1);
-      noted(set).init(1);
+      noted(set).init(wave::kSize);
       done(set).init(kWaves + kGatherers / wave::kSize);
     }
     if (wave::lane() == 0) meeting().init(kMultipliers);

@@ -15,13 +15,12 @@ template <int32_t kKey>
 __device__ void take_notes(const Job& job, const Product& product, const Pipe<kKey>& pipe) {
   for (Turn set{pipe.kSets};; set.advance()) {
     pipe.posted(set.place).wait(set.parity);
-    pipe.done(set.place).wait(set.parity ^ 1);  // The driver has, but racecheck cannot tell.
     const Item item = pipe.item(set.place);
     if (item.tile.rows == kNoRows) break;
     const Notes notes = pipe.notes(job, product, set.place);
     for (const int i : wave::by_lane(item.tile.rows > 0 ? notes.count() : 0))
       notes.take(job, product, item, i);
-    pipe.leave(pipe.noted(set.place));
+    pipe.noted(set.place).arrive();
   }
   grid::await_previous();
 }
