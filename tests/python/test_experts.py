@@ -116,6 +116,16 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
             assert torch.equal(experts.run(slice(1), **options), experts.run(**options)[:1])
 
 
+@hopper_forms
+@pytest.mark.parametrize("name", ["x", "w1", "w2"])
+def test_an_unaligned_view_has_the_same_bits(device, dtype, name):
+    experts = Experts(device, dtype, tokens=5, experts=2, hidden=128)
+    whole = getattr(experts, name)
+    view = whole.new_empty(whole.numel() + 1)[1:].view_as(whole).copy_(whole)
+    for key in keys_that_fit(experts)[-2:]:
+        assert torch.equal(experts.run(**{name: view}, tiling_key=key), experts.run(tiling_key=key))
+
+
 def test_many_experts_and_repeated_ids(device):
     experts = Experts(
         device, torch.float16, tokens=2, topk=4, experts=4096, hidden=8, intermediate=8
