@@ -1,4 +1,4 @@
-"""Draws docs/exchange.svg from the table of results in docs/performance.md."""
+"""Draws docs/exchange.svg from the normal mode's table in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ OPS = {"`dispatch`": "PyTorch gather", "`combine`": "PyTorch sum"}
 
 
 def results() -> list[dict[str, str]]:
-    section = (DOCS / "performance.md").read_text().partition("## Results\n\n")[2]
+    section = (DOCS / "performance.md").read_text().partition("### Normal mode\n\n")[2]
     table = section.partition("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
     return [dict(zip(header, row, strict=True)) for row in rows]

@@ -47,6 +47,7 @@ class Job {
  public:
   // The family's kernels are early: each calls grid::await_previous() before it reads what the last
   // launch wrote, and only then grid::admit_next(). So when one starts, all but the last are over.
+  // PTX promises their writes only to a grid that has waited; we rely on their being in L2 by then.
   __device__ Job(const Arguments& arguments, const Tiling& tiling, const Context& context)
       : arguments_(arguments), schedule_(tiling.schedule), context_(context) {}
 

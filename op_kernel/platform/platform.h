@@ -5,7 +5,7 @@
 //   block::all(p)      the same, returning whether p holds in every thread
 //   block::publish()   the same, after which one thread's release covers all threads' writes
 //   grid::await_previous()   for the stream's previous kernel to end. An early kernel may start
-//                      before that, and must touch no global memory until this.
+//                      before that, and must touch nothing that it may use until this.
 //   grid::admit_next() lets an early kernel start, once every block has called it or ended
 //   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), match(v)
 //   wave::sync()       orders memory within the wave; the other collectives do not
