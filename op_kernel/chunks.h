@@ -155,6 +155,17 @@ struct ChunkPair {
     return {{static_cast<uint32_t>(halves[0]), static_cast<uint32_t>(halves[0] >> 32),
              static_cast<uint32_t>(halves[1]), static_cast<uint32_t>(halves[1] >> 32)}};
   }
+
+  // A wave collective. A group's first lane calls `note(group, scale)`.
+  template <class Out, class Note>
+  __device__ static void convert(const std::byte* from, std::byte* to, int column, int columns,
+                                 Note note) {
+    const ChunkPair pair = load(from, column, columns);
+    const float scale = scale_for<Out>(pair.group_peak());
+    if (column >= columns) return;
+    *reinterpret_cast<Word*>(to + column) = pair.template quantised<Out>(scale);
+    if (column % kGroupColumns == 0) note(column / kGroupColumns, scale);
+  }
 };
 
 __device__ inline void write_chunk(uint8_t* row, int column, int columns, uint64_t bytes) {

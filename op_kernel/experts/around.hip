@@ -47,16 +47,14 @@ __device__ void quantize_pieces(const Job& job, const Quantization& what, const 
   grid::take_turn();
   for (const int i :
        Stride<int>{streaming::wave_index(), rows.count() * what.pieces.value, grid::waves()}) {
-    const auto [route, expert, exists] = rows[what.pieces.quotient(i)];
-    if (!exists) continue;
+    const RowList::Row row = rows[what.pieces.quotient(i)];
+    if (!row.exists) continue;
+    const Route route = row.route;
     const int column = (what.pieces.remainder(i) * wave::kSize + wave::lane()) * Pair::kColumns;
-    const Pair pair = Pair::load(in.at(route.token, route.choice), column, what.columns);
-    const float scale = scale_for<Out>(pair.group_peak());
-    if (column >= what.columns) continue;
-    out.at<Word>(route.token, route.choice)[column / Pair::kColumns] =
-        pair.template quantised<Out>(scale);
-    if (column % kGroupColumns == 0)
-      scales.at<float>(route.token, route.choice)[column / kGroupColumns] = scale;
+    Pair::template convert<Out>(in.at(route.token, route.choice), out.at(route.token, route.choice),
+                                column, what.columns, [&](int group, float scale) {
+                                  scales.at<float>(route.token, route.choice)[group] = scale;
+                                });
   }
 }
 

@@ -20,9 +20,8 @@ __device__ Chunk read_as(const std::byte* row, int column, int columns) {
 
 // Past the end of the row it gives zeros.
 __device__ inline Chunk read_floats(DType dtype, const std::byte* row, int column, int columns) {
-  if (dtype == DType::kFloat32) return read_as<float>(row, column, columns);
-  return dtype == DType::kFloat16 ? read_as<Half>(row, column, columns)
-                                  : read_as<BFloat16>(row, column, columns);
+  return with_float_type(dtype,
+                         [&](auto type) { return read_as<decltype(type)>(row, column, columns); });
 }
 
 // The first `count` elements of a word, and no more than it has.

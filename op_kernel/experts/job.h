@@ -136,11 +136,6 @@ class Job {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
   }
 
-  // The same, in a product.
-  __device__ float known_weight(Route route) const {
-    return is_lone() ? weight(route) : share(route.index).weight;
-  }
-
   // With no sort to write the shares, some threads of the first product do.
   __device__ void share_lone_routes(int threads) const {
     if (!is_lone() || context_.part != 0 || block::index() != 0) return;

@@ -30,7 +30,7 @@ class Notes {
         entry.out = job.rows(product.out.values).at(route.token, route.choice);
         if (const View scales = job.rows(product.out.scales))
           entry.out_scales = scales.at<float>(route.token, route.choice);
-        if (layer.weighted) entry.weight = job.known_weight(route);
+        if (layer.weighted) entry.weight = job.share(route.index).weight;
       }
       row(i) = entry;
     }

@@ -140,12 +140,8 @@ __device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, i
   const auto* x = reinterpret_cast<const std::byte*>(t.x.as<T>().row(row));
   grid::take_turn();
   if (column - wave::lane() * Pair::kColumns >= end) return;
-  const Pair pair = Pair::load(x, column, end);
-  const float scale = scale_for<Out>(pair.group_peak());
-  if (column >= end) return;
-  *reinterpret_cast<Word*>(t.y.as<uint8_t>().row(row) + column) =
-      pair.template quantised<Out>(scale);
-  if (column % kGroupColumns == 0) t.scale(row, column / kGroupColumns) = scale;
+  Pair::template convert<Out>(x, t.y.as<std::byte>().row(row), column, end,
+                              [&](int group, float scale) { t.scale(row, group) = scale; });
 }
 
 template <class T, int kDepth = kFullDepth<T>>

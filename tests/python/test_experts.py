@@ -114,6 +114,7 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
         for key in keys_that_fit(experts):
             options = {"expert_map": expert_map, "tiling_key": key}
             assert torch.equal(experts.run(slice(1), **options), experts.run(**options)[:1])
+    assert torch.equal(experts.run(slice(1), weight_first=True), experts.run(weight_first=True)[:1])
 
 
 @hopper_forms

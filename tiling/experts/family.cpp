@@ -88,8 +88,9 @@ class Round {
 
   void schedule() {
     const Routing& routing = problem_.routing;
-    const bool lone =
-        tokens_ == 1 && has_ids(routing.source) && allows_lone_routes(plan_.platform.wave);
+    // Without a sort the first product writes the shares, so it cannot also read them.
+    const bool lone = tokens_ == 1 && has_ids(routing.source) && !problem_.first.weighted &&
+                      allows_lone_routes(plan_.platform.wave);
     const int64_t runs = lone ? routes_ : std::min(named_experts(), routes_);
     most_tiles_ = (routes_ + runs * (shape_.rows - 1)) / shape_.rows;
     const bool listed = routing.source != Source::kDense && !lone;

@@ -1,12 +1,9 @@
 """The network: ranks of one local rank, one on each node, joined by torch.distributed."""
 
-import contextlib
 import math
-import os
-import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -15,6 +12,7 @@ import torch.distributed as dist
 
 from tilemoe.errors import RankTimeoutError, UnavailableError
 from tilemoe.nodes.census import Census
+from tilemoe.nodes.warden import Warden, no_watchdog
 
 # PyTorch's own deadline covers connecting, and must come after ours.
 _GRACE = timedelta(seconds=100)
@@ -25,20 +23,6 @@ Message = tuple[int, torch.Tensor]  # A node, and what goes to it or comes from 
 class Transfer(NamedTuple):
     works: list[tuple[Any, list[int]]]  # Each with the nodes that it depends on.
     messages: list[Message]  # They must outlive it.
-
-
-@contextlib.contextmanager
-def _no_watchdog() -> Iterator[None]:
-    """For a backend made within. After an error, PyTorch's watchdog would hold up its calls for a
-    minute and then end the process. Only this variable turns it off."""
-    name = "TORCH_NCCL_BLOCKING_WAIT"
-    before, os.environ[name] = os.environ.get(name), "1"
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
 
 
 def _connect(census: Census, nodes: int, timeout: timedelta) -> Any:
@@ -55,40 +39,8 @@ def _connect(census: Census, nodes: int, timeout: timedelta) -> Any:
     options.is_high_priority_stream, options._timeout = True, timeout
     # PyTorch's rewritten backend is bound to a device when it is made; the older one, at first use.
     where = [census.device] if nccl.__name__ == "ProcessGroupNCCL2" else []
-    with _no_watchdog():
+    with no_watchdog():
         return nccl(store, census.node, nodes, options, *where)
-
-
-class _Warden:
-    """Aborts NCCL when a transfer is overdue. Its kernel spins until then, and meanwhile the
-    caller's thread may be stuck in CUDA: loading a kernel, for one, waits for all that run."""
-
-    def __init__(self, backend: Any, timeout_s: float) -> None:
-        self._backend, self._timeout_s = backend, timeout_s
-        self._due: dict[Any, tuple[float, Sequence[int]]] = {}
-        self.dismissed = threading.Event()
-        self.gave_up_on: Sequence[int] = ()
-        threading.Thread(target=self._watch, name="tilemoe-warden", daemon=True).start()
-
-    def expect(self, work: Any, nodes: Sequence[int]) -> None:
-        self._due[work] = time.monotonic() + self._timeout_s, nodes
-
-    def forget(self, work: Any) -> None:
-        self._due.pop(work, None)
-
-    def _watch(self) -> None:
-        while not self.dismissed.wait(min(self._timeout_s / 8, 1)):
-            for work, (deadline, nodes) in list(self._due.items()):
-                if time.monotonic() < deadline:
-                    break
-                try:
-                    _poll(self._backend, work, deadline)
-                    self.forget(work)
-                except (RuntimeError, TimeoutError):
-                    self.gave_up_on = nodes
-                    with contextlib.suppress(RuntimeError):
-                        self._backend.abort()
-                    return
 
 
 class Rail:
@@ -96,10 +48,9 @@ class Rail:
         self._census, self._timeout_s = census, timeout_s
         self._nodes = census.ranks // census.node_size
         self._backend = _connect(census, self._nodes, timedelta(seconds=timeout_s) + _GRACE)
-        self._on_gpu, self._is_open = census.device.type != "cpu", True
         self._awaited: tuple[float, Sequence[int]] = (0.0, ())  # Since when, and which nodes.
         self.bytes_sent = 0
-        self._warden = _Warden(self._backend, timeout_s) if self._on_gpu else None
+        self._warden = None if census.device.type == "cpu" else Warden(self._backend, timeout_s)
         if self._warden:
             weakref.finalize(self, self._warden.dismissed.set)
 
@@ -136,10 +87,7 @@ class Rail:
                 if isinstance(work, RuntimeError):
                     raise work
                 if self._warden:
-                    _poll(self._backend, work, deadline)
-                    self._warden.forget(work)
-                    if self._warden.gave_up_on:  # An aborted transfer ends as if all had arrived.
-                        raise TimeoutError
+                    self._warden.wait(work, deadline)
                 else:  # Whole milliseconds, of which 0 would mean for ever.
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
             except (RuntimeError, TimeoutError) as error:
@@ -159,13 +107,10 @@ class Rail:
         return [self._rank_on(node) for node in nodes if time.monotonic() - since > 1e-3]
 
     def close(self) -> None:
-        was_open, self._is_open = self._is_open, False
-        if not self._warden:
+        if self._warden:
+            self._warden.abort()
+        else:
             self._backend = None
-        elif was_open and not self._warden.gave_up_on:
-            self._warden.dismissed.set()
-            with contextlib.suppress(RuntimeError):
-                self._backend.abort()  # Unlike a shutdown, this waits for no peer.
 
     def _rank_on(self, node: int) -> int:
         return node * self._census.node_size + self._census.local_rank
@@ -174,7 +119,7 @@ class Rail:
         if self._warden and self._warden.gave_up_on:
             nodes, late = self._warden.gave_up_on, True
         self._awaited = 0.0, nodes
-        if self._on_gpu:  # Or its kernel would spin for ever.
+        if self._warden:  # Or its kernel would spin for ever.
             self.close()
         peers = " or ".join(f"rank {self._rank_on(node)} on node {node}" for node in nodes)
         what = f"timed out after {self._timeout_s:g} s waiting for" if late else "lost its link to"
@@ -191,15 +136,3 @@ def _started(start: Callable[..., Any], *arguments: Any) -> Any:
 
 def _as_bytes(messages: Iterable[Message]) -> list[Message]:
     return [(node, t.view(-1).view(torch.uint8)) for node, t in messages if t.numel() > 0]
-
-
-def _poll(backend: Any, work: Any, deadline: float) -> None:
-    """NCCL's own wait with a timeout sleeps for longer than a small transfer takes."""
-    while not work.is_completed():
-        if time.monotonic() >= deadline:
-            raise TimeoutError
-        time.sleep(0)
-    work.wait()
-    # If PyTorch's watchdog has aborted the transfer, the work ends as if all had arrived.
-    if (error := backend.get_error().name) != "SUCCESS":
-        raise RuntimeError(f"NCCL's state is {error}")
