@@ -38,7 +38,12 @@ MODELS = {
     "mixtral": Model(8, 2, 4096, 14336),
     "deepseek": Model(32, 8, 7168, 2048),
 }
-FURTHER_MODELS = {"olmoe": Model(64, 8, 2048, 1024), "dbrx": Model(16, 4, 6144, 10752)}
+FURTHER_MODELS = {
+    "olmoe": Model(64, 8, 2048, 1024),
+    # No constant of the kernels or of tiling was set by these two. Keep it so.
+    "dbrx": Model(16, 4, 6144, 10752),
+    "glm": Model(128, 8, 4096, 1408),
+}
 
 
 def _dtype(bench: Bench, form: str) -> torch.dtype:

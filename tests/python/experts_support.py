@@ -1,4 +1,4 @@
-"""Random experts, and what they give in float64 with nothing quantised on the way."""
+"""Random experts, and what they give in float64, with and without quantisation on the way."""
 
 from dataclasses import dataclass
 
@@ -22,6 +22,11 @@ def quantised(weights, dtype, block):
     values = (blocks / scales if dtype.is_floating_point else (blocks / scales).round()).to(dtype)
     real = (values.double() * scales).view_as(weights)
     return values.view_as(weights), scales[:, :, 0, :, 0], real
+
+
+def through(dtype, rows, width=128):
+    """What is left of rows that are kept in `dtype`, with a scale for each `width` columns."""
+    return quantised(rows[None].float(), dtype, (1, width))[2][0] if len(rows) else rows
 
 
 @dataclass
@@ -75,10 +80,30 @@ class Experts:
             y.index_add_(0, tokens, h @ self.real2[e].T * (1 if weight_first else weights))
         return y
 
+    def rounded(self):
+        """As `exact`, but x and h take the steps of rounding or quantisation that the op does."""
+        x = through(self.dtype, self.x, self.block[1])
+        y = torch.zeros_like(x)
+        for e in range(self.experts):
+            tokens, choices = torch.where(self.ids == e)
+            gate, up = (x[tokens] @ self.real1[e].T).chunk(2, 1)
+            rows = through(self.dtype, silu(gate) * up) @ self.real2[e].T
+            y.index_add_(0, tokens, rows * self.weights[tokens, choices, None])
+        return y
+
+    def check_closely(self, y):
+        """Also, each row is within 2.5% of `rounded` in 8 bits, and 0.5% in 16."""
+        self.check(y)
+        self._within(y, self.rounded(), 0.005 if self.dtype.itemsize == 2 else 0.025)
+
     def check(self, y, expected=None):
         """Each row is within 1% in 16 bits, and 8% in 8 bits."""
         expected = self.exact() if expected is None else expected
-        limit = (0.01 if self.dtype.itemsize == 2 else 0.08) * expected.norm(dim=-1)
+        self._within(y, expected, 0.01 if self.dtype.itemsize == 2 else 0.08)
+
+    @staticmethod
+    def _within(y, expected, share):
+        limit = share * expected.norm(dim=-1)
         errors = (y - expected).norm(dim=-1)
         assert (errors <= limit).all(), (
             f"the worst row is at {(errors / limit).max():.3} of its limit"

@@ -28,13 +28,10 @@ hopper_keys = pytest.mark.parametrize("key", [HOPPER_NARROW, HOPPER_WIDE])
 
 
 def check_hopper(experts, key, repeats):
-    """Also against the portable kernels, which tests/st holds to a golden that quantises alike."""
     if key not in devices.tiling_keys(experts.device, "fused_experts"):
         pytest.skip("this device is not Hopper")
-    y, portable = experts.run(tiling_key=key), experts.run(tiling_key=NARROW).double()
-    experts.check(y)
-    limit = 0.025 if experts.dtype == FP8 else 0.005
-    assert ((y - portable).norm(dim=1) <= limit * portable.norm(dim=1)).all()
+    y = experts.run(tiling_key=key)
+    experts.check_closely(y)
     assert all(torch.equal(experts.run(tiling_key=key), y) for _ in range(repeats))
 
 
@@ -55,7 +52,7 @@ def check_every_key(experts, y, repeats=1):
         kinds.append((HOPPER_NARROW, HOPPER_WIDE))
     for keys in kinds:
         first = y if keys is kinds[-1] else experts.run(tiling_key=keys[0])
-        experts.check(first)
+        experts.check_closely(first)
         assert all(torch.equal(experts.run(tiling_key=key), first) for key in keys * repeats)
 
 
@@ -73,6 +70,14 @@ def test_rows_are_accurate_and_the_same_under_any_key_batch_or_cap(device, form)
 def test_hoppers_kernels_on_a_shuffled_schedule(device, dtype, key, monkeypatch):
     monkeypatch.setenv("TILEMOE_TWIN_SEED", str(key))
     check_hopper(Experts(device, dtype, tokens=70, experts=2, hidden=384), key, repeats=0)
+
+
+def test_the_closer_golden_tells_where_quantisation_happens():
+    """Float64 without it is within 8%, and must not pass for a result within 2.5%."""
+    experts = Experts(torch.device("cpu"), FP8)
+    experts.check(experts.rounded())
+    with pytest.raises(AssertionError, match="the worst row"):
+        experts.check_closely(experts.exact())
 
 
 def test_hoppers_keys_are_only_for_hopper(run):
