@@ -79,8 +79,10 @@ void Executor::check_memory(const Plan& plan, size_t index, const tilemoeTensor&
     if (offset >= static_cast<uintptr_t>(use.bytes)) continue;
     if (use.tensor != static_cast<int32_t>(index) || offset != 0 ||
         !has_strides(tensor, Strides::kContiguous)) {
-      refuse(op().name, ": ", name, " lies in the group's buffer for ",
-             use.tensor < 0 ? "sums" : op().tensors[use.tensor].name,
+      refuse(op().name, ": ", name, " lies in ",
+             use.tensor == WindowUse::kNoTensor
+                 ? "a buffer of the group"
+                 : "the group's buffer for " + op().tensors[use.tensor].name,
              ", which the exchange overwrites; copy it first");
     }
   }

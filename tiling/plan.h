@@ -37,6 +37,8 @@ struct Launch {
 // A buffer of the window that a launch writes. Only `tensor` may lie in it, and only as a
 // contiguous view from its start.
 struct WindowUse {
+  static constexpr int32_t kNoTensor = -1;
+
   int32_t tensor;
   int64_t offset;
   int64_t bytes;

@@ -13,7 +13,7 @@ from tilemoe.group import Group, Received
 from tilemoe.local import LocalGroup
 from tilemoe.timing import time_us
 
-from .. import low_latency
+from .. import by_expert, low_latency
 from ..bench import Bench, Row, verify
 from ..rotation import EXPERTS, RANKS, TOPK, Rotation
 from ..traffic import gather_rows, sum_rows
@@ -171,5 +171,7 @@ def run(bench: Bench) -> Iterator[Row]:
         yield from _problem(bench, str(tokens), made(tokens), hidden, _PLAIN)
     for tokens in (16, 128):
         yield from low_latency.rows(bench, made(tokens), hidden)
+    for tokens in (128, large):
+        yield from by_expert.rows(bench, made(tokens), hidden)
     if bench.routing:
         yield from _problem(bench, "recorded", routing.load(bench.routing), 2048, _PLAIN)

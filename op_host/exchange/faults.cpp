@@ -19,7 +19,7 @@ std::string term_name(int64_t term, int32_t op) {
 
 std::string variant_name(int32_t op, int64_t variant) {
   if (op == kDispatch) return variant != 0 ? "a handle" : "no handle";
-  if (op == kCombine) return variant != 0 ? "push" : "pull";
+  if (op == kCombine || op == kCombineByExpert) return variant != 0 ? "push" : "pull";
   if (op == kLlCombine)
     return concat(variant % 2 != 0 ? "push" : "pull", variant >= 2 ? " by expert" : " by rank");
   if (op != kNotifyDispatch) return std::to_string(variant);
@@ -63,7 +63,8 @@ std::string cause(const Fault& f) {
       return concat("the handle of ", peer, " has ", f.value, " rows for rank ", f.index,
                     ", outside 0 to max_tokens = ", f.limit);
     case FaultKind::kFewRows:
-      return concat("x has ", f.limit, " rows on ", reporter, ", but dispatch delivered ", f.value);
+      return concat(f.op == kCombine ? "x" : "slot_map", " has ", f.limit, " rows on ", reporter,
+                    ", but dispatch delivered ", f.value);
     case FaultKind::kBadRow:
       return concat("the handle of ", reporter, " has a count or row of ", f.value, " for ", peer,
                     ", outside 0 to ", f.limit - 1);
@@ -89,9 +90,9 @@ std::string cause(const Fault& f) {
 }  // namespace
 
 const char* collective_name(int64_t op) {
-  constexpr std::array kNames{"",          "notify_dispatch", "dispatch",
-                              "combine",   "ll_dispatch",     "ll_dispatch_by_expert",
-                              "ll_combine"};
+  constexpr std::array kNames{"",           "notify_dispatch",    "dispatch",
+                              "combine",    "ll_dispatch",        "ll_dispatch_by_expert",
+                              "ll_combine", "dispatch_by_expert", "combine_by_expert"};
   return op >= 0 && op < std::ssize(kNames) ? kNames[op] : "an unknown op";
 }
 

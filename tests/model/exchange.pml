@@ -44,7 +44,7 @@
 #endif
 
 mtype = {
-  kNotifyDispatch, kDispatch, kCombinePull, kCombinePush,
+  kNotifyDispatch, kDispatch, kDispatchByExpert, kCombinePull, kCombinePush,
   kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush
 };
 
@@ -71,7 +71,7 @@ bit odd;  // Whether the true epochs are an odd number above these.
 byte epoch[RANKS] = 1;
 byte last_dispatch[RANKS];
 bool follows_ll_dispatch[RANKS];
-bool staging[RANKS];
+bool gated[RANKS];    // Whether the rank's blocks meet in this call.
 byte steps[RANKS];    // Of the launch in flight,
 byte running[RANKS];  // and a bit for each of its blocks that has yet to end.
 
@@ -112,6 +112,11 @@ inline receive() {
 inline arrive() { arrivals.OF(rank, block) = EPOCH }
 inline await_arrivals() { ALL(ARRIVED) }
 
+inline meet_at_gate() {
+  gates.OF(rank, block) = EPOCH;
+  RAISED(gates.OF(rank, 0)) && RAISED(gates.OF(rank, LAST_BLOCK))
+}
+
 // Kernels
 
 // Every call but an ll_dispatch may take the fixed slots as an input.
@@ -128,6 +133,13 @@ inline dispatch() {
   WHEN(RUNS(FINISH) && block == 0, await_arrivals(); read(recv_x, EPOCH))
 }
 
+// Every block reads the rows, after a gate if there are many.
+inline dispatch_by_expert() {
+  WHEN(RUNS(ANNOUNCE) && block == 0, post());
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); arrive());
+  WHEN(RUNS(FINISH), await_arrivals(); WHEN(gated[rank], meet_at_gate()); read(recv_x, EPOCH))
+}
+
 inline stage(buffer) {
   read_inputs();
   write(buffer);
@@ -135,9 +147,9 @@ inline stage(buffer) {
   WHEN(block == 0, RAISED(gates.OF(rank, LAST_BLOCK)))
 }
 
-// Both modes pull alike, each from a buffer of its own.
+// Both modes pull alike, each from a buffer of its own. combine_by_expert is a staged pull or a push.
 inline pull(buffer) {
-  WHEN(RUNS(ANNOUNCE), WHEN(staging[rank], stage(buffer)); WHEN(block == 0, post()));
+  WHEN(RUNS(ANNOUNCE), WHEN(gated[rank], stage(buffer)); WHEN(block == 0, post()));
   WHEN(RUNS(TRANSFER), receive(); read(buffer, EPOCH); arrive());
   WHEN(RUNS(FINISH) && block == 0, await_arrivals())
 }
@@ -176,6 +188,7 @@ proctype Block(byte rank; byte block) {
      if
      :: my_op == kNotifyDispatch -> notify_dispatch()
      :: my_op == kDispatch -> dispatch()
+     :: my_op == kDispatchByExpert -> dispatch_by_expert()
      :: my_op == kCombinePull -> pull(combine_x)
      :: my_op == kCombinePush -> combine_push()
      :: my_op == kLlDispatch -> ll_dispatch()
@@ -194,6 +207,7 @@ inline choose_call() {
   if
   :: OP = kNotifyDispatch
   :: OP = kDispatch
+  :: OP = kDispatchByExpert
   :: OP = kCombinePull
   :: OP = kCombinePush
   :: OP = kLlDispatch
@@ -210,11 +224,14 @@ inline choose_call() {
 }
 
 // Each rank has its own choice of writing the buffer that origins pull, or having it staged.
-inline prepare_pull() {
+// And only it may have received many routes.
+inline choose_own_way() {
   if
   :: OP == kCombinePull -> fill(combine_x, EPOCH)
   :: OP == kLlCombinePull -> fill(ll_combine_x, EPOCH)
-  :: OP == kCombinePull || OP == kLlCombinePull -> staging[rank] = true
+  :: OP == kCombinePull || OP == kLlCombinePull -> gated[rank] = true
+  :: OP == kDispatchByExpert -> gated[rank] = true
+  :: OP == kDispatchByExpert
   :: else
   fi
 }
@@ -259,9 +276,9 @@ inline count_from_the_slowest() {
 
 inline end_call() {
   d_step {
-    WHEN(OP == kDispatch, last_dispatch[rank] = EPOCH);
+    WHEN(OP == kDispatch || OP == kDispatchByExpert, last_dispatch[rank] = EPOCH);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
-    staging[rank] = false;
+    gated[rank] = false;
     // Outside a combine, the caller may write anything to these.
     fill(combine_x, 0);
     fill(ll_combine_x, 0);
@@ -279,7 +296,7 @@ proctype Caller(byte rank) {
        read_inputs();
 
        WHEN(OP == 0, choose_call());
-       prepare_pull();
+       choose_own_way();
 #ifdef APART
        launch(ANNOUNCE);
        launch(TRANSFER);

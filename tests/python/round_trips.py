@@ -5,7 +5,7 @@ import random
 import torch
 from exchange_golden import Tokens
 
-MODES = ("normal", "slots", "padded", "packed")
+MODES = ("normal", "slots", "padded", "packed", "regrouped")
 EXPERTS, HIDDEN, MAX_TOKENS = 12, 264, 9
 
 
@@ -49,6 +49,8 @@ class Trip:
         group, weights = self.group, self.weights if self.mode in MODES[:2] else None
         if self.mode == "normal":
             return group.dispatch(x, self.ids, weights, capacity=group.max_rows, copy=self.copy)
+        if self.mode == "regrouped":
+            return group.dispatch_by_expert(x, self.ids, self.weights, layout="packed")
         # Ids may repeat, so an expert may get more rows than there are tokens.
         more = {"copy": self.copy} if self.mode == "slots" else {"capacity": 2 * group.max_rows}
         more = {} if self.mode == "packed" else more
@@ -67,13 +69,15 @@ class Trip:
             rows = torch.arange(got.x.shape[1], device=group.device)
             factors = (rows[:, None] >= got.count.cumsum(0)).sum(1) + first
         name = "combine_x" if self.mode == "normal" else "ll_combine_x"
-        out = group.buffer(name, got.x.shape, torch.float32) if self.pull else None
+        in_place = self.pull and self.mode != "regrouped"
+        out = group.buffer(name, got.x.shape, torch.float32) if in_place else None
         self.rows = torch.mul(got.x, factors[..., None], out=out)
 
     def combine(self):
         group, handle = self.group, self.got.handle
-        if self.mode == "normal":
-            self.y = group.combine(self.rows, handle, push=not self.pull)
+        if self.mode in ("normal", "regrouped"):
+            combine = group.combine if self.mode == "normal" else group.combine_by_expert
+            self.y = combine(self.rows, handle, push=not self.pull)
             return
         weights = None if self.mode == "slots" else self.weights
         self.y = group.ll_combine(self.rows, handle, weights, defer=self.defer)

@@ -131,6 +131,23 @@ def _by_expert(far, near, tokens):
     assert torch.allclose(reduced, exact, rtol=2**-6, atol=0)  # Two roundings, and one.
 
 
+def _regrouped(far, near, tokens):
+    x, ids, weights = tokens.of(far.rank, far.device)
+    scales = torch.arange(3 * len(x), device=x.device).view(3, -1).T + 100.0 * far.rank
+    roomy = {"scales": scales, "transpose_scales": True, "capacity": 3 * far.max_rows}
+    for more, push in (roomy, False), ({"layout": "packed"}, True):
+        got, wanted = (group.dispatch_by_expert(x, ids, weights, **more) for group in (far, near))
+        for name in "count", "src", "layout_range":
+            assert same_bytes(getattr(got, name), getattr(wanted, name)), name
+        used = wanted.src >= 0
+        assert same_bytes(got.x[used], wanted.x[used])
+        if wanted.scales is not None:
+            assert got.scales.stride() == wanted.scales.stride()
+            assert same_bytes(got.scales[used], wanted.scales[used])
+        pairs = (far, got.handle), (near, wanted.handle)
+        assert same_bytes(*(g.combine_by_expert(got.x, h, push=push) for g, h in pairs))
+
+
 def _buffers(size, tokens, rank, device):
     """DeepEP's interface, with a batch that takes two rounds."""
     x, ids, weights = tokens.of(rank, device)
@@ -174,9 +191,10 @@ def _everything(size, experts, rank, device):
     _normal_mode(far, near, batch(ranks, 0, experts))
     _slots(far, near, batch(ranks, 1, experts))
     _by_expert(far, near, batch(ranks, 2, experts, noisy=True))
+    _regrouped(far, near, batch(ranks, 3, experts))
     far.close()
 
-    with group_in_nodes_of(size, **settings(device, ll_combine_rows=None, timeout_s=60)) as group:
+    with group_in_nodes_of(size, **settings(device, timeout_s=60)) as group:
         for seed, mode in enumerate(MODES * (12 // ranks)):
             assert Trip(group, seed, mode).run() == 0
             group.check()
@@ -255,6 +273,12 @@ def _bad_arguments(group, x, ids, weights):
         "spans nodes, and an op serves one": lambda: ops.dispatch(
             x, ids, group=group, num_experts=8
         ),
+        "layout is 'slots', not padded or packed": lambda: group.dispatch_by_expert(
+            x, ids, layout="slots"
+        ),
+        r"topk_ids is int64 \[\], but must be": lambda: group.dispatch_by_expert(
+            x, ids[0, 0].long(), layout="packed"
+        ),
         "spans nodes cannot recover": group.recover,
         "has no buffer 'recv_x'": lambda: group.buffer("recv_x", (1,), torch.int8),
     }.items():
@@ -284,6 +308,10 @@ def _bad_data(group, tokens):
     assert (len(got.x), int(got.rows)) == (1, 1)
     with refused(f"rank {rank} received .* rows, but capacity is 1", InvalidDataError):
         group.dispatch(x, ids)
+
+    group.dispatch_by_expert(x, ids, layout="packed", capacity=1)
+    with refused(f"dispatch_by_expert: rank {rank} has room for 1 routes", InvalidDataError):
+        group.check()
 
     got = group.ll_dispatch(x, ids, layout="packed", capacity=1, defer=True)
     with refused("the deferred ll_dispatch still needs its receive"):

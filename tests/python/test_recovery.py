@@ -49,7 +49,7 @@ def test_survivors_go_on_without_a_rank_that_never_calls(device):
 
         affected = []
         for seed in range(12):
-            trip = _step_by_step(ranks, living, seed, MODES[seed % 4])[0]
+            trip = _step_by_step(ranks, living, seed, MODES[seed % len(MODES)])[0]
             expected = [any(6 <= e < 9 for e in ids) for ids in trip.ids.tolist()]
             assert ranks[0].affected_tokens(trip.ids).tolist() == expected
             affected += expected

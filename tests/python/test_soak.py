@@ -12,7 +12,7 @@ from round_trips import MODES, Trip, settings
 
 from tilemoe import LocalGroup
 
-RANKS, TRIPS = 4, 32
+RANKS, TRIPS = 4, 40
 
 
 def _captured(trip, wrong):
@@ -26,7 +26,10 @@ def test_no_wrong_element_and_no_hang(device):
     on_gpu = device.type != "cpu"
     rounds = int(os.environ.get("TILEMOE_SOAK_ROUNDS", 5000 if on_gpu else 150))
     with LocalGroup(RANKS, **settings(device)) as ranks:
-        trips = [[Trip(group, seed, MODES[seed % 4]) for seed in range(TRIPS)] for group in ranks]
+        trips = [
+            [Trip(group, seed, MODES[seed % len(MODES)]) for seed in range(TRIPS)]
+            for group in ranks
+        ]
         wrong = [torch.zeros((), dtype=torch.int64, device=device) for _ in ranks]
 
         # On a GPU this loads PyTorch's kernels, which cannot be done while a rank waits.

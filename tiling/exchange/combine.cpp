@@ -4,20 +4,13 @@
 
 namespace tilemoe::ops::combine {
 
-void tile(const Call& call, Plan& plan) {
-  const bool push = plan.key() >= kPushFloat16;
+Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
-
-  Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link =
-      tile_link(plan, kCombine, steps_of(call.phase, push ? kAnnounce | kTransfer : kAnnounce));
   Terms& terms = tiling.link.terms;
   terms[kTermVariant] = push ? 1 : 0;
   terms[kTermDType] = static_cast<int32_t>(call.Row);
   terms[kTermWidth] = static_cast<int32_t>(call.H);
   terms[kTermBlocks] = blocks;
-
-  if (!push) plan.window_uses.push_back(tiling.link.window.combine_x.for_tensor(kX));
 
   const int64_t row_bytes = call.H * itemsize(call.Row);
   tiling.copy_pieces = Pieces::cut(row_bytes, plan.platform, kCopyDepth);
@@ -34,7 +27,15 @@ void tile(const Call& call, Plan& plan) {
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);
-  plan.launches.push_back({0, blocks, exchange_threads(plan.platform), shared.size()});
+  return {0, blocks, exchange_threads(plan.platform), shared.size()};
+}
+
+void tile(const Call& call, Plan& plan) {
+  const bool push = plan.key() >= kPushFloat16;
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.link = tile_link(plan, kCombine, steps_of(call.phase, sending_steps(push)));
+  plan.launches.push_back(tile_combine(call, push, tiling, plan));
+  if (!push) plan.window_uses.push_back(tiling.link.window.combine_x.for_tensor(kX));
 }
 
 }  // namespace tilemoe::ops::combine

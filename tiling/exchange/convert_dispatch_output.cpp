@@ -5,9 +5,6 @@
 namespace tilemoe::ops::convert_dispatch_output {
 namespace {
 
-// Where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
-constexpr int64_t kSmallRoutes = 8192;
-
 // With one launch, pieces are only as long as it takes for each wave of a block to have one.
 int32_t words_per_lane(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {
   if (sort.way != sorting::Way::kRecount) return kCopyDepth;
@@ -20,39 +17,43 @@ int32_t words_per_lane(const sorting::Tiling& sort, int64_t row_bytes, const Pla
 
 }  // namespace
 
-void tile(const Call& call, Plan& plan) {
-  const int64_t bins = call.experts_per_rank * call.rank_size;
-  const int64_t row_bytes = call.H * itemsize(call.Row);
-  const sorting::Problem problem{
+sorting::Problem sorting_problem(const Call& call) {
+  return {
       .rows = call.N,
       .columns = call.K,
-      .experts = bins,
+      .experts = call.experts_per_rank * call.rank_size,
       .wide_ids = call.Id == DType::kInt64,
       .fill_bytes = call.G * call.C * int64_t{sizeof(int32_t)},
       .recount_routes = kSmallRoutes,
       .recount_whole_rows = true,
   };
-  const sorting::Tiling sort = sorting::tile(problem, kSmall, plan);
-  const Pieces pieces =
-      Pieces::cut(row_bytes, plan.platform, words_per_lane(sort, row_bytes, plan.platform));
+}
 
-  plan.make_tiling<Tiling>() = {
+Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Platform& platform) {
+  const int64_t row_bytes = call.H * itemsize(call.Row);
+  return {
       .sort = sort,
-      .pieces = pieces,
+      .pieces = Pieces::cut(row_bytes, platform, words_per_lane(sort, row_bytes, platform)),
       .rows = static_cast<int32_t>(call.N),
       .itemsize = itemsize(call.Row),
       .local_experts = static_cast<int32_t>(call.experts_per_rank),
       .ranks = static_cast<int32_t>(call.rank_size),
       .max_tokens = Divisor::of(call.max_tokens),
-      .bins_per_group = Divisor::of(bins / call.G),
+      .bins_per_group = Divisor::of(sort.experts / call.G),
       .capacity = static_cast<int32_t>(call.C),
       .by_group = Divisor::of(call.C),
       .slots = static_cast<int32_t>(call.G * call.C),
       .scales = static_cast<int32_t>(call.S),
       .transpose_scales = call.transpose_scales,
   };
+}
+
+void tile(const Call& call, Plan& plan) {
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling = tile_regrouping(call, sorting::tile(sorting_problem(call), kSmall, plan), plan.platform);
   if (plan.key() != kSmall)
-    plan.launches.push_back(streaming::launch(kCopy, call.N * pieces.per_row, plan.platform));
+    plan.launches.push_back(
+        streaming::launch(kCopy, call.N * tiling.pieces.per_row, plan.platform));
 }
 
 }  // namespace tilemoe::ops::convert_dispatch_output

@@ -13,6 +13,9 @@ enum Stage : int32_t { kCopy = sorting::kStages };
 
 inline constexpr int32_t kNoSlot = -1;
 
+// Where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
+inline constexpr int64_t kSmallRoutes = 8192;
+
 // The sort's experts are bins, one for each local expert and source rank.
 struct Tiling {
   sorting::Tiling sort;
@@ -31,5 +34,9 @@ struct Tiling {
   int32_t scales;  // Of a row.
   bool transpose_scales;
 };
+
+// dispatch_by_expert uses these two as well.
+sorting::Problem sorting_problem(const Call& call);
+Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Platform& platform);
 
 }  // namespace tilemoe::ops::convert_dispatch_output

@@ -18,28 +18,16 @@ void fill_terms(const Call& call, int32_t blocks, Terms& terms) {
 
 }  // namespace
 
-void tile(const Call& call, Plan& plan) {
-  // A barrier among the blocks costs about as much as a round of the layout.
-  if (!call.has_token_slots && call.T > dispatch_layout::kRoundTokens) plan.prefer(kAllLayOut);
-  const bool spread = plan.key() == kAllLayOut;
+Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
-
-  Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
   fill_terms(call, blocks, tiling.link.terms);
-
-  const WindowLayout& window = tiling.link.window;
-  plan.window_uses.push_back(window.recv_x.for_tensor(kRecvX));
-  plan.window_uses.push_back(window.recv_scales.for_tensor(kRecvScales));
-  plan.window_uses.push_back(window.recv_topk_ids.for_tensor(kRecvTopkIds));
-  plan.window_uses.push_back(window.recv_topk_weights.for_tensor(kRecvTopkWeights));
-  plan.window_uses.push_back(window.recv_src.for_tensor(kRecvSrc));
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);
-  tiling.layout = dispatch_layout::tile_layout(
-      {call.T, call.K, call.num_experts, call.rank_size, call.Id}, spread ? blocks : 1, shared);
-  if (spread) tiling.layout.add_block_counts(blocks, plan.workspace);
+  tiling.layout =
+      dispatch_layout::tile_layout({call.T, call.K, call.num_experts, call.rank_size, call.Id},
+                                   all_lay_out ? blocks : 1, shared);
+  if (all_lay_out) tiling.layout.add_block_counts(blocks, plan.workspace);
   tiling.itemsize = itemsize(call.Row);
   // A few blocks need all the loads in flight that they can hold. When they fill the device, memory
   // is the limit, and it does better on small pieces that are asked for ahead of time.
@@ -52,7 +40,21 @@ void tile(const Call& call, Plan& plan) {
   tiling.scales = static_cast<int32_t>(call.S);
   tiling.has_weights = call.has_topk_weights;
 
-  plan.launches.push_back({0, blocks, exchange_threads(plan.platform), shared.size()});
+  return {0, blocks, exchange_threads(plan.platform), shared.size()};
+}
+
+void tile(const Call& call, Plan& plan) {
+  if (!call.has_token_slots && prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.link = tile_link(plan, kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  plan.launches.push_back(tile_dispatch(call, plan.key() == kAllLayOut, tiling, plan));
+
+  const WindowLayout& window = tiling.link.window;
+  plan.window_uses.push_back(window.recv_x.for_tensor(kRecvX));
+  plan.window_uses.push_back(window.recv_scales.for_tensor(kRecvScales));
+  plan.window_uses.push_back(window.recv_topk_ids.for_tensor(kRecvTopkIds));
+  plan.window_uses.push_back(window.recv_topk_weights.for_tensor(kRecvTopkWeights));
+  plan.window_uses.push_back(window.recv_src.for_tensor(kRecvSrc));
 }
 
 }  // namespace tilemoe::ops::dispatch

@@ -26,4 +26,13 @@ struct Tiling {
   Region<Peer> shared_peers;  // [R]
 };
 
+// Whether every block should lay out a share of the tokens. A barrier among them costs about as
+// much as a round of the layout.
+constexpr bool prefers_all_lay_out(int64_t tokens) {
+  return tokens > dispatch_layout::kRoundTokens;
+}
+
+// Fills in all but `tiling.link`, of which it adds the terms. dispatch_by_expert uses this too.
+Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan);
+
 }  // namespace tilemoe::ops::dispatch

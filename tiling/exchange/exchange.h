@@ -15,6 +15,8 @@ inline constexpr int32_t kExchangeThreads = 512;
 
 // The words that a lane has in flight from each row of a sum.
 inline constexpr int32_t kSumDepth = 2;
+// The rows in flight where an owner sums a token's routes. Few of them end on one rank.
+inline constexpr int32_t kOwnerRows = 3;
 
 // A collective takes three steps, in one launch or several. A step waits only for earlier steps of
 // other ranks, so ranks that run them in lockstep never wait at all.

@@ -33,7 +33,7 @@ void tile(const Call& call, Plan& plan) {
              group.ll_combine_rows);
     }
     // Sums cannot be formed in place, so then not even x may lie in the buffer.
-    const int32_t tenant = tiling.form == Form::kConverted ? -1 : int32_t{kX};
+    const int32_t tenant = tiling.form == Form::kConverted ? WindowUse::kNoTensor : int32_t{kX};
     plan.window_uses.push_back(tiling.window.combine_x.for_tensor(tenant));
   }
 

@@ -12,7 +12,6 @@ namespace tilemoe::ops::ll_combine {
 // The words that a lane holds while copying, and the rows that it has in flight while summing.
 inline constexpr int32_t kReturnDepth = 8;
 inline constexpr int32_t kSumRows = 7;
-inline constexpr int32_t kOwnerRows = 3;  // A token has few experts on one rank.
 
 enum class Form : int32_t {
   kSlots,      // x has a row for each token and rank, which returns as it is.

@@ -74,6 +74,8 @@ enum Collective : int32_t {
   kLlDispatch,
   kLlDispatchByExpert,
   kLlCombine,
+  kDispatchByExpert,
+  kCombineByExpert,
 };
 
 // The head of a mailbox. Its payload follows.
@@ -127,7 +129,7 @@ struct GroupStatus {
 };
 
 // Barriers among a rank's own blocks.
-enum Gate : int32_t { kFirstGate, kSecondGate, kGateCount };
+enum Gate : int32_t { kFirstGate, kSecondGate, kThirdGate, kGateCount };
 
 // Words that only the window's own rank writes.
 struct Control {
@@ -143,6 +145,7 @@ struct Buffer : Region<T> {
   int64_t bytes;
 
   constexpr WindowUse for_tensor(int32_t tensor) const { return {tensor, this->offset, bytes}; }
+  constexpr WindowUse for_no_tensor() const { return for_tensor(WindowUse::kNoTensor); }
 };
 
 template <class T>

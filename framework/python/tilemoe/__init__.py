@@ -10,7 +10,7 @@ from tilemoe.errors import (
     RankTimeoutError,
     UnavailableError,
 )
-from tilemoe.group import Group, GroupStatus, Handle, Received
+from tilemoe.group import Group, GroupStatus, Handle, Received, Regrouped, RegroupedHandle
 from tilemoe.layer import LayerConfig, MoELayer
 from tilemoe.local import LocalGroup
 from tilemoe.low_latency import ByExpert, LowLatencyHandle, Slots
@@ -33,6 +33,8 @@ __all__ = [
     "MoELayer",
     "RankTimeoutError",
     "Received",
+    "Regrouped",
+    "RegroupedHandle",
     "Slots",
     "UnavailableError",
     "onnx",

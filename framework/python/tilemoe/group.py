@@ -12,15 +12,29 @@ from tilemoe._window import Window
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.low_latency import LowLatency
-from tilemoe.nodes import normal
+from tilemoe.nodes import by_expert, normal
 from tilemoe.nodes.census import Census, Gather
 from tilemoe.nodes.span import Span
-from tilemoe.results import Counts, Handle, Received
+from tilemoe.results import Counts, Handle, Received, Regrouped, RegroupedHandle
 from tilemoe.settings import Settings
 
-__all__ = ["Counts", "Group", "GroupStatus", "Handle", "Received", "Settings"]
+__all__ = [
+    "Counts",
+    "Group",
+    "GroupStatus",
+    "Handle",
+    "Received",
+    "Regrouped",
+    "RegroupedHandle",
+    "Settings",
+]
 
-_COMBINE_KEYS = {key["name"]: key["key"] for key in DEFINITIONS["combine"].keys}
+_PUSH_KEYS = {
+    (op, getattr(torch, key["name"].removeprefix("push_"))): key["key"]
+    for op in ("combine", "combine_by_expert")
+    for key in DEFINITIONS[op].keys
+    if key["name"].startswith("push_")
+}
 
 
 def _join(ranks: int, rank: int, gather: Gather, settings: Settings) -> Window:
@@ -183,10 +197,83 @@ class Group(LowLatency):
         if span := self._span:
             return normal.combine(span, x, handle, topk_weights, push, blocks, out)
         # For a dtype that has no key, the op names the dtype.
-        key = _COMBINE_KEYS.get(f"push_{str(x.dtype).removeprefix('torch.')}", -1) if push else -1
+        key = _PUSH_KEYS.get(("combine", x.dtype), -1) if push else -1
         name = self._window.name
         y: torch.Tensor = ops.combine(
             x, *handle, topk_weights, name, blocks, out=out, tiling_key=key
+        )
+        return y
+
+    @takes_tensors
+    def dispatch_by_expert(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor | None = None,
+        *,
+        layout: str = "padded",
+        scales: torch.Tensor | None = None,
+        transpose_scales: bool = False,
+        capacity: int | None = None,
+        blocks: int = 0,
+    ) -> Regrouped:
+        """`dispatch` and `ops.convert_dispatch_output` in one launch, with no wait on the host.
+
+        `layout` is "padded" or "packed", `capacity` is the rows of a group, and `transpose_scales`
+        makes a row's scales a column in memory. The results are the caller's own, and the views of
+        an earlier dispatch are overwritten.
+        """
+        if capacity is not None and capacity < 0:
+            raise InvalidArgumentError(
+                f"dispatch_by_expert: capacity is {capacity}, a negative number"
+            )
+        inputs = x, topk_ids, topk_weights, scales
+        form = layout, -1 if capacity is None else capacity, transpose_scales
+        if span := self._span:
+            out, handle = by_expert.dispatch(span, *inputs, *form, blocks)
+        else:
+            name, experts = self._window.name, self.settings.num_experts
+            out = ops.dispatch_by_expert(*inputs, name, experts, *form, blocks)
+            by_rank = Handle(out.token_slots, out.rank_counts)
+            handle = RegroupedHandle(
+                by_rank, out.slot_map, out.recv_topk_weights, out.packed_x.shape
+            )
+        scales = out.packed_scales
+        if scales is not None and transpose_scales:
+            scales = scales.mT
+        return Regrouped(out.packed_x, scales, out.count, out.src_info, out.layout_range, handle)
+
+    @takes_tensors
+    def combine_by_expert(
+        self,
+        x: torch.Tensor,
+        handle: RegroupedHandle,
+        *,
+        push: bool = False,
+        blocks: int = 0,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`ops.convert_combine_input` and `combine` in one launch, on rows that lie by expert.
+
+        Each row is multiplied by the weight that was dispatched with its route, if any was. Owners
+        leave their sums in `combine_buffer()` to be read, or with `push` write them to the origins.
+        """
+        if not isinstance(handle, RegroupedHandle):
+            raise InvalidArgumentError(
+                f"combine_by_expert: handle is a {type(handle).__name__}, "
+                "but must be the .handle of a dispatch_by_expert"
+            )
+        if x.shape[:-1] != handle.shape[:-1]:
+            raise InvalidArgumentError(
+                f"combine_by_expert: x is {list(x.shape)}, "
+                f"but the dispatch delivered {list(handle.shape)}"
+            )
+        if span := self._span:
+            return by_expert.combine(span, x, handle, push, blocks, out)
+        key = _PUSH_KEYS.get(("combine_by_expert", x.dtype), -1) if push else -1
+        inputs = x, handle.slot_map, *handle.by_rank, handle.topk_weights
+        y: torch.Tensor = ops.combine_by_expert(
+            *inputs, self._window.name, blocks, out=out, tiling_key=key
         )
         return y
 

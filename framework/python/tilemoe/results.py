@@ -25,6 +25,26 @@ class Received(NamedTuple):
     handle: Handle
 
 
+class RegroupedHandle(NamedTuple):
+    """A dispatch_by_expert's routing, for combine_by_expert. It stays valid across calls."""
+
+    by_rank: Handle
+    slot_map: torch.Tensor  # For each token that arrived and each k, its row; or -1.
+    topk_weights: torch.Tensor | None  # Of those routes.
+    shape: tuple[int, ...]  # Of the rows that were delivered.
+
+
+class Regrouped(NamedTuple):
+    """What a dispatch_by_expert delivers. The tensors are those of `ByExpert`."""
+
+    x: torch.Tensor
+    scales: torch.Tensor | None
+    count: torch.Tensor  # type: ignore[assignment]
+    src: torch.Tensor
+    layout_range: torch.Tensor
+    handle: RegroupedHandle
+
+
 class Counts(NamedTuple):
     """What a dispatch would bring, by source rank."""
 

@@ -173,11 +173,7 @@ def _regroup(
     got = ops.convert_dispatch_output(
         *rows, None, *sizes, layout, shape[1], transpose_scales, out=out
     )
-    if dropped := int(got.dropped):
-        span.warn(
-            f"ll_dispatch: rank {span.rank} has room for {shape[1]} routes a group, "
-            f"and dropped {dropped}"
-        )
+    span.warn_of_dropped("ll_dispatch", got)
 
     # By origin, not by slot. Unused slots all name the last row, which is spare.
     slot_map = got.slot_map.new_full((src.numel() + 1, got.slot_map.shape[1]), -1)

@@ -264,6 +264,14 @@ class Span:
     def warn(self, message: str) -> None:
         self._bad_data = self._bad_data or InvalidDataError(f"{message} (call {self.calls})")
 
+    def warn_of_dropped(self, op: str, regrouped: Any) -> None:
+        """Takes the outputs of convert_dispatch_output."""
+        if dropped := int(regrouped.dropped):
+            room = regrouped.packed_x.shape[1]
+            self.warn(
+                f"{op}: rank {self.rank} has room for {room} routes a group, and dropped {dropped}"
+            )
+
     def check(self) -> None:
         if self._poison is not None:
             raise self._poison

@@ -1,0 +1,191 @@
+// Pull: a letter says that the sender's rows are in its combine buffer. Each origin then reads and
+// sums a token's rows in one pass, and its arrivals free the owners' buffers.
+// Push: a letter says that the sender's landing area is free. Each owner writes its rows there, and
+// after all arrivals the origin sums locally, with the same code and so the same bits.
+//
+// A payload is the sender's row of the handle's counts, which shows up handles that do not match.
+#pragma once
+
+#include "op_kernel/exchange/sum.h"
+#include "op_kernel/exchange/traffic.h"
+#include "op_kernel/rows.h"
+#include "tiling/exchange/combine.h"
+
+namespace tilemoe::ops::combine {
+
+enum class Way { kPull, kPush };
+
+// A received row, and where the owner's answer to it goes.
+struct Return {
+  int row;
+  std::byte* to;
+};
+
+// Answers supplies the rows that this rank returns:
+//
+//   lie_in(buffer)                 whether they are there already
+//   prefetch(row, pieces, piece)   a hint, if they are
+//   write(count, pieces, find)     the grid carries out the Returns find(0) to find(count - 1)
+template <class T, Way kWay, class Answers>
+class Combine {
+ public:
+  __device__ Combine(const Tensors& tensors, const Tiling& tiling, const Context& context,
+                     Answers answers)
+      : t_(tensors),
+        tiling_(tiling),
+        window_(tiling.link.window),
+        link_(tiling.link, context),
+        traffic_(link_, tiling.shared_peers),
+        answers_(answers),
+        y_(rows_of(tensors.y, sizeof(T))) {}
+
+  __device__ void process() const {
+    const bool staging = kWay == Way::kPull && !answers_.lie_in(link_.own(window_.combine_x));
+    traffic_.clear();
+    block::sync();
+    if (link_.runs(kAnnounce) && !staging && block::index() == 0) announce();
+    const Slot first_slot = slot_for(grid::wave());  // It loads while the letters travel.
+    bool ok = read_handle();
+    if (link_.runs(kAnnounce) && staging && ok) {
+      stage();
+      link_.reach(kFirstGate);
+      link_.mark(kStaged);
+      if (block::index() == 0 && link_.pass(kFirstGate)) announce();
+    }
+
+    if (link_.runs(kTransfer)) {
+      if (ok && kWay == Way::kPull && !staging) prefetch();
+      ok = ok && read_letters();
+      if (ok && kWay == Way::kPush) push();
+      if (ok && kWay == Way::kPull) sum(first_slot);
+      if (ok) link_.arrive();
+    }
+
+    if (link_.runs(kFinish)) {
+      // Launched apart, this step too must be on the terms that were posted.
+      if (!link_.runs(kTransfer)) ok = ok && read_letters();
+      if (kWay == Way::kPush || block::index() == 0) ok = ok && link_.await_arrivals();
+      if (ok && kWay == Way::kPush) sum(first_slot);
+      if (ok) link_.close();
+    }
+  }
+
+ private:
+  __device__ int64_t row_bytes() const { return tiling_.sum_pieces.row_bytes; }
+  __device__ const int32_t* counts_of(int source) const {
+    return t_.rank_counts + source * link_.ranks();
+  }
+
+  __device__ void announce() const {
+    if (block::thread() == 0) link_.control().next_item = 2 * grid::waves();
+    link_.post({0, link_.ranks()}, [&](int /*peer*/, void* payload) {
+      for (const int i : wave::by_lane(link_.ranks()))
+        static_cast<int32_t*>(payload)[i] = counts_of(link_.rank())[i];
+    });
+  }
+
+  __device__ bool read_handle() const {
+    traffic_.find_windows();
+    bool ok = true;
+    for (const int source : block::by_wave(link_.ranks()))
+      ok &= link_.accepts(source, traffic_.add(source, counts_of(source)));
+    if (!block::all(ok)) return false;
+    if (traffic_.received() <= tiling_.rows) return true;
+    if (block::thread() == 0)
+      watch::poison(link_, FaultKind::kFewRows, link_.rank(), 0, traffic_.received(), tiling_.rows);
+    return false;
+  }
+
+  __device__ bool read_letters() const {
+    return link_.receive_all([&](int source, const void* payload) {
+      return traffic_.compare(source, static_cast<const int32_t*>(payload), t_.rank_counts);
+    });
+  }
+
+  // While the letters travel, the owner fetches the rows that each origin will ask for first.
+  // A quarter of the waves ask for about as much as memory delivers in that time.
+  __device__ void prefetch() const {
+    const Pieces& pieces = tiling_.copy_pieces;
+    const Peer& origin = traffic_[grid::wave() % link_.ranks()];
+    const int item = grid::wave() / link_.ranks();
+    const int row = item / pieces.per_row;
+    const int piece = item % pieces.per_row;
+    if (wave::index() >= wave::count() / 4) return;
+    if (row >= origin.received || row_bytes() % sizeof(Word) != 0) return;
+    answers_.prefetch(origin.first_received + row, pieces, piece);
+  }
+
+  __device__ void stage() const {
+    const Rows<std::byte> buffer{link_.own(window_.combine_x), row_bytes()};
+    answers_.write(traffic_.received(), tiling_.copy_pieces,
+                   [&](int row) { return Return{row, buffer[row]}; });
+  }
+
+  // Each rank starts with its own rows and goes round, so that no origin is everyone's target.
+  __device__ void push() const {
+    const int rows = traffic_.received();
+    const int start = traffic_[link_.rank()].first_received;
+    answers_.write(rows, tiling_.copy_pieces, [&](int i) {
+      const int row = (start + i) % rows;
+      const Peer& origin = traffic_[traffic_.source_of(row)];
+      return Return{row, landing(origin.window, {link_.rank(), row - origin.first_received})};
+    });
+  }
+
+  __device__ std::byte* landing(std::byte* window, Slot slot) const {
+    return window_.landing.in(window) + (slot.rank * link_.max_tokens() + slot.index) * row_bytes();
+  }
+
+  // Where the origin finds the row of one of its routes.
+  __device__ const std::byte* row_of(Slot slot) const {
+    if constexpr (kWay == Way::kPush) return landing(traffic_[link_.rank()].window, slot);
+    return window_.combine_x.in(traffic_[slot.rank].window) + traffic_.row_of(slot) * row_bytes();
+  }
+
+  __device__ float weight_of(int token, Slot slot) const {
+    if (!tiling_.weighted) return 1;
+    const float mine = wave::lane() < tiling_.topk ? t_.topk_weights(token, wave::lane()) : 0.0F;
+    return weight_of_rank(mine, slot.rank, tiling_.topk);
+  }
+
+  __device__ int items() const { return tiling_.tokens * tiling_.sum_pieces.per_row; }
+
+  __device__ Slot slot_for(int item) const {
+    if (item >= items()) return {};
+    return Slot::by_lane(t_.token_slots, item / tiling_.sum_pieces.per_row, tiling_.topk);
+  }
+
+  // Each wave starts with two pieces and claims more as it goes, so that a claim and then its
+  // slots arrive while earlier pieces are summed.
+  __device__ void sum(Slot next) const {
+    const Pieces& pieces = tiling_.sum_pieces;
+    const uint64_t alignment = y_.alignment() | pieces.row_bytes;
+    for (int item = grid::wave(), following = item + grid::waves(); item < items();) {
+      const Slot slot = next;
+      next = slot_for(following);
+      const bool claims = tiling_.queued && wave::lane() == 0 && following < items();
+      const int claimed =
+          claims ? atomic::add(&link_.control().next_item, 1) : following + grid::waves();
+      const int token = item / pieces.per_row;
+      const int piece = item % pieces.per_row;
+      const int offset = pieces.offset(piece);
+      if (piece == 0) traffic_.report_if_bad(token, slot);
+      const wave::Mask carriers = traffic_.carriers(slot);
+      const Addend addend{traffic_.covers(slot) ? row_of(slot) + offset : nullptr,
+                          weight_of(token, slot)};
+      sum_piece<T, kSumRows>(carriers, addend, y_[token] + offset, pieces.bytes(piece), alignment);
+      item = following;
+      following = wave::shuffle(claimed, 0);
+    }
+  }
+
+  const Tensors& t_;
+  const Tiling& tiling_;
+  const WindowLayout& window_;
+  const Link link_;
+  const Traffic traffic_;
+  const Answers answers_;
+  const Rows<std::byte> y_;
+};
+
+}  // namespace tilemoe::ops::combine

@@ -1,0 +1,120 @@
+// A dispatch into the window, whose last step regroups what has arrived there.
+//
+// Only the device knows how many rows that is, so the blocks cut the sort's shares themselves. A
+// few routes each block counts alone. Of more, it counts its share and meets the others at a gate.
+#include "tiling/exchange/dispatch_by_expert.h"
+
+#include "op_kernel/exchange/convert_dispatch_output.h"
+#include "op_kernel/exchange/dispatch.h"
+
+namespace tilemoe::ops::dispatch_by_expert {
+namespace {
+
+namespace convert = convert_dispatch_output;
+
+// With no outputs for the rows, they stay in the window.
+__device__ dispatch::Tensors for_dispatch(const Tensors& t) {
+  dispatch::Tensors by_rank{};
+  by_rank.x = t.x;
+  by_rank.topk_ids = t.topk_ids;
+  by_rank.topk_weights = t.topk_weights;
+  by_rank.scales = t.scales;
+  by_rank.recv_rows = t.recv_rows;
+  by_rank.token_slots_out = t.token_slots;
+  by_rank.rank_counts_out = t.rank_counts;
+  return by_rank;
+}
+
+__device__ convert::Tensors for_convert(const Tensors& t, const Tiling& tiling, const Link& link) {
+  const WindowLayout& window = tiling.by_rank.link.window;
+  return {
+      .x = {link.own(window.recv_x), tiling.hidden, 1},
+      .scales = {link.own(window.recv_scales), tiling.by_rank.scales, 1},
+      .topk_ids = {link.own(window.recv_topk_ids), tiling.by_rank.layout.topk, 1},
+      .src_pos = link.own(window.recv_src),
+      .total = nullptr,
+      .packed_x = t.packed_x,
+      .packed_scales = t.packed_scales,
+      .count = t.count,
+      .src_info = t.src_info,
+      .layout_range = t.layout_range,
+      .slot_map = t.slot_map,
+      .dropped = t.dropped,
+  };
+}
+
+// The tiling for the worst case, cut anew so that every block has whole rows of those that came.
+__device__ convert::Tiling narrowed(convert::Tiling tiling, int rows) {
+  sorting::Tiling& sort = tiling.sort;
+  const int topk = sort.columns.value;
+  tiling.rows = rows;
+  sort.routes = {rows * topk, ceil_div(rows, block::count()) * topk};
+  sort.per_ranker = round_up(ceil_div(sort.routes.per_block, sort.rankers), wave::kSize);
+  if (sort.routes.total <= convert::kSmallRoutes) sort.way = sorting::Way::kRecount;
+  return tiling;
+}
+
+// Returns whether all blocks came to the gate.
+__device__ bool regroup(const Tensors& t, const Tiling& whole, const Link& link, int rows) {
+  const convert::Tensors arrived = for_convert(t, whole, link);
+  const convert::Tiling tiling = narrowed(whole.regrouping, rows);
+  std::byte* workspace = link.context.workspace;
+  if (tiling.sort.way == sorting::Way::kTable) {
+    sorting::count_share(tiling.sort, convert::Input(arrived, tiling), workspace);
+    link.reach(kThirdGate);
+    if (!link.pass(kThirdGate)) return false;
+  }
+  convert::assign_slots(arrived, tiling, workspace, [&](int expert, int routes, int kept) {
+    watch::warn(link, FaultKind::kOverflow, link.rank(), expert, routes, kept);
+  });
+  convert::scatter_share(arrived, tiling);
+
+  const int routes = tiling.sort.routes.total;
+  const float* weights = link.own(link.tiling.window.recv_topk_weights);
+  sorting::for_range(0, whole.by_rank.has_weights ? routes : 0,
+                     [&](int route) { t.recv_topk_weights[route] = weights[route]; });
+  sorting::for_range(routes, whole.regrouping.sort.routes.total,
+                     [&](int route) { t.slot_map[route] = convert::kNoSlot; });
+  return true;
+}
+
+// So that what runs after a failed call finds nothing to do. Each block that gives up writes it
+// all: right at the deadline another may still get through, and then every word is valid or empty.
+__device__ void report_nothing(const Tensors& t, const convert::Tiling& tiling) {
+  const auto fill = [](auto* words, int64_t count, int32_t value) {
+    for (const int64_t i : block::by_thread(count)) store_relaxed(words + i, value);
+  };
+  fill(t.slot_map, tiling.sort.routes.total, convert::kNoSlot);
+  fill(t.src_info, tiling.slots, -1);
+  fill(t.layout_range, tiling.sort.experts, 0);
+  fill(t.count, tiling.local_experts, 0);
+  fill(t.dropped, 1, 0);
+}
+
+template <dispatch::Key kKey>
+TILEMOE_KERNEL(kExchangeThreads)
+void dispatch_by_expert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling,
+                        TILEMOE_IN Context context) {
+  const dispatch::Tensors by_rank = for_dispatch(t);
+  const dispatch::Dispatch<kKey, false> exchange(by_rank, tiling.by_rank, context);
+  const Link& link = exchange.link();
+  exchange.process([&](bool ok) {
+    // Read before the barrier of await_arrivals, after which the sort takes all shared memory.
+    const int rows = exchange.received();
+    if (ok && link.await_arrivals() && regroup(t, tiling, link, rows)) {
+      link.close();
+    } else {
+      if (block::index() == 0) exchange.write_counts(false);
+      report_nothing(t, tiling.regrouping);
+    }
+  });
+}
+
+const RegisterEarlyKernels kKernels(
+    kOp, {
+             {kOneLaysOut, kernel_entry<dispatch_by_expert<dispatch::kOneLaysOut>>()},
+             {kAllLayOut, kernel_entry<dispatch_by_expert<dispatch::kAllLayOut>>()},
+         });
+
+}  // namespace
+}  // namespace tilemoe::ops::dispatch_by_expert

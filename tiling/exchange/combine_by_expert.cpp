@@ -1,0 +1,28 @@
+#include "tiling/exchange/combine_by_expert.h"
+
+namespace tilemoe::ops::combine_by_expert {
+
+void tile(const Call& call, Plan& plan) {
+  const bool push = plan.key() >= kPushFloat16;
+  combine::Call by_rank{};
+  by_rank.rank_size = call.rank_size;
+  by_rank.Row = call.Row;
+  by_rank.N = call.N;
+  by_rank.H = call.H;
+  by_rank.T = call.T;
+  by_rank.K = call.K;
+  by_rank.blocks = call.blocks;
+
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.by_rank.link =
+      tile_link(plan, kCombineByExpert, steps_of(call.phase, combine::sending_steps(push)));
+  plan.launches.push_back(tile_combine(by_rank, push, tiling.by_rank, plan));
+  if (!push) plan.window_uses.push_back(tiling.by_rank.link.window.combine_x.for_no_tensor());
+
+  // Routes load ahead, so a piece need be no longer than what a wave sums at once.
+  tiling.by_rank.copy_pieces = tiling.by_rank.sum_pieces;
+  tiling.slots = static_cast<int32_t>(call.G * call.C);
+  tiling.capacity = Divisor::of(call.C);
+}
+
+}  // namespace tilemoe::ops::combine_by_expert

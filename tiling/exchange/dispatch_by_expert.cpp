@@ -1,0 +1,73 @@
+#include "tiling/exchange/dispatch_by_expert.h"
+
+#include <algorithm>
+
+namespace tilemoe::ops::dispatch_by_expert {
+namespace {
+
+static_assert(sorting::kThreads == kExchangeThreads);
+
+dispatch::Call as_dispatch(const Call& call) {
+  dispatch::Call by_rank{};
+  by_rank.rank_size = call.rank_size;
+  by_rank.Row = call.Row;
+  by_rank.Id = call.Id;
+  by_rank.Scale = call.Scale;
+  by_rank.T = call.T;
+  by_rank.H = call.H;
+  by_rank.K = call.K;
+  by_rank.S = call.S;
+  by_rank.C = call.N;
+  by_rank.has_topk_ids = true;
+  by_rank.has_topk_weights = call.has_topk_weights;
+  by_rank.has_scales = call.has_scales;
+  by_rank.num_experts = call.num_experts;
+  by_rank.blocks = call.blocks;
+  return by_rank;
+}
+
+convert_dispatch_output::Call as_convert(const Call& call) {
+  convert_dispatch_output::Call convert{};
+  convert.Row = call.Row;
+  convert.Id = call.Id;
+  convert.N = call.N;
+  convert.H = call.H;
+  convert.K = call.K;
+  convert.S = call.S;
+  convert.G = call.G;
+  convert.C = call.C;
+  convert.experts_per_rank = call.L;
+  convert.rank_size = call.rank_size;
+  convert.max_tokens = call.max_tokens;
+  convert.transpose_scales = call.transpose_scales;
+  return convert;
+}
+
+}  // namespace
+
+void tile(const Call& call, Plan& plan) {
+  if (dispatch::prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.hidden = static_cast<int32_t>(call.H);
+  tiling.by_rank.link =
+      tile_link(plan, kDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
+  Launch launch =
+      dispatch::tile_dispatch(as_dispatch(call), plan.key() == kAllLayOut, tiling.by_rank, plan);
+
+  const convert_dispatch_output::Call convert = as_convert(call);
+  Arena shared(16);
+  const sorting::Tiling sort =
+      sorting::tile_for_resident_blocks(sorting_problem(convert), launch.blocks, plan, shared);
+  tiling.regrouping = tile_regrouping(convert, sort, plan.platform);
+  launch.shared_bytes = std::max(launch.shared_bytes, shared.size());
+  plan.launches.push_back(launch);
+
+  const WindowLayout& window = tiling.by_rank.link.window;
+  for (const WindowUse& use :
+       {window.recv_x.for_no_tensor(), window.recv_scales.for_no_tensor(),
+        window.recv_topk_ids.for_no_tensor(), window.recv_topk_weights.for_no_tensor(),
+        window.recv_src.for_no_tensor()})
+    plan.window_uses.push_back(use);
+}
+
+}  // namespace tilemoe::ops::dispatch_by_expert
