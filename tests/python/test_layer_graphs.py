@@ -68,6 +68,22 @@ def test_dynamic_shapes_need_one_compilation_for_both_modes():
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("engine", ["compile", "export"])
+def test_a_traced_layer_has_the_eager_bits_on_a_gpu(gpu, engine, quick_inductor):
+    with group_of(1, PLAIN, gpu, ll_max_tokens=LOW_LATENCY) as (group,):
+        layer = make(PLAIN, group)
+        if engine == "compile":
+            traced = torch.compile(layer, fullgraph=True, dynamic=True)
+        else:
+            dynamic = {"x": {0: torch.export.Dim("tokens")}, "max_tokens": torch.export.Dim.DYNAMIC}
+            example = tokens(3, PLAIN, gpu), 5
+            traced = torch.export.export(layer, example, dynamic_shapes=dynamic).module()
+        for count, bound in (5, LOW_LATENCY), (19, NORMAL):
+            x = tokens(count, PLAIN, gpu)
+            assert torch.equal(traced(x, bound), layer(x, bound))
+        group.check()
+
+
 def test_a_layer_whose_output_is_unused_still_serves_its_peers():
     with group_of(2, PLAIN) as ranks:
         layers = [make(PLAIN, group) for group in ranks]
