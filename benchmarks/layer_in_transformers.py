@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tilemoe import replace_routers
 from tilemoe.layer import LayerConfig
 from tilemoe.timing import time_us
 
@@ -15,6 +16,7 @@ from .bench import Bench, Row, verify
 from .layer_floor import Floor
 
 _CASES = ("block-decode", "block-prefill", "model-decode", "model-prefill")
+_ROUTERS = "-routers"  # With replace_routers too. These cases come last, as it cannot be undone.
 _MOST_ERROR = 0.02  # Of a block's row, between two implementations that both round to bfloat16.
 
 
@@ -61,10 +63,22 @@ def _decode_step(model: Any, x: torch.Tensor, context: int) -> Callable[[], obje
     return functools.partial(step, inputs_embeds=x)
 
 
+def _is_right(model: Any, block: Any, x: torch.Tensor, default: str) -> bool:
+    """Routers may break a tie differently, so the default experts are given the same routes."""
+    model.set_experts_implementation("tilemoe")
+    ours, (_, weights, ids) = block(x)[0], block.gate(x)
+    model.set_experts_implementation(default)
+    theirs = block.experts(x[0], ids.long(), weights.to(x.dtype))
+    return all(
+        bool(((a.float() - b).norm(dim=-1) < _MOST_ERROR * b.float().norm(dim=-1)).all())
+        for a, b in [(ours, theirs), (weights, block.gate(x)[1])]
+    )
+
+
 @torch.no_grad()
 def _row(bench: Bench, floor: Floor, config: LayerConfig, model: Any, case: str) -> Row:
     long, context = (8192, 1024) if bench.on_gpu else (16, 4)
-    tokens = 1 if case.endswith("decode") else long
+    tokens = 1 if "decode" in case else long
     blocks = [layer.mlp for layer in model.layers]
     default = model.config._experts_implementation
     x = torch.randn(1, tokens, config.hidden, dtype=torch.bfloat16, device=bench.device)
@@ -81,11 +95,12 @@ def _row(bench: Bench, floor: Floor, config: LayerConfig, model: Any, case: str)
             return _by_clock(bench, lambda: model(inputs_embeds=x, use_cache=False))
         return _by_clock(bench, _decode_step(model, x, context))
 
-    theirs = torch.cat(all_blocks()).float()
+    if case.endswith(_ROUTERS):
+        replace_routers(model)
     peers = bench.time_peers({"transformers": lambda: measure(default)})
     us = measure("tilemoe")
-    errors = (torch.cat(all_blocks()) - theirs).norm(dim=-1) / theirs.norm(dim=-1)
-    verify(case, bool((errors < _MOST_ERROR).all()))
+    for block in blocks:
+        verify(case, _is_right(model, block, x, default))
     model.set_experts_implementation(default)
 
     least = floor.of_layer(config, [block.gate(x)[2] for block in blocks])
@@ -94,6 +109,7 @@ def _row(bench: Bench, floor: Floor, config: LayerConfig, model: Any, case: str)
 
 
 def run(bench: Bench, floor: Floor, config: LayerConfig) -> Iterator[Row]:
-    if cases := [case for case in _CASES if bench.wants(f"transformers-{case}")]:
+    names = [case + suffix for suffix in ("", _ROUTERS) for case in _CASES]
+    if cases := [case for case in names if bench.wants(f"transformers-{case}")]:
         model = _model(bench, config)
         yield from (_row(bench, floor, config, model, case) for case in cases)

@@ -1,6 +1,8 @@
 """experts_implementation="tilemoe"."""
 
+import copy
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -109,6 +111,93 @@ def test_what_cannot_be_computed_is_declined_by_name(change, message):
         tilemoe.InvalidArgumentError, match=f"cannot run MixtralExperts: .*{message}"
     ):
         model(TOKENS)
+
+
+def router_of(model):
+    block = block_of(model)
+    return block.gate if hasattr(block, "gate") else block.router
+
+
+def by_expert(results):
+    """A router's logits, and the weight of every expert. Some versions return them in reverse."""
+    logits, weights, ids = results if results[0].is_floating_point() else results[::-1]
+    return logits.float(), torch.zeros_like(logits).float().scatter(1, ids.long(), weights.float())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in [*FAMILIES, "gpt_oss"]),
+        ("deepseek_v2", {"topk_method": "greedy"}),
+    ],
+)
+@torch.no_grad()
+def test_replaced_routers_choose_as_the_models_own(family, changes, device):
+    model = make(family, "tilemoe", **changes).to(device)
+    router, tokens = router_of(model), TOKENS.to(device)
+    x = torch.randn(40, model.config.hidden_size, device=device).bfloat16()
+    logits, weights = by_expert(own := router(x))
+    before = model(tokens, output_router_logits=True)
+
+    tilemoe.replace_routers(model)
+    assert torch.int32 in [t.dtype for t in router(x)]
+    got = by_expert(router(x))
+    assert row_errors(got[0], logits.cpu()).max() < 0.01
+    ranked = logits.sort().values
+    untied = (ranked.diff() > 2**-7 * ranked.abs().amax(1, keepdim=True)).all(1)
+    assert untied.sum() >= 20
+    assert torch.equal(got[1][untied] > 0, weights[untied] > 0)
+    assert row_errors(got[1][untied], weights[untied].cpu()).max() < 0.01
+
+    after = model(tokens, output_router_logits=True)
+    assert row_errors(after.logits, before.logits.cpu()).median() < 0.02
+    if recorded := getattr(before, "router_logits", None):
+        torch.testing.assert_close(after.router_logits[0], recorded[0], rtol=0.01, atol=0.01)
+    model.set_experts_implementation("eager")
+    torch.testing.assert_close(router(x), own, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_replaced_routers_follow_the_weights_and_survive_a_copy_and_compiling():
+    model = make("qwen3_moe", "tilemoe")
+    names, x = list(model.state_dict()), torch.randn(1, 3, 48).bfloat16()
+    tilemoe.replace_routers(model)
+    tilemoe.replace_routers(model)
+    assert list(model.state_dict()) == names
+    other = copy.deepcopy(model)
+    router_of(other).weight.neg_()
+    assert torch.equal(router_of(other)(x)[0], -router_of(model)(x)[0])
+    compiled = torch.compile(block_of(model), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), block_of(model)(x))
+
+
+def test_a_router_that_accelerate_has_wrapped_stays_wrapped():
+    model = make("mixtral", "tilemoe")
+    router = router_of(model)
+    router._old_forward = router.forward
+    router.forward = mock.Mock(side_effect=lambda x: router._old_forward(x))
+    tilemoe.replace_routers(model)
+    assert router(torch.randn(2, 48).bfloat16())[2].dtype == torch.int32
+    router.forward.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: setattr(r, "forward", lambda x: x), "<lambda>, which tilemoe does not know"),
+        (lambda r: r.to("meta"), "whose weights are not loaded"),
+        # Mixtral's own forward ignores this.
+        (lambda r: setattr(r, "norm_topk_prob", False), "computes something else"),
+    ],
+)
+def test_a_router_that_cannot_be_replaced_is_named_and_none_is_changed(change, message):
+    model = make("mixtral", "tilemoe")
+    change(router_of(model))
+    with pytest.raises(tilemoe.InvalidArgumentError, match=f"MixtralSparseMoeBlock .*{message}"):
+        tilemoe.replace_routers(model)
+    assert "forward" not in vars(block_of(model, 0).gate)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="Linear has no routed experts"):
+        tilemoe.replace_routers(torch.nn.Linear(1, 1))
 
 
 def test_either_may_be_imported_first():

@@ -2,6 +2,7 @@
 
 from tilemoe import _transformers, onnx, ops
 from tilemoe._native import version as _version
+from tilemoe._transformers_routers import replace_routers
 from tilemoe.errors import (
     Error,
     InvalidArgumentError,
@@ -39,4 +40,5 @@ __all__ = [
     "UnavailableError",
     "onnx",
     "ops",
+    "replace_routers",
 ]

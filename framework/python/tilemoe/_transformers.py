@@ -25,7 +25,7 @@ _ACTIVATIONS = {
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
 
 
-def _origin(thing: Any) -> str:
+def origin(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', thing)}"
 
 
@@ -37,7 +37,7 @@ def _decline(module: Any, cause: str) -> NoReturn:
 def _activation(module: Any) -> dict[str, Any]:
     """The attributes of fused_experts that compute the module's function between its products."""
     if getattr(module, "has_gate", True):
-        gate = _origin(module._apply_gate)
+        gate = origin(module._apply_gate)
         if gate == _GPT_OSS_GATE:
             constants = {"alpha": float(module.alpha), "limit": float(module.limit)}
             return {"activation": "clamped_swiglu", "interleaved": True, **constants}
@@ -47,7 +47,7 @@ def _activation(module: Any) -> dict[str, Any]:
             _decline(module, "its weights are interleaved, but its gate function takes halves")
     if module.act_fn is torch.nn.functional.silu:
         return {"activation": "silu"}
-    if (activation := _ACTIVATIONS.get(_origin(type(module.act_fn)))) is None:
+    if (activation := _ACTIVATIONS.get(origin(type(module.act_fn)))) is None:
         _decline(module, f"its activation is {module.act_fn}")
     return {"activation": activation}
 
