@@ -72,6 +72,13 @@ def test_no_op_gives_a_gradient(name):
                     backward(function)
 
 
+def test_autograd_is_back_on_while_a_refusal_is_held():
+    with pytest.raises(tilemoe.InvalidArgumentError) as refusal:
+        ops.moe_sum(torch.ones(3))
+    assert refusal.tb is not None  # It keeps the op's frame.
+    assert (2 * torch.ones(3, requires_grad=True)).requires_grad
+
+
 def test_a_compiled_op_runs_forward_and_refuses_backward():
     x = torch.randn(3, 2, 8, requires_grad=True)
     y = torch.compile(lambda x: 2 * ops.moe_sum(x), backend="aot_eager", fullgraph=True)(x)

@@ -12,20 +12,24 @@ from tilemoe import _native, onnx
 from tilemoe._arguments import require_tensor
 from tilemoe._outputs import Outputs, allocate
 from tilemoe._window import refuse_spanning
-from tilemoe.definitions import Definition
+from tilemoe.definitions import DTYPES_BY_NAME, Definition
 from tilemoe.errors import InvalidArgumentError
 
 # Written out for each op, so that Python itself binds the arguments, at no cost of ours. The last
 # form is the usual one. It skips the autograd kernel, which is Python and would only pass it on.
+# The guard holds while it lives; a `with` would double its cost.
 _TEMPLATE = """
 def {name}({signature}, *, out=None, tiling_key=-1):
     try:
         if _compiling() or _any_requires_grad({tensors}):
             return _trace(({traced},), tiling_key, out)
-        with _BelowAutograd():
+        guard = _BelowAutograd()
+        try:
             if out is not None:
                 return _fill(({arguments},), tiling_key, out, _filling)
             return {wrap}(_returning({arguments}, tiling_key))
+        finally:
+            del guard
     except RuntimeError as error:
         raise _typed(error, ({arguments},), out) from None
 """
@@ -60,6 +64,12 @@ def _in_order(op: Definition, out: Any) -> Outputs:
     if len(given) != len(names):
         raise InvalidArgumentError(f"{op.name}: out has {len(given)} tensors, for outputs {names}")
     return given
+
+
+def _may_be_real(op: Definition, dtype: str) -> bool:
+    """Integers cannot require a gradient, and asking a tensor takes 0.1 µs."""
+    known = [DTYPES_BY_NAME.get(name) for name in op.types.get(dtype, [dtype])]
+    return any(each is None or each.is_floating_point for each in known)
 
 
 def describe(op: Definition) -> str:
@@ -159,7 +169,7 @@ def make_function(op: Definition) -> Callable[..., Any]:
         signature=", ".join(f"{p}=_defaults['{p}']" if p in defaults else p for p in op.parameters),
         arguments=", ".join(passed.values()),
         traced=", ".join((passed | literals).values()),
-        tensors=", ".join(tensor["name"] for tensor in op.inputs),
+        tensors=", ".join(t["name"] for t in op.inputs if _may_be_real(op, t["dtype"])),
         wrap="" if single else "_make",
     )
     # It has no __name__, or PyTorch 2.11 would look for all this in the module of that name.
