@@ -15,16 +15,11 @@ namespace tilemoe::ops::combine {
 
 enum class Way { kPull, kPush };
 
-// A received row, and where the owner's answer to it goes.
-struct Return {
-  int row;
-  std::byte* to;
-};
-
 // Answers supplies the rows that this rank returns:
 //
 //   lie_in(buffer)                 whether they are there already
 //   prefetch(row, pieces, piece)   a hint, if they are
+//   Return{from(row), to}          the answer to a received row, and where it goes
 //   write(count, pieces, find)     the grid carries out the Returns find(0) to find(count - 1)
 template <class T, Way kWay, class Answers>
 class Combine {
@@ -71,6 +66,8 @@ class Combine {
   }
 
  private:
+  using Return = Answers::Return;
+
   __device__ int64_t row_bytes() const { return tiling_.sum_pieces.row_bytes; }
   __device__ const int32_t* counts_of(int source) const {
     return t_.rank_counts + source * link_.ranks();
@@ -118,7 +115,7 @@ class Combine {
   __device__ void stage() const {
     const Rows<std::byte> buffer{link_.own(window_.combine_x), row_bytes()};
     answers_.write(traffic_.received(), tiling_.copy_pieces,
-                   [&](int row) { return Return{row, buffer[row]}; });
+                   [&](int row) { return Return{answers_.from(row), buffer[row]}; });
   }
 
   // Each rank starts with its own rows and goes round, so that no origin is everyone's target.
@@ -128,7 +125,8 @@ class Combine {
     answers_.write(rows, tiling_.copy_pieces, [&](int i) {
       const int row = (start + i) % rows;
       const Peer& origin = traffic_[traffic_.source_of(row)];
-      return Return{row, landing(origin.window, {link_.rank(), row - origin.first_received})};
+      return Return{answers_.from(row),
+                    landing(origin.window, {link_.rank(), row - origin.first_received})};
     });
   }
 

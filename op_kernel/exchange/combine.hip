@@ -7,8 +7,11 @@ namespace {
 
 // The answer to each received row is that row of x.
 struct Copies {
+  using Return = RowCopy;
+
   Rows<const std::byte> x;
 
+  __device__ const std::byte* from(int row) const { return x[row]; }
   __device__ bool lie_in(const std::byte* buffer) const { return x.data == buffer; }
 
   __device__ void prefetch(int row, const Pieces& pieces, int piece) const {
@@ -17,10 +20,7 @@ struct Copies {
 
   template <class Find>
   __device__ void write(int count, const Pieces& pieces, Find find) const {
-    copy_rows(count, pieces, x.alignment(), [&](int i) {
-      const Return found = find(i);
-      return RowCopy{x[found.row], found.to};
-    });
+    copy_rows(count, pieces, x.alignment(), find);
   }
 };
 

@@ -12,9 +12,15 @@ using combine::Way;
 // The answer to each received row is the weighted sum of its routes' rows of packed_x.
 template <class T>
 struct Sums {
+  struct Return {
+    int row;
+    std::byte* to;
+  };
+
   const Tensors& t;
   const Tiling& tiling;
 
+  __device__ int from(int row) const { return row; }
   __device__ bool lie_in(const std::byte* /*buffer*/) const { return false; }
   __device__ void prefetch(int /*row*/, const Pieces& /*pieces*/, int /*piece*/) const {}
 
@@ -51,7 +57,7 @@ struct Sums {
     float weight = 1;
   };
 
-  __device__ Job load(combine::Return found) const {
+  __device__ Job load(Return found) const {
     Job job{found.to};
     const int topk = tiling.by_rank.topk;
     if (wave::lane() >= topk) return job;
