@@ -24,14 +24,15 @@ enum class Way { kPull, kPush };
 template <class T, Way kWay, class Answers>
 class Combine {
  public:
+  template <class... Parts>
   __device__ Combine(const Tensors& tensors, const Tiling& tiling, const Context& context,
-                     Answers answers)
+                     const Parts&... of_answers)
       : t_(tensors),
         tiling_(tiling),
         window_(tiling.link.window),
         link_(tiling.link, context),
         traffic_(link_, tiling.shared_peers),
-        answers_(answers),
+        answers_{of_answers...},
         y_(rows_of(tensors.y, sizeof(T))) {}
 
   __device__ void process() const {

@@ -6,8 +6,11 @@ namespace tilemoe::ops::combine {
 namespace {
 
 // The answer to each received row is that row of x.
+template <class T>
 struct Copies {
   using Return = RowCopy;
+
+  __device__ explicit Copies(const Tensors& t) : x(rows_of(t.x, sizeof(T))) {}
 
   Rows<const std::byte> x;
 
@@ -27,7 +30,7 @@ struct Copies {
 template <class T, Way kWay>
 TILEMOE_KERNEL(kExchangeThreads)
 void combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  Combine<T, kWay, Copies>(tensors, tiling, context, {rows_of(tensors.x, sizeof(T))}).process();
+  Combine<T, kWay, Copies<T>>(tensors, tiling, context, tensors).process();
 }
 
 const RegisterEarlyKernels kKernels(
