@@ -140,7 +140,7 @@ def _case(op: Definition, choice: Choice) -> dict[str, Any]:
     def data(tensor: dict[str, Any]) -> dict[str, Any]:
         bounds = _value_range(tensor["name"], evaluate(tensor["dtype"], names), names)
         # Repeated ids could overflow a layout that has a row for each token and expert.
-        distinct = op.is_low_latency and bounds[1] >= desc(tensor)["shape"][-1] > 1
+        distinct = op.is_collective and bounds[1] >= desc(tensor)["shape"][-1] > 1
         return {"data_distribute": ["distinct" if distinct else "uniform"], "value_range": [bounds]}
 
     def attr(declared: dict[str, Any]) -> dict[str, Any]:
