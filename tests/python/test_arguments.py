@@ -1,4 +1,4 @@
-"""A list or a NumPy array where a tensor belongs is named, by every call that takes tensors."""
+"""A list or a NumPy array where a tensor belongs is named by every call, as is a bad capacity."""
 
 import inspect
 
@@ -68,3 +68,15 @@ def test_the_group_goes_on():
                     call(*(inputs | {name: tensor.numpy()}).values())
         assert group.status().op is None
         tokens.check_received(0, group.dispatch(**inputs))
+
+
+@pytest.mark.parametrize("call", ["dispatch", "dispatch_by_expert", "ll_dispatch"])
+def test_a_negative_capacity_is_not_taken_for_the_default(call):
+    sizes = {"num_experts": 2, "hidden": 8, "max_tokens": 1, "ll_max_tokens": 1}
+    more = {} if call == "dispatch" else {"layout": "packed"}
+    x, ids = torch.ones(1, 8).bfloat16(), torch.tensor([[0]])
+    with (
+        LocalGroup(1, **sizes, device="cpu") as (group,),
+        pytest.raises(InvalidArgumentError, match=f"^{call}: capacity is -1, a negative"),
+    ):
+        getattr(group, call)(x, ids, capacity=-1, **more)

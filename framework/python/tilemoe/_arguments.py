@@ -1,4 +1,4 @@
-"""Naming an argument that should have been a tensor, once a call has failed over it."""
+"""Naming a bad argument. What should have been a tensor is sought only once a call has failed."""
 
 import functools
 import inspect
@@ -21,6 +21,15 @@ def require_tensor(call: str, name: str, value: object, *, optional: bool = Fals
     found = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
     found = "None" if value is None else f"of type {found}"
     raise InvalidArgumentError(f"{call}: {name} is {found}, but must be a torch.Tensor") from None
+
+
+def capacity_of(call: str, capacity: int | None, default: int = -1) -> int:
+    """To the ops by expert, -1 asks for their own default."""
+    if capacity is None:
+        return default
+    if capacity < 0:
+        raise InvalidArgumentError(f"{call}: capacity is {capacity}, a negative number")
+    return capacity
 
 
 def _check(call: str, name: str, value: object, hint: Any) -> None:

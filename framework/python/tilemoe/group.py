@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilemoe import _native, devices, ops
-from tilemoe._arguments import takes_tensors
+from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._member import GroupStatus
 from tilemoe._window import Window
 from tilemoe.definitions import DEFINITIONS
@@ -129,8 +129,7 @@ class Group(LowLatency):
         The results are views of the window, which hold until this rank's next dispatch starts.
         With `copy` they are the caller's own.
         """
-        if capacity is not None and capacity < 0:
-            raise InvalidArgumentError(f"dispatch: capacity is {capacity}, a negative number")
+        rows = capacity_of("dispatch", capacity, self.max_rows)
         if handle is not None:
             _check_handle("dispatch", handle)
         if span := self._span:
@@ -138,7 +137,6 @@ class Group(LowLatency):
                 span, x, topk_ids, topk_weights, scales, handle, capacity, blocks
             )
         exact = capacity is None
-        rows = self.max_rows if capacity is None else capacity
         sources = {
             "recv_x": x,
             "recv_topk_ids": topk_ids,
@@ -223,12 +221,8 @@ class Group(LowLatency):
         makes a row's scales a column in memory. The results are the caller's own, and the views of
         an earlier dispatch are overwritten.
         """
-        if capacity is not None and capacity < 0:
-            raise InvalidArgumentError(
-                f"dispatch_by_expert: capacity is {capacity}, a negative number"
-            )
         inputs = x, topk_ids, topk_weights, scales
-        form = layout, -1 if capacity is None else capacity, transpose_scales
+        form = layout, capacity_of("dispatch_by_expert", capacity), transpose_scales
         if span := self._span:
             out, handle = by_expert.dispatch(span, *inputs, *form, blocks)
         else:

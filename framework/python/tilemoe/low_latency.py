@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from tilemoe import devices, ops
-from tilemoe._arguments import takes_tensors
+from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._member import Member
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
@@ -69,8 +69,7 @@ class LowLatency(Member):
             raise InvalidArgumentError(
                 "ll_dispatch: by expert, topk_weights stay at their origin; give them to ll_combine"
             )
-        if capacity is not None and capacity < 0:
-            raise InvalidArgumentError(f"ll_dispatch: capacity is {capacity}, a negative number")
+        rows = capacity_of("ll_dispatch", capacity)
         fp8 = fp8 or devices.native_fp8(self.device)
         if not isinstance(fp8, torch.dtype):
             raise InvalidArgumentError(
@@ -91,8 +90,7 @@ class LowLatency(Member):
             handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
             return Slots._make((*got[:6], handle))
 
-        shared |= {"layout": layout, "transpose_scales": transpose_scales}
-        shared["capacity"] = -1 if capacity is None else capacity
+        shared |= {"layout": layout, "transpose_scales": transpose_scales, "capacity": rows}
         call = functools.partial(ops.ll_dispatch_by_expert, x, topk_ids, **shared)
         got = self._launch(call, None, defer)
         scales = got.recv_scales
