@@ -24,6 +24,7 @@ enum class Way { kPull, kPush };
 template <class T, Way kWay, class Answers>
 class Combine {
  public:
+  // The answers are made here, so that their arguments load after the link has begun.
   template <class... Parts>
   __device__ Combine(const Tensors& tensors, const Tiling& tiling, const Context& context,
                      const Parts&... of_answers)

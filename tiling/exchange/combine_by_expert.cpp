@@ -4,14 +4,15 @@ namespace tilemoe::ops::combine_by_expert {
 
 void tile(const Call& call, Plan& plan) {
   const bool push = plan.key() >= kPushFloat16;
-  combine::Call by_rank{};
-  by_rank.rank_size = call.rank_size;
-  by_rank.Row = call.Row;
-  by_rank.N = call.N;
-  by_rank.H = call.H;
-  by_rank.T = call.T;
-  by_rank.K = call.K;
-  by_rank.blocks = call.blocks;
+  const combine::Call by_rank{
+      .Row = call.Row,
+      .rank_size = call.rank_size,
+      .blocks = call.blocks,
+      .N = call.N,
+      .H = call.H,
+      .T = call.T,
+      .K = call.K,
+  };
 
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.by_rank.link =

@@ -8,39 +8,39 @@ namespace {
 static_assert(sorting::kThreads == kExchangeThreads);
 
 dispatch::Call as_dispatch(const Call& call) {
-  dispatch::Call by_rank{};
-  by_rank.rank_size = call.rank_size;
-  by_rank.Row = call.Row;
-  by_rank.Id = call.Id;
-  by_rank.Scale = call.Scale;
-  by_rank.T = call.T;
-  by_rank.H = call.H;
-  by_rank.K = call.K;
-  by_rank.S = call.S;
-  by_rank.C = call.N;
-  by_rank.has_topk_ids = true;
-  by_rank.has_topk_weights = call.has_topk_weights;
-  by_rank.has_scales = call.has_scales;
-  by_rank.num_experts = call.num_experts;
-  by_rank.blocks = call.blocks;
-  return by_rank;
+  return {
+      .Row = call.Row,
+      .Id = call.Id,
+      .Scale = call.Scale,
+      .rank_size = call.rank_size,
+      .num_experts = call.num_experts,
+      .blocks = call.blocks,
+      .T = call.T,
+      .H = call.H,
+      .has_topk_ids = true,
+      .K = call.K,
+      .has_topk_weights = call.has_topk_weights,
+      .has_scales = call.has_scales,
+      .S = call.S,
+      .C = call.N,
+  };
 }
 
 convert_dispatch_output::Call as_convert(const Call& call) {
-  convert_dispatch_output::Call convert{};
-  convert.Row = call.Row;
-  convert.Id = call.Id;
-  convert.N = call.N;
-  convert.H = call.H;
-  convert.K = call.K;
-  convert.S = call.S;
-  convert.G = call.G;
-  convert.C = call.C;
-  convert.experts_per_rank = call.L;
-  convert.rank_size = call.rank_size;
-  convert.max_tokens = call.max_tokens;
-  convert.transpose_scales = call.transpose_scales;
-  return convert;
+  return {
+      .Row = call.Row,
+      .Id = call.Id,
+      .experts_per_rank = call.L,
+      .rank_size = call.rank_size,
+      .max_tokens = call.max_tokens,
+      .transpose_scales = call.transpose_scales,
+      .N = call.N,
+      .H = call.H,
+      .S = call.S,
+      .K = call.K,
+      .G = call.G,
+      .C = call.C,
+  };
 }
 
 }  // namespace
