@@ -21,7 +21,7 @@ from tilemoe.errors import InvalidArgumentError
 _TEMPLATE = """
 def {name}({signature}, *, out=None, tiling_key=-1):
     try:
-        if _compiling() or _any_requires_grad({tensors}):
+        if _compiling() or {requires_grad}:
             return _trace(({traced},), tiling_key, out)
         guard = _BelowAutograd()
         try:
@@ -164,12 +164,13 @@ def make_function(op: Definition) -> Callable[..., Any]:
     floats = {name: value for name, value in defaults.items() if isinstance(value, float)}
     literals = {p: f"float('{v!r}') if type({p}) is _Default else {p}" for p, v in floats.items()}
     defaults |= {name: _Default(value) for name, value in floats.items()}
+    real = [tensor["name"] for tensor in op.inputs if _may_be_real(op, tensor["dtype"])]
     source = _TEMPLATE.format(
         name=op.name,
         signature=", ".join(f"{p}=_defaults['{p}']" if p in defaults else p for p in op.parameters),
         arguments=", ".join(passed.values()),
         traced=", ".join((passed | literals).values()),
-        tensors=", ".join(t["name"] for t in op.inputs if _may_be_real(op, t["dtype"])),
+        requires_grad=" or ".join(f"getattr({t}, 'requires_grad', 0)" for t in real) or "False",
         wrap="" if single else "_make",
     )
     # It has no __name__, or PyTorch 2.11 would look for all this in the module of that name.
@@ -181,7 +182,6 @@ def make_function(op: Definition) -> Callable[..., Any]:
         "_filling": getattr(overloads.out, "_op", overloads.out),
         "_make": functools.partial(tuple.__new__, result),
         "_compiling": torch.compiler.is_compiling,
-        "_any_requires_grad": torch._C._any_requires_grad,
         "_BelowAutograd": torch._C._AutoDispatchBelowAutograd,
         "_fill": fill,
         "_trace": trace,
