@@ -55,7 +55,7 @@ class Combine {
       ok = ok && read_letters();
       if (ok && kWay == Way::kPush) push();
       if (ok && kWay == Way::kPull) sum(first_slot);
-      if (ok) link_.arrive();
+      if (ok) link_.arrive<kWay == Way::kPush>();
     }
 
     if (link_.runs(kFinish)) {

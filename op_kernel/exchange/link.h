@@ -12,7 +12,8 @@
 //
 // Arrivals. Each block that moves rows ends with block::publish() and a release of a flag of its
 // own on every rank. Whoever has acquired them all knows that every write to its window has landed,
-// and that every read of it is over. Short of a fault, no rank leaves the call before that.
+// and that every read of it is over. Short of a fault, no rank leaves the call before that. A block
+// that only pulls has nothing to land, and releases only its reads.
 //
 // Reuse. A rank can post for call e + 1 while a slow peer still reads its letter of call e, so
 // mailboxes alternate by parity. It cannot post for e + 2: ending e + 1 takes the peer's letter of
@@ -142,15 +143,24 @@ class Link : public Site {
   // The payload of a letter that this block has received.
   __device__ const void* payload(int peer) const { return mailbox(context.window, peer) + 1; }
 
-  // A block tells every rank that its reads and writes are done.
+  // A block tells every rank that its reads and writes are done. Unless it `kWrote` something that
+  // a peer will read, no fence waits for its stores.
+  template <bool kWrote = true>
   __device__ void arrive() const {
     block::publish();
     mark(kMoved);
     const int flag = rank() * tiling.window.max_blocks + block::index();
     for (const int peer : block::by_thread(ranks())) {
-      // A peer that gave up on this rank may have reused what the block has been reading.
-      const uint32_t gave_up = load_relaxed(&notice_from(peer).posted);
-      store_release(tiling.window.arrivals.in(window_of(peer)) + flag, epoch);
+      Epoch* arrival = tiling.window.arrivals.in(window_of(peer)) + flag;
+      // A peer that gave up on this rank may have reused what the block has been reading. The look
+      // at its notice must precede the arrival, by the release or else by an acquire.
+      const uint32_t* notice = &notice_from(peer).posted;
+      const uint32_t gave_up = kWrote ? load_relaxed(notice) : load_acquire(notice);
+      if constexpr (kWrote) {
+        store_release(arrival, epoch);
+      } else {
+        store_after_reads(arrival, epoch);
+      }
       if (gave_up != 0) watch::take_over(*this, peer);
     }
     mark(kSignalled);

@@ -42,8 +42,8 @@ class Combine {
     }
     const Route first_route = route_for(grid::wave());  // It loads while the letters travel.
     bool ok = block::all(sound);
-    if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
     if (announces && ok && !staging) announce();
+    if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
 
     if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
     if (link_.runs(returning) && ok && staging) {
@@ -56,7 +56,7 @@ class Combine {
     if (link_.runs(summing) || link_.runs(kFinish)) ok = ok && read_letters();
     if (link_.runs(kFinish) && push) ok = ok && link_.await_arrivals();
     if (link_.runs(summing) && ok) sum(first_route);
-    if (link_.runs(kTransfer) && ok && !push) link_.arrive();
+    if (link_.runs(kTransfer) && ok && !push) link_.arrive<false>();
     if (link_.runs(kFinish) && !push && block::index() == 0) ok = ok && link_.await_arrivals();
     if (link_.runs(kFinish) && ok) link_.close();
   }

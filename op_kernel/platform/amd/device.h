@@ -132,6 +132,8 @@ __device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
   store_release(to, value);
 }
 
+__device__ inline void store_after_reads(uint64_t* to, uint64_t value) { store_release(to, value); }
+
 namespace atomic {
 
 __device__ inline int32_t add(int32_t* at, int32_t value) {

@@ -83,6 +83,7 @@ void store_relaxed(T* to, std::type_identity_t<T> value) {
 }
 
 inline void store_release_on_device(uint64_t* to, uint64_t value) { store_release(to, value); }
+inline void store_after_reads(uint64_t* to, uint64_t value) { store_release(to, value); }
 
 namespace atomic {
 

@@ -118,6 +118,9 @@ __device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
+// A load whose value has been used is over, so there is nothing for a fence to wait for.
+__device__ inline void store_after_reads(uint64_t* to, uint64_t value) { store_relaxed(to, value); }
+
 namespace atomic {
 
 __device__ inline int32_t add(int32_t* at, int32_t value) { return atomicAdd(at, value); }
