@@ -17,9 +17,9 @@ class WaveTile {
   __device__ void accumulate(Ring<kKey>& ring, const Layer& layer) {
     const DType dtype = layer.weights.dtype;
     if (dtype == DType::kBFloat16) {
-      ring.run([&](const Step& step) { multiply<BFloat16>(sums_, step); });
+      add_unscaled<BFloat16>(ring);
     } else if (kKey == kWide || dtype == DType::kFloat16) {
-      ring.run([&](const Step& step) { multiply<Half>(sums_, step); });
+      add_unscaled<Half>(ring);
     } else if constexpr (kKey != kWide) {  // That has no registers for a second set of sums.
       with_eight_bit_type(dtype, [&, block_scales = layer.block_scales](auto type) {
         ring.run([&](const Step& step) { add_scaled<decltype(type)>(block_scales, step); });
@@ -71,20 +71,41 @@ class WaveTile {
     }
   }
 
+  // A wave's fragments of a step, matrix::kWords deep.
+  struct Slice {
+    Word left[kM];
+    Word right[kN];
+  };
+
+  __device__ static Slice slice_at(const Word* stage, int word) {
+    Slice slice;
+    load<matrix::Side::kLeft>(slice.left, stage + row() * kStepWords, word);
+    load<matrix::Side::kRight>(slice.right, stage + (kRows + channel()) * kStepWords, word);
+    return slice;
+  }
+
   template <class T>
   __device__ static void multiply(Sums<matrix::SumOf<T>>& sums, const Step& step) {
     const auto add = [&](int word) {
-      Word left[kM];
-      Word right[kN];
-      load<matrix::Side::kLeft>(left, step.words + row() * kStepWords, word);
-      load<matrix::Side::kRight>(right, step.words + (kRows + channel()) * kStepWords, word);
-      matrix::multiply<T>(sums, left, right);
+      const Slice slice = slice_at(step.words, word);
+      matrix::multiply<T>(sums, slice.left, slice.right);
     };
     if constexpr (matrix::kNative<T> || kM == 1) {
       TILEMOE_UNROLL
       for (int word = 0; word < kStepWords; word += matrix::kWords) add(word);
     } else {  // Widened fragments leave no registers for the next ones.
       for (const int word : Stride<int>{0, kStepWords, matrix::kWords}) add(word);
+    }
+  }
+
+  template <class T>
+  __device__ void add_unscaled(Ring<kKey>& ring) {
+    if constexpr (kKey == kWide && wave::kSize == 32) {
+      ring.run_in_slices(slice_at, [&](const Slice& slice) {
+        matrix::multiply<T>(sums_, slice.left, slice.right);
+      });
+    } else {
+      ring.run([&](const Step& step) { multiply<T>(sums_, step); });
     }
   }
 

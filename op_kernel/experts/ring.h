@@ -78,6 +78,48 @@ class Ring {
     if (stages() > 1) block::sync();
   }
 
+  // The same for 16 bits and several stages, in slices of a step. `load(words, first_word)` returns
+  // a slice's operands, one slice before `use` takes them. So the matrix units have work across the
+  // barrier, and copies start a few at a time between products.
+  template <class Load, class Use>
+  __device__ void run_in_slices(Load load, Use use) {
+    constexpr int kSlices = kStepWords / matrix::kWords;
+    constexpr int kShare = kSweeps / (kSlices - 1);  // The last slice starts no copies.
+    static_assert(kShare * (kSlices - 1) * kSweep == kRows + kChannels);
+    const std::byte* sources[kSweeps];
+    TILEMOE_UNROLL
+    for (int i = 0; i < kSweeps; ++i) sources[i] = source(row(i), 0);
+
+    int previous = stages() - 1;
+    int stage = 0;
+    finish_copies(0, stage);
+    block::sync();
+    auto next = load(words(stage), 0);
+    for (const int step : one_by_one(steps_)) {
+      TILEMOE_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if (slice == kSlices - 1) {
+          commit_copies();
+          previous = stage;
+          stage = stage + 1 == stages() ? 0 : stage + 1;
+          finish_copies(step + 1, stage);
+          block::sync();
+        }
+        const auto operands = next;
+        next = load(words(stage), (slice + 1) % kSlices * matrix::kWords);
+        use(operands);
+        for_each_word(step + ahead(), previous, [&](int i, Word* to, bool wanted) {
+          if (i / kShare != slice || !aligned_) return;
+          const unsigned bytes = offset(step + ahead()) < row_bytes_ ? offset(step + ahead()) : 0;
+          const std::byte* from = sources[i] + bytes * spread(row(i));
+          word_copier_.start(i, to, reinterpret_cast<const Word*>(from), wanted);
+        });
+      }
+    }
+    await_copies(0);  // Past the last step they wrote zeros, which saves a branch.
+    block::sync();
+  }
+
  private:
   static constexpr int kRows = shape_of(kKey).rows;
   static constexpr int kChannels = shape_of(kKey).channels;
@@ -106,8 +148,10 @@ class Ring {
     return sweep * kSweep + static_cast<unsigned>(block::thread()) / kStepWords % kSweep;
   }
 
+  __device__ unsigned spread(int row) const { return row < kRows ? 1 : spread_; }
+
   __device__ const std::byte* source(int row, unsigned offset) const {
-    return block::shared(staging_.sources)[row] + offset * (row < kRows ? 1 : spread_);
+    return block::shared(staging_.sources)[row] + offset * spread(row);
   }
 
   // Calls `copy(sweep, to, wanted)` for each of the thread's words of a step.
