@@ -142,6 +142,14 @@ struct ChunkPair {
              Stored<T>::by_words(values + kChunk, column, columns)}};
   }
 
+  // The same, from a row that need not be aligned.
+  __device__ static ChunkPair load_anywhere(const std::byte* row, int column, int columns) {
+    const auto* values = reinterpret_cast<const T*>(row);
+    if (Stored<T>::has_words(values, columns)) return load(row, column, columns);
+    return {{Stored<T>::by_elements(values, column, columns),
+             Stored<T>::by_elements(values, column + kChunk, columns)}};
+  }
+
   // A wave collective.
   __device__ float group_peak() const {
     return team_peak<kGroupColumns / kColumns>(

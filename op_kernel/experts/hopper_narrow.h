@@ -52,18 +52,17 @@ class NarrowTile {
   template <class T>
   __device__ void multiply(Turn& stage) {
     hopper::Multiplier<T> multiplier;
-    const bool block_scales = agreed(product_.layer.block_scales ? 1 : 0) != 0;
     float partial[1][kSums] = {};
     float(&target)[1][kSums] = Float8<T> ? partial : sums_;
     for ([[maybe_unused]] const int step : one_by_one(agreed(product_.steps))) {
       pipe_.full(stage.place).wait(stage.parity);
       hopper::fence_products();
-      multiplier.start(target, Feed::row(stage.place, Feed::kRows), Feed::row(stage.place),
+      multiplier.start(target, Feed::operand(stage.place, Feed::kRows), Feed::operand(stage.place),
                        !Float8<T>);
       multiplier.template wait<0>(target);
       if constexpr (Float8<T>) {
         const float* scales = pipe_.scales(stage.place);
-        const float block_scale = block_scales ? scales[Feed::kRows + wave::index()] : 1.0F;
+        const float block_scale = scales[Feed::kRows + wave::index()];
         TILEMOE_UNROLL
         for (int i = 0; i < kSums; ++i)
           sums_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * block_scale, sums_[0][i]);

@@ -65,7 +65,8 @@ class Pipe {
   static constexpr int kRows = shape_of(kKey).rows;
   static constexpr int kChannels = shape_of(kKey).channels;
   static constexpr int kMultipliers = shape_of(kKey).waves() * wave::kSize;
-  static constexpr int kScaleSpan = kChannels / 4;  // Channels that lie in one block of scales.
+  static constexpr int kSpans = 4;
+  static constexpr int kScaleSpan = kChannels / kSpans;  // Channels that share a block's scale.
   static constexpr int kSets = 2;
 
   __device__ explicit Pipe(const Staging& staging) : staging_(staging) {}
@@ -81,6 +82,7 @@ class Pipe {
       full(stage).init(kGatherers + 1);
       empty(stage).init(kWaves);
     }
+    for (const int i : wave::by_lane(kSpans * stages())) scales(i / kSpans)[kRows + i % kSpans] = 1;
     if (const int set = wave::lane(); set < kSets) {
       posted(set).init(1);
       noted(set).init(wave::kSize);
@@ -104,11 +106,17 @@ class Pipe {
     return base + slack + (stage * (kRows + kChannels) + row) * kStepBytes;
   }
 
+  // The same, for the matrix units.
+  __device__ static hopper::Swizzled operand(int stage, int first_row = 0) {
+    return hopper::Swizzled::at(shared_address(row(0)))
+        .from_row(stage * (kRows + kChannels) + first_row);
+  }
+
   __device__ std::byte* map_scratch() const { return row(stages()); }
 
-  // Of each row, and then with block scales of each kScaleSpan channels.
+  // Of each row, and then of each span of channels. Without block scales those stay 1.
   __device__ float* scales(int stage) const {
-    return block::shared(staging_.scales) + stage * (kRows + 4);
+    return block::shared(staging_.scales) + stage * (kRows + kSpans);
   }
 
   __device__ Item& item(int set) const { return block::shared(staging_.items)[set]; }
@@ -121,7 +129,7 @@ class Pipe {
   // For the whole wave, once all its lanes are through.
   __device__ static void leave(hopper::Barrier barrier) {
     wave::sync();
-    if (wave::lane() == 0) barrier.arrive();
+    if (hopper::elected()) barrier.arrive();
   }
 
  private:

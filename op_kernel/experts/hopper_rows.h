@@ -1,6 +1,7 @@
 // The waves of a Hopper block that gather its items' rows and scales.
 #pragma once
 
+#include "op_kernel/experts/hopper_lone_row.h"
 #include "op_kernel/experts/hopper_pipe.h"
 
 namespace tilemoe::experts {
@@ -17,19 +18,10 @@ class Gatherer {
       pipe_.posted(set.place).wait(set.parity);
       const Item& item = pipe_.item(set.place);
       const int rows = agreed(item.tile.rows);
-      if (rows > 0) locate(item);
+      if (rows > 0 && !quantises_) locate(item);
       grid::take_turn();
       if (rows == kNoRows) break;
-      for (const int step : one_by_one(rows > 0 ? steps_ : 0)) {
-        pipe_.empty(stage.place).wait(stage.parity ^ 1);
-        if (scaled_) copy_scales(step, stage.place);
-        if (aligned_) {
-          gather(step, stage.place, rows);
-        } else {
-          copy_by_bytes(step, stage.place, item);
-        }
-        stage.advance();
-      }
+      if (rows > 0) quantises_ ? quantise(item, stage) : copy(item, rows, stage);
       Pipe<kKey>::leave(pipe_.done(set.place));
     }
     // A thread must outlive its copies.
@@ -71,12 +63,40 @@ class Gatherer {
       const bool scaled = scaled_ && row < item.tile.rows;
       row_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
-    if (layer().block_scales && thread() < 4) {
+    if (layer().block_scales && thread() < Pipe<kKey>::kSpans) {
       const int row = weight_row(product_, item, thread() * Pipe<kKey>::kScaleSpan);
       const View blocks = job_.view(layer().scales);
       block_scale_ = blocks.at<float>(item.tile.expert, row / kGroupColumns);
     }
     wave::sync();
+  }
+
+  __device__ void copy(const Item& item, int rows, Turn& stage) {
+    for (const int step : one_by_one(steps_)) {
+      pipe_.empty(stage.place).wait(stage.parity ^ 1);
+      if (scaled_) copy_scales(step, stage.place);
+      if (aligned_) {
+        gather(step, stage.place, rows);
+      } else {
+        copy_by_bytes(step, stage.place, item, 0);
+      }
+      stage.advance();
+    }
+  }
+
+  __device__ void quantise(const Item& item, Turn& stage) const {
+    LoneRow<kKey> row;
+    for (const int step : one_by_one(steps_)) {
+      if (step % row.kSteps == 0) row.take(job_, product_, item, step);
+      pipe_.empty(stage.place).wait(stage.parity ^ 1);
+      row.lay(pipe_, step, stage.place);
+      if (aligned_) {
+        pipe_.full(stage.place).arrive();
+      } else {
+        copy_by_bytes(step, stage.place, item, kRows);
+      }
+      stage.advance();
+    }
   }
 
   // A row of block scales is contiguous.
@@ -114,11 +134,11 @@ class Gatherer {
     pipe_.full(stage).arrive_after_copies();
   }
 
-  // The weights too, since the copy engine cannot.
-  __device__ void copy_by_bytes(int step, int stage, const Item& item) const {
+  // The stage's rows from `start` on. They include the weights, which the copy engine cannot fetch.
+  __device__ void copy_by_bytes(int step, int stage, const Item& item, int start) const {
     const unsigned word = thread() % kStepWords;
     const int offset = step * kStepBytes + word * sizeof(Word);
-    const int first = static_cast<int>(thread() / kStepWords);
+    const int first = start + static_cast<int>(thread() / kStepWords);
     for (const int row : Stride<int>{first, kRows + Pipe<kKey>::kChannels, kSweep}) {
       const std::byte* from =
           row < kRows ? sources()[row]
@@ -141,6 +161,7 @@ class Gatherer {
   const Pipe<kKey>& pipe_;
   const bool aligned_;
   const bool scaled_ = agreed(layer().weights.itemsize) == 1;
+  const bool quantises_ = kKey == kHopperNarrow && scaled_ && product_.in.values.itemsize > 1;
   const int steps_ = agreed(product_.steps);
   const int row_bytes_ = agreed(layer().row_bytes());
   const int64_t scale_stride_ = agreed(job_.view(product_.in.scales).strides.column);

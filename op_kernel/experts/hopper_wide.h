@@ -8,6 +8,8 @@
 
 namespace tilemoe::experts {
 
+// 8 bits and 16 have a kernel each. In one, the compiler would move the sums between registers.
+template <bool kScaled>
 class WideTile {
  public:
   using Feed = Pipe<kHopperWide>;
@@ -16,15 +18,14 @@ class WideTile {
       : product_(product), pipe_(pipe), idle_(team_row_ >= rows) {}
 
   __device__ void accumulate(Turn& stage) {
-    const DType dtype = product_.layer.weights.dtype;
     if (idle_) {
       stand_by(stage);
-    } else if (dtype == DType::kBFloat16) {
-      multiply<BFloat16>(stage);
-    } else if (dtype == DType::kFloat16) {
-      multiply<Half>(stage);
-    } else {
+    } else if constexpr (kScaled) {
       multiply_scaled(stage);
+    } else if (product_.layer.weights.dtype == DType::kBFloat16) {
+      multiply<BFloat16>(stage);
+    } else {
+      multiply<Half>(stage);
     }
   }
 
@@ -37,6 +38,7 @@ class WideTile {
   // a thread has two neighbours in its first row, and then the same two in its second.
   static constexpr int kHalf = Feed::kChannels / 2;
   static constexpr int kSums = kHalf / 2;
+  static constexpr int kStageRows = Feed::kRows + Feed::kChannels;
 
   __device__ static int row(int second) {
     return wave::index() * matrix::kRows + matrix::row(2 * second);
@@ -59,8 +61,8 @@ class WideTile {
     for (const int step : one_by_one(product_.steps)) {
       pipe_.full(stage.place).wait(stage.parity);
       hopper::fence_products();
-      multiplier.start(sums_, Feed::row(stage.place, team_row_),
-                       Feed::row(stage.place, Feed::kRows), true);
+      multiplier.start(sums_, Feed::operand(stage.place, team_row_),
+                       Feed::operand(stage.place, Feed::kRows), true);
       multiplier.template wait<1>(sums_);
       if (step > 0) Feed::leave(pipe_.empty(previous));
       previous = stage.place;
@@ -70,33 +72,60 @@ class WideTile {
     Feed::leave(pipe_.empty(previous));
   }
 
+  // What a thread needs of a step's scales for one half.
+  struct Scales {
+    struct alignas(8) Spans {
+      float values[2];
+    };
+    float rows[2];
+    Spans spans;
+  };
+
+  __device__ Scales scales_of(int stage, int own_row, int half) const {
+    const float* scales = pipe_.scales(stage);
+    return {{scales[own_row], scales[own_row + matrix::kRows / 2]},
+            reinterpret_cast<const typename Scales::Spans*>(scales + Feed::kRows)[half]};
+  }
+
   // Registers hold a step's own sums for one half. While one team scales them, the other
-  // multiplies.
+  // multiplies. All else that a team does lies between the start of a product and the wait for it.
   __device__ void multiply_scaled(Turn& stage) {
     hopper::Multiplier<Float8Fn> multiplier;
-    const bool block_scales = product_.layer.block_scales;
+    const int steps = agreed(product_.steps);
+    const int own_row = wave::shuffle(row(0), wave::lane());  // Or each step would work it out.
     float partial[1][kSums] = {};
-    for ([[maybe_unused]] const int step : one_by_one(product_.steps)) {
+    Scales next;
+    const auto enter = [&] {
       pipe_.full(stage.place).wait(stage.parity);
       hopper::fence_products();
-      const float* scales = pipe_.scales(stage.place);
+      next = scales_of(stage.place, own_row, 0);
+    };
+    enter();
+    const hopper::Swizzled ring = agreed(Feed::operand(0));
+    hopper::Swizzled operands = ring.from_row(stage.place * kStageRows);
+    for (const int step : one_by_one(steps)) {
+      const int place = stage.place;
       TILEMOE_UNROLL
       for (int half = 0; half < 2; ++half) {
-        multiplier.start(partial, Feed::row(stage.place, team_row_),
-                         Feed::row(stage.place, Feed::kRows + half * kHalf), false);
+        multiplier.start(partial, operands.from_row(team_row_),
+                         operands.from_row(Feed::kRows + half * kHalf), false);
         float factors[2][2];  // By span of channels, and by row.
         TILEMOE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const float block_scale = block_scales ? scales[Feed::kRows + 2 * half + i / 2] : 1.0F;
-          factors[i / 2][i % 2] = scales[row(i % 2)] * block_scale;
+        for (int i = 0; i < 4; ++i)
+          factors[i / 2][i % 2] = next.rows[i % 2] * next.spans.values[i / 2];
+        if (half == 0) {
+          next = scales_of(place, own_row, 1);
+        } else {
+          stage.advance();
+          operands = stage.place == 0 ? ring : operands.from_row(kStageRows);
+          if (step + 1 < steps) enter();
         }
-        multiplier.wait<0>(partial);
-        if (half == 1) Feed::leave(pipe_.empty(stage.place));
+        multiplier.template wait<0>(partial);
+        if (half == 1) Feed::leave(pipe_.empty(place));
         TILEMOE_UNROLL
         for (int i = 0; i < kSums; ++i)
           sums_[half][i] = fmaf(partial[0][i], factors[i / (kSums / 2)][i / 2 % 2], sums_[half][i]);
       }
-      stage.advance();
     }
   }
 
@@ -115,7 +144,7 @@ class WideTile {
     // activation.
     const bool gated = layer.gate != Gate::kNone;
     if (gated) activate(layer.activation, sums_[0], sums_[1]);
-    if (product_.out.values.itemsize == 1) return write_eight_bits(notes, column);
+    if (kScaled && product_.out.values.itemsize == 1) return write_eight_bits(notes, column);
     for (const int half : one_by_one(gated ? 1 : 2)) {
       write_sixteen_bits(notes, column + half * kHalf);
       TILEMOE_UNROLL
@@ -152,24 +181,37 @@ class WideTile {
   // The first column of the chunk that a lane has after transposing the `four`-th four chunks.
   __device__ static int chunk_column(int four) { return (4 * four + wave::lane() % 4) * kChunk; }
 
+  // No branch comes between the words of a row, so that their shuffles overlap.
   __device__ void write_sixteen_bits(const Notes& notes, int first) const {
-    const bool fp16 = product_.out.values.dtype == DType::kFloat16;
+    constexpr int kWords = kSums / 16;
+    const int columns = product_.layer.columns - first;
     TILEMOE_UNROLL
     for (int second = 0; second < 2; ++second) {
-      auto* out = reinterpret_cast<uint16_t*>(notes.row(row(second)).out);
-      TILEMOE_UNROLL
-      for (int four = 0; four < kSums / 16; ++four) {
-        Word word;
+      Word words[kWords];
+      const auto pack = [&](auto type) {
         TILEMOE_UNROLL
-        for (int part = 0; part < 4; ++part) {
-          const float* pair = &sums_[0][16 * four + 4 * part + 2 * second];
-          word.parts[part] =
-              fp16 ? pack_pair<Half>(pair[0], pair[1]) : pack_pair<BFloat16>(pair[0], pair[1]);
+        for (int i = 0; i < 4 * kWords; ++i) {
+          const float* pair = &sums_[0][4 * i + 2 * second];
+          words[i / 4].parts[i % 4] = pack_pair<decltype(type)>(pair[0], pair[1]);
         }
-        transpose(word);
-        const int column = first + chunk_column(four);
-        if (out != nullptr && column < product_.layer.columns)
-          write_word(as_global(out) + column, kChunk, word);
+      };
+      product_.out.values.dtype == DType::kFloat16 ? pack(Half{}) : pack(BFloat16{});
+      TILEMOE_UNROLL
+      for (Word& word : words) transpose(word);
+
+      auto* out = reinterpret_cast<uint16_t*>(notes.row(row(second)).out);
+      const auto write = [&](auto write_one) {
+        TILEMOE_UNROLL
+        for (int i = 0; i < kWords; ++i) {
+          if (chunk_column(i) < columns)
+            write_one(as_global(out) + first + chunk_column(i), words[i]);
+        }
+      };
+      if (out == nullptr) continue;
+      if (reinterpret_cast<uintptr_t>(out) % sizeof(Word) == 0) {
+        write([](uint16_t* to, const Word& word) { *reinterpret_cast<Word*>(to) = word; });
+      } else {
+        write([](uint16_t* to, const Word& word) { write_word(to, kChunk, word); });
       }
     }
   }

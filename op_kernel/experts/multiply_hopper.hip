@@ -79,9 +79,10 @@ void multiply(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
 const RegisterFamily kHopperNarrowKernel(kHopperNarrow, kHopperNarrow,
                                          {{kMultiply,
                                            kernel_entry<multiply<kHopperNarrow, NarrowTile>>()}});
-const RegisterFamily kHopperWideKernel(kHopperWide, kHopperWide,
-                                       {{kMultiply,
-                                         kernel_entry<multiply<kHopperWide, WideTile>>()}});
+const RegisterFamily kHopperWideKernel(
+    kHopperWide, kHopperWide,
+    {{kMultiply, kernel_entry<multiply<kHopperWide, WideTile<false>>>()},
+     {kMultiplyScaled, kernel_entry<multiply<kHopperWide, WideTile<true>>>()}});
 
 }  // namespace
 }  // namespace tilemoe::experts

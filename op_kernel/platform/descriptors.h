@@ -10,6 +10,7 @@ inline constexpr int kTeam = 128;  // Threads.
 
 inline constexpr int kRowBytes = 128;   // In shared memory.
 inline constexpr int kSliceBytes = 32;  // The depth of one instruction.
+inline constexpr int kSlices = kRowBytes / kSliceBytes;
 
 // In global memory. The address and the pitch are multiples of 16.
 struct Rows {
@@ -20,12 +21,21 @@ struct Rows {
   uint32_t box_rows;  // Those that a copy takes, at most 256.
 };
 
-// PTX's matrix descriptor of a slice of swizzled rows, which start at a multiple of 1,024 bytes.
-constexpr uint64_t describe(uint32_t shared_address, int slice) {
-  constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kBetweenEights |
-         (shared_address % (1 << 18) / 16 + slice * kSliceBytes / 16);
-}
+// Swizzled rows in shared memory, from a multiple of 1,024 bytes on.
+struct Swizzled {
+  uint32_t start;  // In units of 16 bytes.
+
+  static constexpr Swizzled at(uint32_t shared_address) {
+    return {shared_address % (1 << 18) / 16};
+  }
+  constexpr Swizzled from_row(int row) const { return {start + row * (kRowBytes / 16)}; }
+
+  // PTX's matrix descriptor of one of their slices.
+  constexpr uint64_t describe(int slice) const {
+    constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return kSwizzle128 | kBetweenEights | (start + slice * kSliceBytes / 16);
+  }
+};
 
 }  // namespace tilemoe::hopper

@@ -15,6 +15,7 @@
 //   elected()                      true in one lane of the wave, always the same
 //   copy_box(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
 //                                  swizzled; zeros where there are none.
+//   Swizzled                       rows in shared memory, as a product takes them
 //   Multiplier<T>                  a team's products, which run behind its threads
 //     start(sums, left, right, add)  64 left rows by as many right rows as twice the thread's sums,
 //                                    over 128 bytes. Wave w has rows 16w on, as sum_at says.

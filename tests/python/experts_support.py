@@ -18,7 +18,8 @@ def quantised(weights, dtype, block):
     height, width = min(block[0], rows), min(block[1], columns)
     blocks = weights.view(experts, rows // height, height, columns // width, width)
     largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
-    scales = blocks.abs().amax((2, 4), keepdim=True) / largest
+    # In float32 a GPU multiplies by the reciprocal, and a scale's last bit decides many ties.
+    scales = (blocks.abs().amax((2, 4), keepdim=True).double() / largest).float()
     values = (blocks / scales if dtype.is_floating_point else (blocks / scales).round()).to(dtype)
     real = (values.double() * scales).view_as(weights)
     return values.view_as(weights), scales[:, :, 0, :, 0], real

@@ -35,6 +35,10 @@ def check_hopper(experts, key, repeats):
     assert all(torch.equal(experts.run(tiling_key=key), y) for _ in range(repeats))
 
 
+def off_by_one(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+
 def portable_keys(experts):
     return (NARROW, MEDIUM, WIDE)[: 1 + experts.dtype.itemsize]
 
@@ -122,12 +126,23 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
     assert torch.equal(experts.run(slice(1), weight_first=True), experts.run(weight_first=True)[:1])
 
 
+@pytest.mark.parametrize("unaligned", [None, "x", "w1", "w2"])
+def test_a_single_token_is_quantised_inside_hoppers_products(device, unaligned):
+    """Both depths are more than the eight steps that the gatherers take at once."""
+    experts = Experts(device, FP8, tokens=2, experts=2, hidden=1280, intermediate=1152)
+    if HOPPER_NARROW not in keys_that_fit(experts):
+        pytest.skip("this device is not Hopper")
+    in_a_batch = experts.run(tiling_key=HOPPER_NARROW)
+    if unaligned:
+        setattr(experts, unaligned, off_by_one(getattr(experts, unaligned)))
+    assert torch.equal(experts.run(slice(1), tiling_key=HOPPER_NARROW), in_a_batch[:1])
+
+
 @hopper_forms
 @pytest.mark.parametrize("name", ["x", "w1", "w2"])
 def test_an_unaligned_view_has_the_same_bits(device, dtype, name):
     experts = Experts(device, dtype, tokens=5, experts=2, hidden=128)
-    whole = getattr(experts, name)
-    view = whole.new_empty(whole.numel() + 1)[1:].view_as(whole).copy_(whole)
+    view = off_by_one(getattr(experts, name))
     for key in keys_that_fit(experts)[-2:]:
         assert torch.equal(experts.run(**{name: view}, tiling_key=key), experts.run(tiling_key=key))
 

@@ -30,11 +30,17 @@ class Round {
     const Layer& first = problem.first;
     const DType dtype = first.weights.dtype;
     const bool two_layers = present(problem.second.weights);
-    const Scaled h = two_layers ? by_route(plan.workspace, dtype, first.columns) : problem.out;
+    // Hopper's narrow blocks quantise a lone route's row themselves, by groups.
+    const bool on_the_way =
+        itemsize(dtype) == 1 && plan.key() == kHopperNarrow && tiling_.schedule.lone_routes;
+    const Scaled h =
+        two_layers ? by_route(plan.workspace, on_the_way ? DType::kFloat32 : dtype, first.columns)
+                   : problem.out;
 
     // What only the first product needs shares its place with y.
     Arena early = plan.workspace;
-    const Scaled x = problem.x.values.dtype == dtype ? problem.x : quantize_x(early);
+    const bool as_it_is = problem.x.values.dtype == dtype || (on_the_way && first.block_scales);
+    const Scaled x = as_it_is ? problem.x : quantize_x(early);
     if (h.values.itemsize == 1 && tile_columns(first) % kGroupColumns != 0) {
       const Scaled exact = by_route(early, DType::kFloat32, first.columns);
       multiply(0, x, first, exact);
@@ -228,6 +234,8 @@ class Round {
     // Memory does best on few rows, each read far ahead. But few items should all start at once.
     const bool two_a_core = key == kHopperNarrow && items <= 4 * platform.cores;
     std::tie(tiling_.staging, multiplying_.shared_bytes) = lay_out(key, platform, two_a_core);
+    const bool scaled = key == kHopperWide && problem_.first.weights.itemsize == 1;
+    multiplying_.stage = scaled ? kMultiplyScaled : kMultiply;
     multiplying_.blocks = blocks_for(items, two_a_core ? 2 : hopper ? 1 : 16);
     multiplying_.threads = shape_.waves() * platform.wave + (hopper ? kFeeders : 0);
     if (!hopper) return;
@@ -246,7 +254,7 @@ class Round {
   Lead lead() const {
     if (plan_.launches.size() == 0) return Lead::kNothing;
     const int32_t last = plan_.launches[plan_.launches.size() - 1].stage;
-    return last == kQuantize || last == kMultiply ? Lead::kWeights : Lead::kMaps;
+    return last == kQuantize || last == multiplying_.stage ? Lead::kWeights : Lead::kMaps;
   }
 
   void multiply(int32_t part, const Scaled& in, const Layer& layer, const Scaled& out) {
@@ -262,10 +270,10 @@ class Round {
     const int64_t items = most_tiles_ * column_tiles(layer);
     if (items > INT32_MAX / 2)
       refuse(routes_, " routes of ", layer.columns, " columns are too many for one call");
-    const Launch& launch = multiplying_;
-    plan_.launches.push_back({kMultiply,
-                              static_cast<int32_t>(std::min<int64_t>(items, launch.blocks)),
-                              launch.threads, launch.shared_bytes, part});
+    Launch launch = multiplying_;
+    launch.blocks = std::min(launch.blocks, static_cast<int32_t>(items));
+    launch.part = part;
+    plan_.launches.push_back(launch);
   }
 
   void sum(const Operand& y) {

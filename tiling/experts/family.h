@@ -33,6 +33,7 @@ enum Stage : int32_t {
   kSumBf16,
   kSumManyFp16,
   kSumManyBf16,
+  kMultiplyScaled,  // kHopperWide in 8 bits, which needs its registers laid out otherwise.
 };
 
 // The most in a block of kUnsort, kCut or kQuantize.

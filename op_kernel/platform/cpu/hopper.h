@@ -102,11 +102,9 @@ template <class T>
 class Multiplier {
  public:
   template <int kParts, int kCount>
-  void start(float (&sums)[kParts][kCount], const std::byte* left, const std::byte* right,
-             bool add) {
+  void start(float (&sums)[kParts][kCount], Swizzled left, Swizzled right, bool add) {
     assert(started_ < 2);
-    products_[started_++] = {&sums[0][0], kParts * kCount, shared_address(left),
-                             shared_address(right), add};
+    products_[started_++] = {&sums[0][0], kParts * kCount, left, right, add};
   }
 
   template <int kPending, class Sums>
@@ -124,16 +122,16 @@ class Multiplier {
   struct Product {
     float* sums;
     int count;
-    uint32_t left;
-    uint32_t right;
+    Swizzled left;
+    Swizzled right;
     bool add;
   };
 
-  // Rows `first` on, as the descriptors of `address` lead to them.
+  // Rows `first` on, as their descriptors lead to them.
   template <int kRows>
-  static void read(uint32_t address, int first, float (&values)[kDepth][kRows]) {
+  static void read(Swizzled rows, int first, float (&values)[kDepth][kRows]) {
     for (int k = 0; k < kDepth; ++k) {
-      const uint64_t descriptor = describe(address, k / kPerSlice);
+      const uint64_t descriptor = rows.describe(k / kPerSlice);
       const uint32_t start = (descriptor & 0x3fff) << 4;
       const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
       for (int row = first; row < first + kRows; ++row) {

@@ -181,14 +181,12 @@ template <class T>
 class Multiplier {
  public:
   template <int kParts, int kCount>
-  __device__ void start(float (&sums)[kParts][kCount], const std::byte* left,
-                        const std::byte* right, bool add) {
+  __device__ void start(float (&sums)[kParts][kCount], Swizzled left, Swizzled right, bool add) {
     pin(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     TILEMOE_UNROLL
-    for (int slice = 0; slice < kRowBytes / kSliceBytes; ++slice) {
-      issue(sums, describe(shared_address(left), slice), describe(shared_address(right), slice),
-            add || slice > 0 ? 1 : 0);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      issue(sums, left.describe(slice), right.describe(slice), add || slice > 0 ? 1 : 0);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
