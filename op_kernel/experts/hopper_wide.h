@@ -90,6 +90,8 @@ class WideTile {
   // Registers hold a step's own sums for one half. While one team scales them, the other
   // multiplies. All else that a team does lies between the start of a product and the wait for it.
   __device__ void multiply_scaled(Turn& stage) {
+    static_assert(shape_of(kHopperWide).most_stages > 1,
+                  "it enters a stage before leaving the last");
     hopper::Multiplier<Float8Fn> multiplier;
     const int steps = agreed(product_.steps);
     const int own_row = wave::shuffle(row(0), wave::lane());  // Or each step would work it out.

@@ -1,13 +1,17 @@
 """The layer, with its exchange, in each graph engine."""
 
+import contextlib
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
 from test_layer import DEEP, GATED, PLAIN, group_of, make, tokens
 from torch._dynamo.testing import CompileCounterWithBackend
+
+from tilemoe.layer import branch
 
 LOW_LATENCY, NORMAL = 8, 24
 
@@ -161,3 +165,30 @@ def test_a_captured_layer_replays_with_new_routing(gpu, bound, invariant):
             eager = step()
             ranks.check()
             assert all(map(torch.equal, replayed, eager))
+
+
+@pytest.mark.parametrize("config", [DEEP, GATED], ids=["plain", "gated"])
+def test_shared_experts_on_a_branch_of_a_graph_keep_their_bits(gpu, config, monkeypatch):
+    layer, x, graph = make(config, device=gpu), tokens(5, config, gpu), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(branch, "beside", beside := Mock(wraps=branch.beside))
+
+    def three_layers():
+        return layer(x + layer(x + layer(x)))
+
+    three_layers()
+    with torch.cuda.graph(graph):
+        replayed = three_layers()
+    for _ in range(100):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, three_layers())
+    assert beside.call_count == 3, "only the captured calls branch"
+
+
+def test_a_branch_gives_the_bits_of_a_plain_call(monkeypatch):
+    """The twin has no streams, so here the branch runs first."""
+    layer, x = make(GATED), tokens(5, GATED)
+    expected = layer(x)
+    monkeypatch.setattr(branch, "pays", lambda _: True)
+    monkeypatch.setattr(branch, "beside", lambda _, work: contextlib.nullcontext(work()))
+    assert torch.equal(layer(x), expected)

@@ -118,7 +118,8 @@ __device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-// A load whose value has been used is over, so there is nothing for a fence to wait for.
+// A load whose value has gone into a store is over, so there is nothing for a fence to wait for.
+// That is how the hardware works. PTX's memory model does not promise it.
 __device__ inline void store_after_reads(uint64_t* to, uint64_t value) { store_relaxed(to, value); }
 
 namespace atomic {

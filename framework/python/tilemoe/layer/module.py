@@ -11,7 +11,7 @@ from tilemoe import devices, onnx, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import routed
+from tilemoe.layer import branch, routed
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.weights import DTYPES, Experts, Weights, check, local_experts, seeded
@@ -136,26 +136,20 @@ class MoELayer(torch.nn.Module):
         group's `ll_max_tokens` it selects the low-latency exchange. Default: the group's own.
         `routing` replaces what `route` would give.
         """
-        config, weights = self.config, self.weights
         if isinstance(max_tokens, (tuple, list, float)):
             raise InvalidArgumentError(
                 f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
             )
-        rows = self._rows(x)
-        compute = routed.Compute(weights.experts, config.activation, self.invariant, x.dtype)
-        if self.group is None and routing is None and type(self).route is MoELayer.route:
-            y = self._route_and_compute(compute, rows)
+        rows, stack = self._rows(x), self.weights.shared
+        if stack is None:
+            y = self._routed(rows, max_tokens, routing)
+        elif self.group is None and branch.pays(rows):
+            shared = rows.new_empty(rows.shape)
+            with branch.beside(rows.device, lambda: self._shared(stack, rows, shared)):
+                y = self._routed(rows, max_tokens, routing)
+            y = y + shared
         else:
-            routes = self.route(rows) if routing is None else _weights_and_ids(routing)
-            if self.group is None:
-                y = routed.on_one_rank(compute, rows, *routes)
-            else:
-                bound = self.group.settings.max_tokens if max_tokens is None else max_tokens
-                y = routed.on_group(compute, self.group, bound, rows, *routes)
-
-        if weights.shared is not None:
-            compute = routed.Compute(weights.shared, config.activation, self.invariant, x.dtype)
-            shared = routed.on_one_rank(compute, rows, *self.route_to_shared(rows))
+            y, shared = self._routed(rows, max_tokens, routing), self._shared(stack, rows)
             # ONNX Runtime cannot add in bfloat16.
             y = (y.float() + shared.float()).to(x.dtype) if onnx.is_exporting() else y + shared
         return y if x.dim() == 2 else y.view(x.shape)
@@ -166,6 +160,24 @@ class MoELayer(torch.nn.Module):
         logit = self._logits(x, self.shared_gate)
         weight, ids = ops.grouped_topk(logit, 1, 1, 1, scoring_func="sigmoid")
         return weight, ids
+
+    def _compute(self, experts: Experts) -> routed.Compute:
+        return routed.Compute(experts, self.config.activation, self.invariant, self.router.dtype)
+
+    def _routed(self, x: torch.Tensor, max_tokens: int | None, routing: Any) -> torch.Tensor:
+        compute = self._compute(self.weights.experts)
+        if self.group is None and routing is None and type(self).route is MoELayer.route:
+            return self._route_and_compute(compute, x)
+        routes = self.route(x) if routing is None else _weights_and_ids(routing)
+        if self.group is None:
+            return routed.on_one_rank(compute, x, *routes)
+        bound = self.group.settings.max_tokens if max_tokens is None else max_tokens
+        return routed.on_group(compute, self.group, bound, x, *routes)
+
+    def _shared(
+        self, stack: Experts, x: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return routed.on_one_rank(self._compute(stack), x, *self.route_to_shared(x), out)
 
     def _route_and_compute(self, compute: routed.Compute, x: torch.Tensor) -> torch.Tensor:
         """The bits of `route` followed by the experts, in one op."""

@@ -45,10 +45,14 @@ class Compute:
 
 
 def on_one_rank(
-    compute: Compute, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    compute: Compute,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    rows, scales = compute.encode(x)
-    y: torch.Tensor = compute(ops.fused_experts, rows, scales, topk_ids=ids, topk_weights=weights)
+    routes = {"topk_ids": ids, "topk_weights": weights}
+    y: torch.Tensor = compute(ops.fused_experts, *compute.encode(x), **routes, out=out)
     return y
 
 
