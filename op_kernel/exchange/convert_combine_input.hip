@@ -40,6 +40,7 @@ void sum(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*co
     return streaming::Addend{groups.data + term.offset * sizeof(T), term.weight};
   };
 
+  grid::take_turn();
   const int64_t rows = rows_in_use(t.total, tiling.rows);
   streaming::for_each_piece(rows, pieces, [&](int64_t row, int piece) {
     const int count = list_terms(t, tiling, row, terms);
@@ -52,14 +53,14 @@ void sum(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*co
   });
 }
 
-const RegisterKernels kKernels(kOp, {
-                                        {kSmallFloat16, kernel_entry<sum<Half>>()},
-                                        {kSmallBFloat16, kernel_entry<sum<BFloat16>>()},
-                                        {kSmallFloat32, kernel_entry<sum<float>>()},
-                                        {kLargeFloat16, kernel_entry<sum<Half>>()},
-                                        {kLargeBFloat16, kernel_entry<sum<BFloat16>>()},
-                                        {kLargeFloat32, kernel_entry<sum<float>>()},
-                                    });
+const RegisterEarlyKernels kKernels(kOp, {
+                                             {kSmallFloat16, kernel_entry<sum<Half>>()},
+                                             {kSmallBFloat16, kernel_entry<sum<BFloat16>>()},
+                                             {kSmallFloat32, kernel_entry<sum<float>>()},
+                                             {kLargeFloat16, kernel_entry<sum<Half>>()},
+                                             {kLargeBFloat16, kernel_entry<sum<BFloat16>>()},
+                                             {kLargeFloat32, kernel_entry<sum<float>>()},
+                                         });
 
 }  // namespace
 }  // namespace tilemoe::ops::convert_combine_input
