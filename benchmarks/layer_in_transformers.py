@@ -93,6 +93,8 @@ def _row(bench: Bench, floor: Floor, config: LayerConfig, model: Any, case: str)
             return time_us(all_blocks, bench.device, len(blocks))
         if tokens > 1:
             return _by_clock(bench, lambda: model(inputs_embeds=x, use_cache=False))
+        # The first pass over each length of context is far slower, whichever backend makes it.
+        _by_clock(bench, _decode_step(model, x, context))
         return _by_clock(bench, _decode_step(model, x, context))
 
     if case.endswith(_ROUTERS):
