@@ -34,7 +34,8 @@ def _plain_regroup(x: Tensor, ids: Tensor, routes: int) -> Tensor:
 
 def _plain_sum(packed_x: Tensor, slot_map: Tensor, weights: Tensor) -> Tensor:
     rows = packed_x.flatten(0, 1)
-    slots = slot_map.long()  # Inductor would find offsets in 32 bits, which padded rows outgrow.
+    # Inductor finds offsets in the slots' type. Widening them without need could slow the peer.
+    slots = slot_map.long() if rows.numel() >= 1 << 31 else slot_map
     terms = (
         torch.where(slot[:, None] >= 0, rows[slot].float() * weight[:, None], 0)
         for slot, weight in zip(slots.T, weights.T, strict=True)
