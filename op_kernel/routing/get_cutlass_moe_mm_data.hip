@@ -17,6 +17,7 @@ __device__ void write_problem(int32_t* sizes, bool swap, int32_t m, int32_t n, i
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   const Divisor& topk = tiling.sort.columns;
   const int experts = tiling.sort.experts;
   const sorting::Sort sort(tiling.sort, Input(t, tiling), context.workspace);

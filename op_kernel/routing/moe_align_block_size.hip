@@ -12,6 +12,7 @@ struct Input : sorting::Routes {
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   const Divisor& block_size = tiling.sort.block_size;
   const sorting::Sort sort(tiling.sort, Input(t, tiling), context.workspace);
 

@@ -29,6 +29,7 @@ struct Input : sorting::Routes {
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   const Divisor& columns = tiling.sort.columns;
   const sorting::Sort sort(tiling.sort, Input(t, tiling), context.workspace);
   int32_t* targets = tiling.targets.in(context.workspace);

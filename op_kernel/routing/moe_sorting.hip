@@ -13,6 +13,7 @@ struct Input : sorting::Routes {
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   streaming::zero_bytes(static_cast<std::byte*>(t.moe_buf), tiling.buffer_bytes, grid::thread(),
                         grid::threads());
 

@@ -12,8 +12,8 @@
 // write the padding. There are at most as many shares as cores, so time and workspace are linear
 // in routes and in experts.
 //
-// An op writes one kernel, which constructs a Sort and calls `place`, and registers it with
-// RegisterSort.
+// An op writes one kernel, which calls grid::take_turn(), constructs a Sort and calls `place`, and
+// registers it with RegisterSort.
 #pragma once
 
 #include "op_kernel/kernel_table.h"
@@ -264,12 +264,15 @@ __device__ inline void scan_table(const Tiling& tiling, std::byte* workspace) {
 template <class Tensors, class OpTiling, class Input>
 TILEMOE_KERNEL(kThreads)
 void count(TILEMOE_IN Tensors t, TILEMOE_IN OpTiling tiling, TILEMOE_IN Context context) {
+  grid::take_turn();
   count_share(tiling.sort, Input(t, tiling), context.workspace);
 }
 
 template <class Tensors, class OpTiling>
 TILEMOE_KERNEL(kThreads)
 void scan(TILEMOE_IN Tensors /*t*/, TILEMOE_IN OpTiling tiling, TILEMOE_IN Context context) {
+  // It admits nothing: blocks that start around its few would be dealt out unevenly.
+  grid::await_previous();
   scan_table(tiling.sort, context.workspace);
 }
 
@@ -278,11 +281,11 @@ template <class Tensors, class OpTiling, class Input>
 struct RegisterSort {
   RegisterSort(const char* op, int32_t first_key, const void* place) {
     for (int32_t key = first_key; key <= first_key + static_cast<int32_t>(Way::kScan); ++key) {
-      RegisterKernels(op, {
-                              {key, kernel_entry<count<Tensors, OpTiling, Input>>(), kCount},
-                              {key, kernel_entry<scan<Tensors, OpTiling>>(), kScan},
-                              {key, place, kPlace},
-                          });
+      RegisterEarlyKernels(op, {
+                                   {key, kernel_entry<count<Tensors, OpTiling, Input>>(), kCount},
+                                   {key, kernel_entry<scan<Tensors, OpTiling>>(), kScan},
+                                   {key, place, kPlace},
+                               });
     }
   }
 };

@@ -166,6 +166,28 @@ def test_every_run_gives_the_same_bits(gpu, way):
     assert all(torch.equal(run, runs[0]) for run in runs)
 
 
+@every_way
+def test_sorts_that_overlap_on_the_device_follow_each_other(gpu, way):
+    """Each sorts the last one's order, as ids of which most are invalid, in the same workspace."""
+    ids = random_ids(2048, 8, 256).to(gpu)
+
+    def chain(between):
+        order = ids
+        for _ in range(4):
+            order = ops.moe_align_block_size(order, None, 4096, 1, tiling_key=300 + way)[0]
+            order = order[: ids.numel()].view(ids.shape)
+            between()
+        return order
+
+    chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        order = chain(lambda: None)
+    for _ in range(100):
+        ids.random_(256)
+        graph.replay()
+        assert torch.equal(order, chain(torch.cuda.synchronize))
+
+
 def huge(tokens, topk):
     return torch.zeros(1, 1, dtype=torch.int32).expand(tokens, topk)
 
