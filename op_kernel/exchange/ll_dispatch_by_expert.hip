@@ -15,6 +15,21 @@
 namespace tilemoe::ops::ll_dispatch_by_expert {
 namespace {
 
+// The pieces of x that this wave puts in the outbox.
+__device__ Stride<int> pieces_to_send(const Tiling& tiling) {
+  const int sender = block::index() - tiling.first_sender;
+  const int senders = block::count() - tiling.first_sender;
+  if (sender < 0) return {};
+  return {wave::index() * senders + sender, tiling.tokens * tiling.encoding.pieces.per_row,
+          senders * wave::count()};
+}
+
+template <bool kQuantises>
+__device__ void prefetch(const Tensors& t, const Tiling& tiling, int item) {
+  const int per_row = tiling.encoding.pieces.per_row;
+  Encoder<kQuantises>(tiling.encoding, t.x, t.scales).prefetch(item / per_row, item % per_row);
+}
+
 template <bool kQuantises>
 class Dispatch {
  public:
@@ -36,9 +51,9 @@ class Dispatch {
     }
     if (link_.runs(kTransfer) && ok) {
       std::byte* outbox = tiling_.window.outboxes.in(link_.context.window, link_.epoch);
-      if (grid::thread() == 0) link_.control().next_item = 2 * grid::waves();
+      if (grid::thread() == 0) link_.control().next_item = grid::waves();
       if (block::index() == 0) rank_routes(outbox);
-      if (block::index() >= tiling_.first_sender) fill(outbox);
+      fill(outbox);
       link_.arrive();
     }
     if (!link_.runs(kFinish)) return;
@@ -88,13 +103,10 @@ class Dispatch {
     const Encoding& encoding = tiling_.encoding;
     const Encoder<kQuantises> encoder(encoding, t_.x, t_.scales);
     const int per_row = encoding.pieces.per_row;
-    const int senders = block::count() - tiling_.first_sender;
-    const Stride<int> items{wave::index() * senders + block::index() - tiling_.first_sender,
-                            tiling_.tokens * per_row, senders * wave::count()};
+    const Stride<int> items = pieces_to_send(tiling_);
     for (const int item : items) {
       const int token = item / per_row;
-      if (const int next = item + items.step; next < items.limit)
-        encoder.prefetch(next / per_row, next % per_row);
+      if (item + items.step < items.limit) prefetch<kQuantises>(t_, tiling_, item + items.step);
       encoder.send(token, item % per_row, [&](auto visit) {
         visit(parcel_at(encoding, outbox_.x.in(outbox), outbox_.scales.in(outbox), token));
       });
@@ -172,45 +184,60 @@ class Dispatch {
             item % per_row};
   }
 
+  __device__ bool was_sent(Item item) const { return item.token < sources_[item.source].tokens; }
+
   __device__ Slot routes_of(Item item) const {
-    if (item.token >= sources_[item.source].tokens) return {};
+    if (!was_sent(item)) return {};
     return Slot::by_lane(in_outbox(item.source, outbox_.routes), item.token, topk());
   }
 
-  __device__ void fetch(Slot next) const {
-    const Pieces& pieces = tiling_.fetch_pieces;
-    const Rows<std::byte> out{static_cast<std::byte*>(t_.recv_x), pieces.row_bytes};
+  // A wave claims its next piece as it starts on one. Claiming further ahead would leave some waves
+  // with several when the others have run out.
+  __device__ void fetch(Slot routes) const {
     uint32_t longest = 0;
     for (const int source : wave::by_lane(link_.ranks()))
       longest = greatest<uint32_t>(longest, sources_[source].tokens);
-    const int items = static_cast<int>(wave::max(longest)) * link_.ranks() * pieces.per_row;
+    const int items =
+        static_cast<int>(wave::max(longest)) * link_.ranks() * tiling_.fetch_pieces.per_row;
+    const bool claims = wave::lane() == 0 && items > grid::waves();
 
-    // As in combine, a wave starts with two pieces and claims more as it goes.
-    int following = grid::wave() + grid::waves();
-    for (int i = grid::wave(), claimed = 0; i < items;
-         i = following, following = wave::shuffle(claimed, 0)) {
+    for (int i = grid::wave(); i < items;) {
+      const int claimed = claims ? atomic::add(&link_.control().next_item, 1) : items;
       const Item item = item_at(i);
-      const Place place = place_of(item.source, next);
-      next = routes_of(item_at(following));
-      const bool claims = wave::lane() == 0 && following < items;
-      claimed = claims ? atomic::add(&link_.control().next_item, 1) : following + grid::waves();
-      const wave::Mask here = wave::ballot(place.index >= 0);
-      if (here == 0) continue;
-      const auto for_each_place = [&](auto visit) {
-        for (wave::Mask left = here; left != 0; left &= left - 1)
-          visit(wave::shuffle(place, wave::first(left)));
-      };
-
-      const int offset = pieces.offset(item.piece);
-      const std::byte* row = in_outbox(item.source, outbox_.x) + int64_t{item.token} * out.pitch;
-      with_widest_unit(out.alignment(), [&](auto unit) {
-        copy_piece<decltype(unit), kFetchDepth>(
-            row + offset, pieces.bytes(item.piece), [&](auto store) {
-              for_each_place([&](Place to) { store(out[row_of(to)] + offset); });
-            });
-      });
-      if (item.piece == pieces.per_row - 1) fetch_scales(item, for_each_place);
+      const Place place = place_of(item.source, routes);
+      if (item.piece == 0 && was_sent(item)) map_routes(item, place);
+      fetch_piece(item, place);
+      i = wave::shuffle(claimed, 0);
+      routes = routes_of(item_at(i));
     }
+  }
+
+  // In these two, lane k has the place of the token's route k.
+  __device__ void map_routes(Item item, Place place) const {
+    const int origin = item.source * tiling_.slots.value + item.token;
+    if (wave::lane() < topk())
+      t_.slot_map[origin * topk() + wave::lane()] = place.index < 0 ? -1 : row_of(place);
+    if (place.index >= 0) t_.src_info[row_of(place)] = origin;
+  }
+
+  __device__ void fetch_piece(Item item, Place place) const {
+    const wave::Mask here = wave::ballot(place.index >= 0);
+    if (here == 0) return;
+    const auto for_each_place = [&](auto visit) {
+      for (wave::Mask left = here; left != 0; left &= left - 1)
+        visit(wave::shuffle(place, wave::first(left)));
+    };
+
+    const Pieces& pieces = tiling_.fetch_pieces;
+    const Rows<std::byte> out{static_cast<std::byte*>(t_.recv_x), pieces.row_bytes};
+    const int offset = pieces.offset(item.piece);
+    const std::byte* row = in_outbox(item.source, outbox_.x) + int64_t{item.token} * out.pitch;
+    with_widest_unit(out.alignment(), [&](auto unit) {
+      copy_piece<decltype(unit), kFetchDepth>(
+          row + offset, pieces.bytes(item.piece),
+          [&](auto store) { for_each_place([&](Place to) { store(out[row_of(to)] + offset); }); });
+    });
+    if (item.piece == pieces.per_row - 1) fetch_scales(item, for_each_place);
   }
 
   template <class ForEachPlace>
@@ -232,13 +259,8 @@ class Dispatch {
   __device__ void describe_layout() const {
     for (const int i : grid::by_thread(map_entries())) {
       const int origin = tiling_.sort.columns.quotient(i);
-      const int source = tiling_.slots.quotient(origin);
-      const int route = i - source * tiling_.slots.value * topk();
-      Place place;
-      if (route < sources_[source].tokens * topk())
-        place = place_of(source, Slot::at(in_outbox(source, outbox_.routes), route));
-      t_.slot_map[i] = place.index < 0 ? -1 : row_of(place);
-      if (place.index >= 0) t_.src_info[row_of(place)] = origin;
+      if (!was_sent({tiling_.slots.quotient(origin), tiling_.slots.remainder(origin), 0}))
+        t_.slot_map[i] = -1;
     }
     if (block::index() != 0) return;
 
@@ -282,6 +304,10 @@ template <bool kQuantises>
 TILEMOE_KERNEL(kExchangeThreads)
 void ll_dispatch_by_expert(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
                            TILEMOE_IN Context context) {
+  // Each wave's first piece travels while the previous kernel ends. More would hold up the epoch.
+  const Stride<int> items = pieces_to_send(tiling);
+  if ((tiling.link.steps & kTransfer) != 0 && items.at < items.limit)
+    prefetch<kQuantises>(tensors, tiling, items.at);
   Dispatch<kQuantises>(tensors, tiling, context).process();
 }
 

@@ -71,6 +71,21 @@ def test_nothing_is_left_of_a_larger_round(device):
             assert (got.src[:, 1:] == -1).all()
 
 
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_one_block_fetches_more_pieces_than_it_has_waves(device, layout):
+    with group_for(Tokens([21] * 3, hidden=4200), device) as ranks:
+        for counts in ([21, 21, 21], [20, 0, 3]):
+            tokens = Tokens(counts, hidden=4200, seed=counts[1])
+            origins = torch.cat([21 * rank + torch.arange(n) for rank, n in enumerate(counts)])
+            for rank, got in enumerate(round_trip(ranks, tokens, layout, blocks=1)):
+                here = torch.zeros(63, tokens.ids.shape[1], dtype=torch.bool)
+                here[origins] = tokens.ids // ranks[0].experts_per_rank == rank
+                slot_map = got.handle.slot_map.cpu()
+                assert torch.equal(slot_map != -1, here)
+                sources = got.src.cpu().flatten()[slot_map[here]]
+                assert sources.tolist() == here.nonzero()[:, 0].tolist()
+
+
 def test_many_routes_to_one_expert_keep_their_order(device):
     tokens = Tokens([256, 256], topk=1, hidden=8)
     tokens.ids[:] = 0
