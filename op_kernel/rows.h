@@ -27,6 +27,14 @@ __device__ auto rows_of(Strided<T> tensor, int itemsize) {
   return Rows<Byte>{static_cast<Byte*>(tensor.data), tensor.row_stride * itemsize};
 }
 
+// As wave::prefetch, for the whole words that hold any range of bytes.
+__device__ inline void prefetch_bytes(const void* from, int bytes) {
+  const auto skew = static_cast<int>(reinterpret_cast<uintptr_t>(from) % sizeof(Word));
+  if (bytes > 0)
+    wave::prefetch(static_cast<const std::byte*>(from) - skew,
+                   round_up(skew + bytes, Pieces::kWordBytes));
+}
+
 // Calls `work(Unit{})` with the widest unit that `alignment` allows.
 template <class Work>
 __device__ void with_widest_unit(uint64_t alignment, Work work) {

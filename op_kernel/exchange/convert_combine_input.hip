@@ -26,6 +26,17 @@ __device__ int list_terms(const Tensors& t, const Tiling& tiling, int64_t row, T
   return count_bits(adding);
 }
 
+// The experts' weights will have pushed a row's routes out of L2.
+__device__ void prefetch_routes(const Tensors& t, const Tiling& tiling) {
+  const int item = streaming::wave_index();
+  const int64_t row = item / tiling.pieces.per_row;
+  if (row >= tiling.rows || item % tiling.pieces.per_row != 0) return;
+  const int bytes = tiling.topk * static_cast<int>(sizeof(int32_t));
+  prefetch_bytes(t.slot_map + row * tiling.topk, bytes);
+  if (t.weights.data != nullptr && t.weights.column_stride == 1)
+    prefetch_bytes(&t.weights(row, 0), bytes);
+}
+
 template <class T>
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
@@ -40,6 +51,7 @@ void sum(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*co
     return streaming::Addend{groups.data + term.offset * sizeof(T), term.weight};
   };
 
+  prefetch_routes(t, tiling);
   grid::take_turn();
   const int64_t rows = rows_in_use(t.total, tiling.rows);
   streaming::for_each_piece(rows, pieces, [&](int64_t row, int piece) {

@@ -116,7 +116,8 @@ __device__ inline void copy_scales(const Tensors& t, const Tiling& tiling, int64
 }
 
 // A wave's work. A row's scales go with its last piece, which is the shortest.
-__device__ inline void scatter(const Tensors& t, const Tiling& tiling, int64_t row, int piece) {
+template <int kWords>
+__device__ void scatter(const Tensors& t, const Tiling& tiling, int64_t row, int piece) {
   const int topk = tiling.sort.columns.value;
   const Slots slots(t.slot_map + row * topk, topk);
   if (slots.empty()) return;
@@ -126,7 +127,7 @@ __device__ inline void scatter(const Tensors& t, const Tiling& tiling, int64_t r
   const Rows<const std::byte> from = rows_of(t.x, tiling.itemsize);
   const Rows<std::byte> to{static_cast<std::byte*>(t.packed_x), pieces.row_bytes};
   with_widest_unit(from.alignment() | to.alignment(), [&](auto unit) {
-    copy_piece<decltype(unit)>(from[row] + offset, pieces.bytes(piece), [&](auto store) {
+    copy_piece<decltype(unit), kWords>(from[row] + offset, pieces.bytes(piece), [&](auto store) {
       slots.each([&](int32_t slot) { store(to[slot] + offset); });
     });
   });
@@ -157,7 +158,7 @@ __device__ inline void scatter_share(const Tensors& t, const Tiling& tiling) {
   const int32_t first_row = topk.quotient(share.begin);
   const int per_row = tiling.pieces.per_row;
   for (const int item : block::by_wave((topk.quotient(share.end) - first_row) * per_row))
-    scatter(t, tiling, first_row + item / per_row, item % per_row);
+    scatter<kCopyDepth>(t, tiling, first_row + item / per_row, item % per_row);
 }
 
 }  // namespace tilemoe::ops::convert_dispatch_output

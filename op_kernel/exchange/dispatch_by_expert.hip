@@ -12,6 +12,9 @@ namespace {
 
 namespace convert = convert_dispatch_output;
 
+// Up to this many routes, each block counts them all.
+constexpr int32_t kUngatedRoutes = 8192;
+
 // With no outputs for the rows, they stay in the window.
 __device__ dispatch::Tensors for_dispatch(const Tensors& t) {
   dispatch::Tensors by_rank{};
@@ -50,7 +53,7 @@ __device__ convert::Tiling narrowed(convert::Tiling tiling, int rows) {
   tiling.rows = rows;
   sort.routes = {rows * topk, ceil_div(rows, block::count()) * topk};
   sort.per_ranker = round_up(ceil_div(sort.routes.per_block, sort.rankers), wave::kSize);
-  if (sort.routes.total <= convert::kSmallRoutes) sort.way = sorting::Way::kRecount;
+  if (sort.routes.total <= kUngatedRoutes) sort.way = sorting::Way::kRecount;
   return tiling;
 }
 

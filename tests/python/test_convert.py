@@ -128,7 +128,7 @@ def test_the_last_of_4096_experts(device, key):
     assert out["layout_range"][511, 7].item() == 1 << 32 | 3
 
 
-@pytest.mark.parametrize(("rows", "key"), [(1024, 60), (1025, 61)])
+@pytest.mark.parametrize(("rows", "key"), [(768, 60), (769, 61)])
 def test_both_sides_of_the_threshold(run, device, rows, key):
     words = f"N={rows} H=2 K=8 experts_per_rank=4 rank_size=8 max_tokens=200".split()
     plan = run("tiling", "convert_dispatch_output", *words, "--platform", "H100", "--json")
@@ -189,6 +189,29 @@ def test_a_graph_follows_new_routing_and_totals(gpu):
         total.fill_(rows)
         graph.replay()
         assert torch.equal(y[:rows], (x * (ids >= 0).sum(1, keepdim=True))[:rows])
+
+
+@pytest.mark.parametrize("key", [60, 61, 62])
+def test_calls_that_overlap_on_the_device_follow_each_other(gpu, key):
+    """Rows of an odd size, which are prefetched before the previous call has written them."""
+    x, src = torch.randint(-8, 8, (700, 1001), device=gpu).float(), torch.arange(700).int().to(gpu)
+    routes = [random_ids(700, 3, 8).roll(shift, 0).to(gpu) for shift in range(4)]
+
+    def chain():
+        y = x
+        for ids in routes:
+            out = ops.convert_dispatch_output(y, None, ids, src, None, 8, 2, 350, tiling_key=key)
+            y = ops.convert_combine_input(out.packed_x, out.slot_map)
+        return y
+
+    factors = torch.stack([((ids >= 0) & (ids < 8)).sum(1, keepdim=True) for ids in routes]).prod(0)
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = chain()
+    for _ in range(100):
+        x.neg_()
+        graph.replay()
+        assert torch.equal(y, x * factors)
 
 
 @pytest.mark.parametrize("key", [60, 61])

@@ -5,6 +5,9 @@
 namespace tilemoe::ops::convert_dispatch_output {
 namespace {
 
+// What a core prefetches of x while memory would idle through the sort. More holds up the ids.
+constexpr int64_t kAheadBytes = 32 << 10;
+
 // With one launch, pieces are only as long as it takes for each wave of a block to have one.
 int32_t words_per_lane(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {
   if (sort.way != sorting::Way::kRecount) return kCopyDepth;
@@ -24,17 +27,18 @@ sorting::Problem sorting_problem(const Call& call) {
       .experts = call.experts_per_rank * call.rank_size,
       .wide_ids = call.Id == DType::kInt64,
       .fill_bytes = call.G * call.C * int64_t{sizeof(int32_t)},
-      .recount_routes = kSmallRoutes,
       .recount_whole_rows = true,
   };
 }
 
 Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Platform& platform) {
   const int64_t row_bytes = call.H * itemsize(call.Row);
+  const int64_t rows_ahead = platform.cores * kAheadBytes / std::max<int64_t>(row_bytes, 1);
   return {
       .sort = sort,
       .pieces = Pieces::cut(row_bytes, platform, words_per_lane(sort, row_bytes, platform)),
       .rows = static_cast<int32_t>(call.N),
+      .rows_ahead = static_cast<int32_t>(std::min(call.N, rows_ahead)),
       .itemsize = itemsize(call.Row),
       .local_experts = static_cast<int32_t>(call.experts_per_rank),
       .ranks = static_cast<int32_t>(call.rank_size),
@@ -51,9 +55,9 @@ Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Plat
 void tile(const Call& call, Plan& plan) {
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling = tile_regrouping(call, sorting::tile(sorting_problem(call), kSmall, plan), plan.platform);
-  if (plan.key() != kSmall)
-    plan.launches.push_back(
-        streaming::launch(kCopy, call.N * tiling.pieces.per_row, plan.platform));
+  if (plan.key() == kSmall) return;
+  tiling.pieces = Pieces::cut(tiling.pieces.row_bytes, plan.platform, kScatterDepth);
+  plan.launches.push_back(streaming::launch(kCopy, call.N * tiling.pieces.per_row, plan.platform));
 }
 
 }  // namespace tilemoe::ops::convert_dispatch_output

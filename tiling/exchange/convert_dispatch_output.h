@@ -13,14 +13,17 @@ enum Stage : int32_t { kCopy = sorting::kStages };
 
 inline constexpr int32_t kNoSlot = -1;
 
-// Where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
-inline constexpr int64_t kSmallRoutes = 8192;
+// In the launch that only copies, a lane holds this many words, so that a core has registers for
+// this many threads.
+inline constexpr int32_t kScatterDepth = kCopyDepth / 2;
+inline constexpr int32_t kScatterResidents = 4 * streaming::kThreads;
 
 // The sort's experts are bins, one for each local expert and source rank.
 struct Tiling {
   sorting::Tiling sort;
   Pieces pieces;
-  int32_t rows;  // Of x.
+  int32_t rows;        // Of x,
+  int32_t rows_ahead;  // and how many go to L2 while the routes are sorted.
   int32_t itemsize;
   int32_t local_experts;
   int32_t ranks;

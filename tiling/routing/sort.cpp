@@ -6,7 +6,9 @@
 namespace tilemoe::sorting {
 namespace {
 
-// A further launch costs as much as a block takes to sum a table of this many counts,
+// A further launch costs as much as a block takes to count this many routes,
+constexpr int64_t kRecountRoutes = 6144;
+// to sum a table of this many counts,
 constexpr int64_t kTableCounts = 16384;
 // or to place this many routes.
 constexpr int64_t kTableShare = 2048;
@@ -20,7 +22,7 @@ int64_t table_rows(const Problem& problem, const Platform& platform) {
 
 Way best_way(const Problem& problem, const Platform& platform) {
   const int64_t routes = problem.rows * problem.columns;
-  if (routes <= problem.recount_routes) return Way::kRecount;
+  if (routes <= kRecountRoutes) return Way::kRecount;
   return routes <= table_rows(problem, platform) * kTableShare ? Way::kTable : Way::kScan;
 }
 

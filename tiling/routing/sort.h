@@ -15,9 +15,6 @@ inline constexpr int32_t kThreads = 512;
 // The rows of the table that a thread has in flight while it sums them.
 inline constexpr int32_t kBandRows = 8;
 
-// A further launch costs as much as a block takes to count this many routes.
-inline constexpr int64_t kRecountRoutes = 6144;
-
 // How a block learns what the other blocks' shares hold. An op that sorts has one tiling key for
 // each, consecutive and in this order.
 enum class Way : int32_t {
@@ -37,9 +34,9 @@ struct Problem {
   int64_t block_size = 1;  // Each expert's run starts at a multiple of this.
   int64_t fill_bytes = 0;  // What else the placing launch writes, and may want more blocks for.
 
-  // For an op that does more with a block's share if it sorts in one launch.
-  int64_t recount_routes = kRecountRoutes;  // The most for which that is preferred.
-  bool recount_whole_rows = false;          // Whether its shares are whole rows, however short.
+  // For an op that does more with a block's share if it sorts in one launch: its shares are then
+  // whole rows, however short.
+  bool recount_whole_rows = false;
 };
 
 struct Tiling {
