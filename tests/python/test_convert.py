@@ -193,25 +193,27 @@ def test_a_graph_follows_new_routing_and_totals(gpu):
 
 @pytest.mark.parametrize("key", [60, 61, 62])
 def test_calls_that_overlap_on_the_device_follow_each_other(gpu, key):
-    """Rows of an odd size, which are prefetched before the previous call has written them."""
+    """Each launch starts before its ids, or its rows of an odd size, have been written."""
     x, src = torch.randint(-8, 8, (700, 1001), device=gpu).float(), torch.arange(700).int().to(gpu)
-    routes = [random_ids(700, 3, 8).roll(shift, 0).to(gpu) for shift in range(4)]
+    logits = torch.randn(4, 700, 12, device=gpu)
 
     def chain():
         y = x
-        for ids in routes:
+        for layer in logits:
+            ids = ops.topk_softmax(layer, 3)[1]
             out = ops.convert_dispatch_output(y, None, ids, src, None, 8, 2, 350, tiling_key=key)
             y = ops.convert_combine_input(out.packed_x, out.slot_map)
         return y
 
-    factors = torch.stack([((ids >= 0) & (ids < 8)).sum(1, keepdim=True) for ids in routes]).prod(0)
     chain()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = chain()
     for _ in range(100):
         x.neg_()
+        logits.copy_(torch.rand_like(logits).argsort())
         graph.replay()
-        assert torch.equal(y, x * factors)
+        local = logits.topk(3).indices < 8
+        assert torch.equal(y, x * local.sum(2, keepdim=True).prod(0))
 
 
 @pytest.mark.parametrize("key", [60, 61])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from exchange_golden import Tokens
+from sorting_support import poisoned_scratch
 
 import tilemoe
 from tilemoe import InvalidArgumentError, LocalGroup
@@ -77,7 +78,9 @@ def test_one_block_fetches_more_pieces_than_it_has_waves(device, layout):
         for counts in ([21, 21, 21], [20, 0, 3]):
             tokens = Tokens(counts, hidden=4200, seed=counts[1])
             origins = torch.cat([21 * rank + torch.arange(n) for rank, n in enumerate(counts)])
-            for rank, got in enumerate(round_trip(ranks, tokens, layout, blocks=1)):
+            with poisoned_scratch():
+                received = round_trip(ranks, tokens, layout, blocks=1)
+            for rank, got in enumerate(received):
                 here = torch.zeros(63, tokens.ids.shape[1], dtype=torch.bool)
                 here[origins] = tokens.ids // ranks[0].experts_per_rank == rank
                 slot_map = got.handle.slot_map.cpu()

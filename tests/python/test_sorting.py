@@ -19,14 +19,18 @@ def int32(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def sort(name, device, ids, experts, block_size=16, way=None, weights=None):
-    weights = torch.rand(ids.shape) if weights is None else weights
-    arguments = {
+def arguments_of(name, ids, weights, experts, block_size):
+    return {
         ALIGN: (ids, None, experts, block_size),
         SORTING: (ids, weights, None, experts, 3, torch.bfloat16, block_size),
         CUTLASS: (ids, experts, 48, 80, True, block_size % 2 == 0),
-    }
-    return check(name, device, *arguments[name], key=-1 if way is None else FIRST_KEYS[name] + way)
+    }[name]
+
+
+def sort(name, device, ids, experts, block_size=16, way=None, weights=None):
+    weights = torch.rand(ids.shape) if weights is None else weights
+    arguments = arguments_of(name, ids, weights, experts, block_size)
+    return check(name, device, *arguments, key=-1 if way is None else FIRST_KEYS[name] + way)
 
 
 @every_way
@@ -166,26 +170,24 @@ def test_every_run_gives_the_same_bits(gpu, way):
     assert all(torch.equal(run, runs[0]) for run in runs)
 
 
+@every_sorter
 @every_way
-def test_sorts_that_overlap_on_the_device_follow_each_other(gpu, way):
-    """Each sorts the last one's order, as ids of which most are invalid, in the same workspace."""
-    ids = random_ids(2048, 8, 256).to(gpu)
+def test_a_sort_that_starts_early_waits_for_its_router(gpu, name, way):
+    logits = torch.randn(2048, 256, device=gpu)
 
-    def chain(between):
-        order = ids
-        for _ in range(4):
-            order = ops.moe_align_block_size(order, None, 4096, 1, tiling_key=300 + way)[0]
-            order = order[: ids.numel()].view(ids.shape)
-            between()
-        return order
+    def route_and_sort(between):
+        weights, ids = ops.topk_softmax(logits, 8)[:2]
+        between()
+        arguments = arguments_of(name, ids, weights, 256, 16)
+        return getattr(ops, name)(*arguments, tiling_key=FIRST_KEYS[name] + way)
 
-    chain(torch.cuda.synchronize)
+    route_and_sort(torch.cuda.synchronize)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        order = chain(lambda: None)
-    for _ in range(100):
-        ids.random_(256)
+        got = route_and_sort(lambda: None)
+    for _ in range(50):
+        logits.normal_()
         graph.replay()
-        assert torch.equal(order, chain(torch.cuda.synchronize))
+        torch.testing.assert_close(got, route_and_sort(torch.cuda.synchronize), rtol=0, atol=0)
 
 
 def huge(tokens, topk):
