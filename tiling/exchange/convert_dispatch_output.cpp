@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t kAheadBytes = 32 << 10;
 
 // With one launch, pieces are only as long as it takes for each wave of a block to have one.
-int32_t words_per_lane(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {
-  if (sort.way != sorting::Way::kRecount) return kCopyDepth;
+int32_t depth_for(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {
+  if (sort.way != sorting::Way::kRecount) return kScatterDepth;
   const int64_t waves = std::min(sorting::kThreads, platform.max_threads) / platform.wave;
   const int64_t waves_per_row =
       std::max<int64_t>(waves / sort.columns.quotient(sort.routes.per_block), 1);
@@ -31,12 +31,13 @@ sorting::Problem sorting_problem(const Call& call) {
   };
 }
 
-Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Platform& platform) {
+Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t words_per_lane,
+                       const Platform& platform) {
   const int64_t row_bytes = call.H * itemsize(call.Row);
   const int64_t rows_ahead = platform.cores * kAheadBytes / std::max<int64_t>(row_bytes, 1);
   return {
       .sort = sort,
-      .pieces = Pieces::cut(row_bytes, platform, words_per_lane(sort, row_bytes, platform)),
+      .pieces = Pieces::cut(row_bytes, platform, words_per_lane),
       .rows = static_cast<int32_t>(call.N),
       .rows_ahead = static_cast<int32_t>(std::min(call.N, rows_ahead)),
       .itemsize = itemsize(call.Row),
@@ -53,11 +54,13 @@ Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Plat
 }
 
 void tile(const Call& call, Plan& plan) {
+  const Platform& platform = plan.platform;
+  const sorting::Tiling sort = sorting::tile(sorting_problem(call), kSmall, plan);
+  const int32_t depth = depth_for(sort, call.H * itemsize(call.Row), platform);
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling = tile_regrouping(call, sorting::tile(sorting_problem(call), kSmall, plan), plan.platform);
-  if (plan.key() == kSmall) return;
-  tiling.pieces = Pieces::cut(tiling.pieces.row_bytes, plan.platform, kScatterDepth);
-  plan.launches.push_back(streaming::launch(kCopy, call.N * tiling.pieces.per_row, plan.platform));
+  tiling = tile_regrouping(call, sort, depth, platform);
+  if (plan.key() != kSmall)
+    plan.launches.push_back(streaming::launch(kCopy, call.N * tiling.pieces.per_row, platform));
 }
 
 }  // namespace tilemoe::ops::convert_dispatch_output

@@ -40,6 +40,7 @@ struct Tiling {
 
 // dispatch_by_expert uses these two as well.
 sorting::Problem sorting_problem(const Call& call);
-Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, const Platform& platform);
+Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t words_per_lane,
+                       const Platform& platform);
 
 }  // namespace tilemoe::ops::convert_dispatch_output

@@ -58,7 +58,7 @@ void tile(const Call& call, Plan& plan) {
   Arena shared(16);
   const sorting::Tiling sort =
       sorting::tile_for_resident_blocks(sorting_problem(convert), launch.blocks, plan, shared);
-  tiling.regrouping = tile_regrouping(convert, sort, plan.platform);
+  tiling.regrouping = tile_regrouping(convert, sort, kCopyDepth, plan.platform);
   launch.shared_bytes = std::max(launch.shared_bytes, shared.size());
   plan.launches.push_back(launch);
 
