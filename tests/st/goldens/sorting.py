@@ -1,4 +1,4 @@
-"""The goldens of tests/python/sorting_golden.py, in the form that cases call them."""
+"""The goldens of tests/python/support/sorting_golden.py, in the form that cases call them."""
 
 import functools
 import runpy
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-_goldens = runpy.run_path(str(Path(__file__).parents[2] / "python" / "sorting_golden.py"))
+_goldens = runpy.run_path(str(Path(__file__).parents[2] / "python/support/sorting_golden.py"))
 
 
 def _to_torch(argument):

@@ -9,7 +9,7 @@ import torch
 
 @functools.cache
 def _functions(file):
-    return runpy.run_path(str(Path(__file__).parents[1] / "st" / "goldens" / f"{file}.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "st" / "goldens" / f"{file}.py"))
 
 
 def golden(file, name, *arguments):

@@ -12,7 +12,7 @@ from tilemoe import st
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.st.runner import _BrokenCaseError, _Run
 
-CASES = Path(__file__).parents[1] / "st"
+CASES = Path(__file__).parents[2] / "st"
 CPU = torch.device("cpu")
 
 

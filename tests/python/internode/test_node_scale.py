@@ -110,7 +110,7 @@ def test_the_local_ops_can_be_tiled_at_384_ranks():
 
 
 def test_the_docs_show_the_model():
-    page = (Path(__file__).parents[2] / "docs/nodes.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/nodes.md").read_text()
     for table in nodes_model.tables(nodes_model.parser().parse_args([])).split("\n\n"):
         assert table in page
 

@@ -1,4 +1,4 @@
-"""Runs tests/st. For one op: pytest tests/python/test_st_cases.py -k OP."""
+"""Runs tests/st. For one op: pytest tests/python/commands/test_st_cases.py -k OP."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pytest
 from tilemoe import devices, st
 from tilemoe.definitions import DEFINITIONS
 
-FOLDER = Path(__file__).parents[1] / "st"
+FOLDER = Path(__file__).parents[2] / "st"
 
 
 def files_of(op):

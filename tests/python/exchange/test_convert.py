@@ -13,7 +13,7 @@ from tilemoe.benchmarks import Bench
 
 from tilemoe import InvalidArgumentError, LocalGroup, ops
 
-GOLDENS = runpy.run_path(str(Path(__file__).parents[1] / "st" / "goldens" / "convert.py"))
+GOLDENS = runpy.run_path(str(Path(__file__).parents[2] / "st" / "goldens" / "convert.py"))
 UNWRITTEN = -77.0
 
 both_layouts = pytest.mark.parametrize("layout", ["padded", "packed"])

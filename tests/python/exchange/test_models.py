@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-MODELS = Path(__file__).parents[1] / "model"
+MODELS = Path(__file__).parents[2] / "model"
 
 
 def first_error(folder, model, switches, optimise=False):

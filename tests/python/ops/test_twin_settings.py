@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tilemoe.definitions import DEFINITIONS
 
-CASES = Path(__file__).parents[1] / "st"
+CASES = Path(__file__).parents[2] / "st"
 EXPERT_OPS = [name for name, op in DEFINITIONS.items() if op.keys[0]["key"] == 500]
 
 
