@@ -1,8 +1,7 @@
 """The Mixture-of-Experts layer as one operator package, for AMD, NVIDIA and a CPU twin."""
 
-from tilemoe import _transformers, onnx, ops
+from tilemoe import onnx, ops
 from tilemoe._native import version as _version
-from tilemoe._transformers_routers import replace_routers
 from tilemoe.errors import (
     Error,
     InvalidArgumentError,
@@ -12,12 +11,14 @@ from tilemoe.errors import (
     UnavailableError,
 )
 from tilemoe.group import Group, GroupStatus, Handle, Received, Regrouped, RegroupedHandle
+from tilemoe.integrations import transformers_experts as _transformers_experts
+from tilemoe.integrations.transformers_routers import replace_routers
 from tilemoe.layer import LayerConfig, MoELayer
 from tilemoe.local import LocalGroup
 from tilemoe.low_latency import ByExpert, LowLatencyHandle, Slots
 
 __version__ = _version()
-_transformers.install()
+_transformers_experts.install()
 
 __all__ = [
     "ByExpert",

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe._transformers import origin
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.integrations.transformers_experts import origin
 
 Route = Callable[[Any, Tensor], tuple[Tensor, ...]]  # Gives logits, weights and ids.
 
