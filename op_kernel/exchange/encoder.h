@@ -1,8 +1,8 @@
 // Sending a token: a wave reads a piece once, perhaps quantises it, and stores it to many places.
 #pragma once
 
-#include "op_kernel/chunks.h"
 #include "op_kernel/rows.h"
+#include "op_kernel/vectors.h"
 #include "tiling/exchange/encoding.h"
 
 namespace tilemoe {
@@ -48,7 +48,7 @@ class Encoder {
   }
 
  private:
-  static constexpr int kStripe = wave::kSize * kChunk;  // A chunk in every lane.
+  static constexpr int kStripe = wave::kSize * kVector;  // A vector in every lane.
   static constexpr float kLeastPeak = 1e-4F;
 
   template <class Targets>
@@ -68,11 +68,11 @@ class Encoder {
   }
 
   struct Held {
-    Chunk chunks[kSendDepth];
+    Float32x8 vectors[kSendDepth];
   };
 
   __device__ static int column_of(int first, int i) {
-    return first + i * kStripe + wave::lane() * kChunk;
+    return first + i * kStripe + wave::lane() * kVector;
   }
 
   template <class T>
@@ -90,7 +90,7 @@ class Encoder {
     }
     Held held;
     TILEMOE_UNROLL
-    for (int i = 0; i < kSendDepth; ++i) held.chunks[i] = stored[i].chunk();
+    for (int i = 0; i < kSendDepth; ++i) held.vectors[i] = stored[i].floats();
     return held;
   }
 
@@ -105,13 +105,13 @@ class Encoder {
     for (const int first : Stride<int>{0, encoding_.row_bytes, kSendDepth * kStripe}) {
       const Held held = load(token, first, encoding_.row_bytes);
       TILEMOE_UNROLL
-      for (const Chunk& chunk : held.chunks) peak = fmaxf(peak, chunk.peak());
+      for (const Float32x8& vector : held.vectors) peak = fmaxf(peak, vector.peak());
     }
     return scale_for(wave_peak(peak), DType::kInt8);
   }
 
-  __device__ float group_scale(const Chunk& chunk) const {
-    const float peak = team_peak<kGroupColumns / kChunk>(chunk.peak());
+  __device__ float group_scale(const Float32x8& vector) const {
+    const float peak = team_peak<kGroupColumns / kVector>(vector.peak());
     return rounded(scale_for(fmaxf(peak, kLeastPeak), encoding_.to));
   }
 
@@ -133,8 +133,8 @@ class Encoder {
       uint64_t bytes[kSendDepth];
       TILEMOE_UNROLL
       for (int i = 0; i < kSendDepth; ++i) {
-        scales[i] = per_token ? whole : group_scale(held.chunks[i]);
-        bytes[i] = held.chunks[i].quantised(encoding_.to, scales[i]);
+        scales[i] = per_token ? whole : group_scale(held.vectors[i]);
+        bytes[i] = held.vectors[i].quantised(encoding_.to, scales[i]);
       }
       targets([&](Parcel to) {
         if (per_token && column_of(first, 0) == 0) *reinterpret_cast<float*>(to.scales) = whole;
@@ -142,7 +142,7 @@ class Encoder {
         for (int i = 0; i < kSendDepth; ++i) {
           const int column = column_of(first, i);
           if (column >= end) continue;
-          write_chunk(reinterpret_cast<uint8_t*>(to.row), column, end, bytes[i]);
+          write_vector(reinterpret_cast<uint8_t*>(to.row), column, end, bytes[i]);
           if (!per_token && column % kGroupColumns == 0) write_scale(to.scales, column, scales[i]);
         }
       });
@@ -156,7 +156,7 @@ class Encoder {
 
   template <class In, class Out, class Targets>
   __device__ void quantise_pairs(int token, int piece, Targets targets) const {
-    using Pair = ChunkPair<In>;
+    using Pair = VectorPair<In>;
     constexpr int kPairs = kSendDepth / 2;  // A piece has no more.
     const int begin = encoding_.pieces.offset(piece);
     const int end = begin + encoding_.pieces.bytes(piece);

@@ -40,7 +40,7 @@ class RowList {
 // A wave converts a piece of a row.
 template <class In, class Out>
 __device__ void quantize_pieces(const Job& job, const Quantization& what, const RowList& rows) {
-  using Pair = ChunkPair<In>;
+  using Pair = VectorPair<In>;
   const View in = job.rows(what.in);
   const View out = job.rows(what.out.values);
   const View scales = job.rows(what.out.scales);
@@ -63,15 +63,16 @@ __device__ void quantize_row(const Job& job, const Quantization& what, Route rou
   const std::byte* in = job.rows(what.in).at(route.token, route.choice);
   const View smooth = job.view(what.smooth);
   const auto read = [&](int column) {
-    Chunk chunk = read_floats(what.in.dtype, in, column, what.columns);
-    if (!smooth) return chunk;
-    const Chunk factors = read_as<float>(smooth.at(expert), column, what.columns);
+    Float32x8 vector = read_floats(what.in.dtype, in, column, what.columns);
+    if (!smooth) return vector;
+    const Float32x8 factors = read_as<float>(smooth.at(expert), column, what.columns);
     TILEMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) chunk.values[i] *= factors.values[i];
-    return chunk;
+    for (int i = 0; i < kVector; ++i) vector.values[i] *= factors.values[i];
+    return vector;
   };
-  const Stride<int> columns{block::thread() * kChunk, round_up(what.columns, wave::kSize * kChunk),
-                            block::threads() * kChunk};
+  const Stride<int> columns{block::thread() * kVector,
+                            round_up(what.columns, wave::kSize * kVector),
+                            block::threads() * kVector};
 
   float peak = 0;
   if (!what.per_group) {
@@ -86,10 +87,10 @@ __device__ void quantize_row(const Job& job, const Quantization& what, Route rou
   std::byte* out = job.rows(what.out.values).at(route.token, route.choice);
   auto* scales = job.rows(what.out.scales).at<float>(route.token, route.choice);
   for (const int column : columns) {
-    const Chunk chunk = read(column);
-    if (what.per_group) peak = team_peak<kGroupLanes>(chunk.peak());
+    const Float32x8 vector = read(column);
+    if (what.per_group) peak = team_peak<kGroupLanes>(vector.peak());
     float* scale = what.per_group || column == 0 ? scales + column / kGroupColumns : nullptr;
-    write_scaled(what.out.values.dtype, out, scale, column, what.columns, chunk, peak);
+    write_scaled(what.out.values.dtype, out, scale, column, what.columns, vector, peak);
   }
 }
 

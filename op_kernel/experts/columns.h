@@ -1,25 +1,26 @@
 // Reading and writing eight neighbouring columns of a row, in a dtype that is known at run time.
 #pragma once
 
-#include "op_kernel/chunks.h"
 #include "op_kernel/experts/job.h"
+#include "op_kernel/vectors.h"
 
 namespace tilemoe::experts {
 
 // The lanes that hold a group of columns with one scale.
-inline constexpr int kGroupLanes = kGroupColumns / kChunk;
+inline constexpr int kGroupLanes = kGroupColumns / kVector;
 
 template <class T>
-__device__ Chunk read_as(const std::byte* row, int column, int columns) {
+__device__ Float32x8 read_as(const std::byte* row, int column, int columns) {
   const T* values = reinterpret_cast<const T*>(row);
   const Stored<T> stored = Stored<T>::has_words(values, columns)
                                ? Stored<T>::by_words(values, column, columns)
                                : Stored<T>::by_elements(values, column, columns);
-  return stored.chunk();
+  return stored.floats();
 }
 
 // Past the end of the row it gives zeros.
-__device__ inline Chunk read_floats(DType dtype, const std::byte* row, int column, int columns) {
+__device__ inline Float32x8 read_floats(DType dtype, const std::byte* row, int column,
+                                        int columns) {
   return with_float_type(dtype,
                          [&](auto type) { return read_as<decltype(type)>(row, column, columns); });
 }
@@ -39,25 +40,25 @@ __device__ void write_word(Bits* to, int count, const Word& word) {
 }
 
 __device__ inline void write_floats(DType dtype, std::byte* row, int column, int columns,
-                                    const Chunk& chunk) {
+                                    const Float32x8& vector) {
   if (dtype == DType::kFloat32) {
-    const auto stored = bit_cast<Stored<float>>(chunk);
+    const auto stored = bit_cast<Stored<float>>(vector);
     uint32_t* to = reinterpret_cast<uint32_t*>(row) + column;
     write_word(to, columns - column, stored.words[0]);
     write_word(to + 4, columns - column - 4, stored.words[1]);
   } else {
-    const Word word = dtype == DType::kFloat16 ? bit_cast<Floats<Half>>(chunk).pack()
-                                               : bit_cast<Floats<BFloat16>>(chunk).pack();
+    const Word word = dtype == DType::kFloat16 ? bit_cast<Floats<Half>>(vector).pack()
+                                               : bit_cast<Floats<BFloat16>>(vector).pack();
     write_word(reinterpret_cast<uint16_t*>(row) + column, columns - column, word);
   }
 }
 
-// In 8 bits, with the scale that `peak` calls for. The first chunk of a group writes the scale.
+// In 8 bits, with the scale that `peak` calls for. The first vector of a group writes the scale.
 __device__ inline void write_scaled(DType dtype, std::byte* row, float* scale_at, int column,
-                                    int columns, const Chunk& chunk, float peak) {
+                                    int columns, const Float32x8& vector, float peak) {
   if (column >= columns) return;
   const float scale = scale_for(peak, dtype);
-  write_chunk(reinterpret_cast<uint8_t*>(row), column, columns, chunk.quantised(dtype, scale));
+  write_vector(reinterpret_cast<uint8_t*>(row), column, columns, vector.quantised(dtype, scale));
   if (scale_at != nullptr && column % kGroupColumns == 0) *scale_at = scale;
 }
 

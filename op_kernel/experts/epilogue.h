@@ -15,23 +15,23 @@ class Epilogue {
   __device__ Epilogue(const Product& product, const Notes& notes, int first_column)
       : product_(product), notes_(notes), first_column_(first_column) {}
 
-  // Writes a chunk of a row, from `sums`, which has all its channels. A wave collective: each
-  // kGroupLanes neighbours must hold the chunks of one group, if the result has 8 bits.
-  __device__ void finish(const float* sums, int row, int chunk) const {
+  // Writes a vector of a row, from `sums`, which has all its channels. A wave collective: each
+  // kGroupLanes neighbours must hold the vectors of one group, if the result has 8 bits.
+  __device__ void finish(const float* sums, int row, int vector) const {
     const Layer& layer = product_.layer;
     const RowEntry& entry = notes_.row(row);
-    const int within = chunk * kChunk;
+    const int within = vector * kVector;
     const int column = first_column_ + within;
 
-    Chunk result = channels(sums, within, entry);
-    const Chunk up = layer.gate == Gate::kNone
-                         ? Chunk{{1, 1, 1, 1, 1, 1, 1, 1}}
-                         : channels(sums, product_.tile_columns + within, entry);
+    Float32x8 result = channels(sums, within, entry);
+    const Float32x8 up = layer.gate == Gate::kNone
+                             ? Float32x8{{1, 1, 1, 1, 1, 1, 1, 1}}
+                             : channels(sums, product_.tile_columns + within, entry);
     activate(layer.activation, result.values, up.values);
     if (notes_.smoothed()) {
-      const Chunk smooth = read(notes_.smooth() + within);
+      const Float32x8 smooth = read(notes_.smooth() + within);
       TILEMOE_UNROLL
-      for (int i = 0; i < kChunk; ++i) result.values[i] *= smooth.values[i];
+      for (int i = 0; i < kVector; ++i) result.values[i] *= smooth.values[i];
     }
 
     const Operand& out = product_.out.values;
@@ -41,7 +41,7 @@ class Epilogue {
       return;
     }
     TILEMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
+    for (int i = 0; i < kVector; ++i) {
       if (column + i >= layer.columns) result.values[i] = 0;
     }
     const float peak = team_peak<kGroupLanes>(result.peak());
@@ -53,25 +53,25 @@ class Epilogue {
   }
 
  private:
-  __device__ static Chunk read(const float* from) {
-    return bit_cast<Chunk>(*reinterpret_cast<const Stored<float>*>(from));
+  __device__ static Float32x8 read(const float* from) {
+    return bit_cast<Float32x8>(*reinterpret_cast<const Stored<float>*>(from));
   }
 
   // What the activation takes.
-  __device__ Chunk channels(const float* sums, int first, const RowEntry& entry) const {
-    Chunk chunk = read(sums + first);
+  __device__ Float32x8 channels(const float* sums, int first, const RowEntry& entry) const {
+    Float32x8 vector = read(sums + first);
     if (notes_.affine()) {
-      const Chunk factors = read(notes_.factors() + first);
-      const Chunk biases = read(notes_.biases() + first);
+      const Float32x8 factors = read(notes_.factors() + first);
+      const Float32x8 biases = read(notes_.biases() + first);
       TILEMOE_UNROLL
-      for (int i = 0; i < kChunk; ++i)
-        chunk.values[i] = fmaf(chunk.values[i], factors.values[i], biases.values[i]);
+      for (int i = 0; i < kVector; ++i)
+        vector.values[i] = fmaf(vector.values[i], factors.values[i], biases.values[i]);
     }
     if (product_.layer.weighted) {
       TILEMOE_UNROLL
-      for (float& value : chunk.values) value *= entry.weight;
+      for (float& value : vector.values) value *= entry.weight;
     }
-    return chunk;
+    return vector;
   }
 
   const Product& product_;

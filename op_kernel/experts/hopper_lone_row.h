@@ -2,8 +2,8 @@
 // each product. It has the bits that the launch would give it.
 #pragma once
 
-#include "op_kernel/chunks.h"
 #include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/vectors.h"
 
 namespace tilemoe::experts {
 
@@ -30,7 +30,7 @@ class LoneRow {
     block_scale_ = next_block_scale_;
     next_block_scale_ = block_scale(step + kSteps);
     with_float_type(product_.in.values.dtype, [&](auto type) {
-      using Pair = ChunkPair<decltype(type)>;
+      using Pair = VectorPair<decltype(type)>;
       const Pair pair = Pair::load_anywhere(row_, step * kStepBytes + word() * Pair::kColumns,
                                             product_.layer.depth);
       scale_ = scale_for<Float8Fn>(pair.group_peak());

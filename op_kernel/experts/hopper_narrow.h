@@ -37,11 +37,11 @@ class NarrowTile {
     pipe_.meeting().wait(set);
 
     const Epilogue epilogue(product_, notes, pipe_.item(set).column);
-    const int chunk_bits = lowest_bit(static_cast<uint32_t>(product_.tile_columns / kChunk));
-    const int chunks = round_up(rows_ << chunk_bits, wave::kSize);
-    for (const int i : Stride<int>{block::thread(), chunks, Feed::kMultipliers}) {
-      const int row = i >> chunk_bits;
-      epilogue.finish(staged + row * kPitch, row, i - (row << chunk_bits));
+    const int vector_bits = lowest_bit(static_cast<uint32_t>(product_.tile_columns / kVector));
+    const int vectors = round_up(rows_ << vector_bits, wave::kSize);
+    for (const int i : Stride<int>{block::thread(), vectors, Feed::kMultipliers}) {
+      const int row = i >> vector_bits;
+      epilogue.finish(staged + row * kPitch, row, i - (row << vector_bits));
     }
   }
 

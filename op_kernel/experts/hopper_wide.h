@@ -163,8 +163,8 @@ class WideTile {
     }
   }
 
-  // Part p of lane q of each four becomes part q of lane p. A lane that had a little of four chunks
-  // then has all of one.
+  // Part p of lane q of each four becomes part q of lane p. A lane that had a little of four
+  // vectors then has all of one.
   __device__ static void transpose(Word& word) {
     TILEMOE_UNROLL
     for (int distance = 1; distance <= 2; distance *= 2) {
@@ -180,8 +180,8 @@ class WideTile {
     }
   }
 
-  // The first column of the chunk that a lane has after transposing the `four`-th four chunks.
-  __device__ static int chunk_column(int four) { return (4 * four + wave::lane() % 4) * kChunk; }
+  // The first column of the vector that a lane has after transposing the `four`-th four vectors.
+  __device__ static int vector_column(int four) { return (4 * four + wave::lane() % 4) * kVector; }
 
   // No branch comes between the words of a row, so that their shuffles overlap.
   __device__ void write_sixteen_bits(const Notes& notes, int first) const {
@@ -205,15 +205,15 @@ class WideTile {
       const auto write = [&](auto write_one) {
         TILEMOE_UNROLL
         for (int i = 0; i < kWords; ++i) {
-          if (chunk_column(i) < columns)
-            write_one(as_global(out) + first + chunk_column(i), words[i]);
+          if (vector_column(i) < columns)
+            write_one(as_global(out) + first + vector_column(i), words[i]);
         }
       };
       if (out == nullptr) continue;
       if (reinterpret_cast<uintptr_t>(out) % sizeof(Word) == 0) {
         write([](uint16_t* to, const Word& word) { *reinterpret_cast<Word*>(to) = word; });
       } else {
-        write([](uint16_t* to, const Word& word) { write_word(to, kChunk, word); });
+        write([](uint16_t* to, const Word& word) { write_word(to, kVector, word); });
       }
     }
   }
@@ -227,9 +227,9 @@ class WideTile {
     for (int second = 0; second < 2; ++second) {
       float peak = 0;
       TILEMOE_UNROLL
-      for (int chunk = 0; chunk < kSums / 4; ++chunk) {
-        const float* pair = &values[4 * chunk + 2 * second];
-        if (chunk * kChunk < columns) peak = fmaxf(peak, fmaxf(fabsf(pair[0]), fabsf(pair[1])));
+      for (int vector = 0; vector < kSums / 4; ++vector) {
+        const float* pair = &values[4 * vector + 2 * second];
+        if (vector * kVector < columns) peak = fmaxf(peak, fmaxf(fabsf(pair[0]), fabsf(pair[1])));
       }
       const float scale = scale_for(team_peak<4>(peak), DType::kFloat8E4M3Fn);
       const float reciprocal = fast_reciprocal(scale);
@@ -260,8 +260,8 @@ class WideTile {
         for (int part = 0; part < 4; ++part)
           bytes |= uint64_t{word.parts[part] >> 16 * second & 0xffff} << 16 * part;
         std::byte* out = notes.row(row(second)).out;
-        if (out != nullptr && chunk_column(four) < columns)
-          *as_global(reinterpret_cast<uint64_t*>(out + first + chunk_column(four))) = bytes;
+        if (out != nullptr && vector_column(four) < columns)
+          *as_global(reinterpret_cast<uint64_t*>(out + first + vector_column(four))) = bytes;
       }
     }
   }

@@ -30,17 +30,17 @@ class WaveTile {
   // In each pass every wave lays 16 of its rows where the ring was, and the block finishes them.
   __device__ void write(const Epilogue& epilogue, const Product& product, int rows) {
     auto* staged = static_cast<float*>(block::shared_base());
-    const int chunk_bits = lowest_bit(static_cast<uint32_t>(product.tile_columns / kChunk));
+    const int vector_bits = lowest_bit(static_cast<uint32_t>(product.tile_columns / kVector));
     for (const int pass : one_by_one(least(kM, ceil_div(rows, matrix::kRows)))) {
       lay_down(sums_[0], staged + band() * matrix::kRows * kPitch + channel());
       // The next rows move up, since indexing registers by the pass would put them in memory.
       TILEMOE_UNROLL
       for (int i = kN; i < kM * kN; ++i) sums_[i / kN - 1][i % kN] = sums_[i / kN][i % kN];
       block::sync();
-      for (const int i : block::by_thread(kBands * matrix::kRows << chunk_bits)) {
-        const unsigned line = i >> chunk_bits;
+      for (const int i : block::by_thread(kBands * matrix::kRows << vector_bits)) {
+        const unsigned line = i >> vector_bits;
         const int row = (line / matrix::kRows * kM + pass) * matrix::kRows + line % matrix::kRows;
-        epilogue.finish(staged + line * kPitch, row, i - (line << chunk_bits));
+        epilogue.finish(staged + line * kPitch, row, i - (line << vector_bits));
       }
       block::sync();
     }

@@ -2,16 +2,16 @@
 // memory into the matrix units, and their sums are then added in order.
 #include "tiling/routing/linear_split.h"
 
-#include "op_kernel/chunks.h"
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/matrix.h"
+#include "op_kernel/vectors.h"
 
 namespace tilemoe::ops::linear::split {
 namespace {
 
 using matrix::Side;
-static_assert(kTile == matrix::kRows && kStepColumns == 4 * kChunk);
+static_assert(kTile == matrix::kRows && kStepColumns == 4 * kVector);
 
 // A step is four words of each of 16 rows, and so this many words a lane, and this many fragments.
 constexpr int kHeld = 4 * kTile / wave::kSize;
@@ -54,7 +54,7 @@ struct Operand {
 
   template <bool kWords>
   __device__ Step load(int step, int columns) const {
-    const int column = step * kStepColumns + Step::word() * kChunk;
+    const int column = step * kStepColumns + Step::word() * kVector;
     Step loaded;
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
@@ -99,7 +99,7 @@ TILEMOE_KERNEL(kThreads)
 void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   const auto has_words = [&](Strided<const void> tensor) {
     return Stored<T>::has_words(tensor.as<T>().data, tiling.columns) &&
-           tensor.row_stride % kChunk == 0;
+           tensor.row_stride % kVector == 0;
   };
   float* partials = block::shared(tiling.partials);
   grid::take_turn();

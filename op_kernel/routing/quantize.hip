@@ -2,9 +2,9 @@
 // once, unless the whole tensor shares a scale.
 #include "tiling/routing/quantize.h"
 
-#include "op_kernel/chunks.h"
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/rows.h"
+#include "op_kernel/vectors.h"
 
 namespace tilemoe::ops::quantize {
 namespace {
@@ -16,7 +16,7 @@ constexpr int kFullDepth = kHeldBytes / sizeof(Stored<T>);
 template <class T, int kDepth = kFullDepth<T>>
 class Source {
  public:
-  static constexpr int kTeam = kGroupColumns / kChunk / kDepth;  // Lanes that hold a group.
+  static constexpr int kTeam = kGroupColumns / kVector / kDepth;  // Lanes that hold a group.
 
   __device__ Source(const Tensors& t, const Tiling& tiling, int row)
       : smooth_(t.smooth_scale), columns_(tiling.columns) {
@@ -46,27 +46,27 @@ class Source {
 
   __device__ int column(int i) const {
     const unsigned thread = block::thread();
-    return first_ + thread / kTeam * kGroupColumns + (i * kTeam + thread % kTeam) * kChunk;
+    return first_ + thread / kTeam * kGroupColumns + (i * kTeam + thread % kTeam) * kVector;
   }
 
-  __device__ Chunk chunk(int i) const {
-    Chunk chunk = held_[i].chunk();
-    if (smooth_ == nullptr) return chunk;
+  __device__ Float32x8 floats(int i) const {
+    Float32x8 vector = held_[i].floats();
+    if (smooth_ == nullptr) return vector;
 
     using Factors = Stored<float>;
     const Factors factors = Factors::has_words(smooth_, columns_)
                                 ? Factors::by_words(smooth_, column(i), columns_)
                                 : Factors::by_elements(smooth_, column(i), columns_);
     TILEMOE_UNROLL
-    for (int j = 0; j < kChunk; ++j) chunk.values[j] *= factors[j];
-    return chunk;
+    for (int j = 0; j < kVector; ++j) vector.values[j] *= factors[j];
+    return vector;
   }
 
   // This thread's largest magnitude in the piece.
   __device__ float held_peak() const {
     float peak = 0.0F;
     TILEMOE_UNROLL
-    for (int i = 0; i < kDepth; ++i) peak = fmaxf(peak, chunk(i).peak());
+    for (int i = 0; i < kDepth; ++i) peak = fmaxf(peak, floats(i).peak());
     return peak;
   }
 
@@ -102,8 +102,8 @@ __device__ void write_piece(const Tensors& t, const Tiling& tiling, int row,
   with_eight_bit_type(tiling.dtype, [&](auto type) {
     TILEMOE_UNROLL
     for (int i = 0; i < kDepth; ++i) {
-      write_chunk(t.y.as<uint8_t>().row(row), source.column(i), tiling.columns,
-                  source.chunk(i).template quantised<decltype(type)>(scale));
+      write_vector(t.y.as<uint8_t>().row(row), source.column(i), tiling.columns,
+                   source.floats(i).template quantised<decltype(type)>(scale));
     }
   });
 }
@@ -130,10 +130,10 @@ void fold(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context con
   if (block::thread() == 0) t.scale(0, 0) = scale;
 }
 
-// Half the block's lanes take two chunks each.
+// Half the block's lanes take two vectors each.
 template <class T, class Out>
 __device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, int piece) {
-  using Pair = ChunkPair<T>;
+  using Pair = VectorPair<T>;
   const int first = piece * tiling.piece_columns;
   const int end = least(first + tiling.piece_columns, tiling.columns);
   const int column = first + block::thread() * Pair::kColumns;
@@ -147,7 +147,7 @@ __device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, i
 template <class T, int kDepth = kFullDepth<T>>
 TILEMOE_KERNEL(kMaxThreads)
 void convert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
-  // Only threads that hold one chunk have blocks share a row.
+  // Only threads that hold one vector have blocks share a row.
   const int sharing = kDepth == 1 ? tiling.blocks_per_row : 1;
   const int row = block::index() / sharing;
   if constexpr (kDepth == 1) {

@@ -216,12 +216,12 @@ class Round {
     const int64_t rows = what.by_tile     ? most_tiles_ * shape_.rows
                          : what.per_route ? routes_
                                           : tokens_;
-    what.pieces = Divisor::of(ceil_div(what.columns, 2 * kChunk * wave));
+    what.pieces = Divisor::of(ceil_div(what.columns, 2 * kVector * wave));
     const int64_t pieces = rows * what.pieces.value;
-    what.by_pieces = what.per_group && !present(what.smooth) && what.columns % (2 * kChunk) == 0 &&
+    what.by_pieces = what.per_group && !present(what.smooth) && what.columns % (2 * kVector) == 0 &&
                      pieces <= INT32_MAX / 2;
     const int32_t threads =
-        threads_for(what.by_pieces ? kPieceThreads : ceil_div(what.columns, kChunk));
+        threads_for(what.by_pieces ? kPieceThreads : ceil_div(what.columns, kVector));
     const int64_t blocks = what.by_pieces ? ceil_div(pieces, threads / wave) : rows;
     plan_.launches.push_back(
         {kQuantize, blocks_for(blocks, kHelperThreads / threads * (what.by_pieces ? 1 : 4)),

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "tiling/chunks.h"
+#include "tiling/vectors.h"
 
 namespace tilemoe::experts {
 

@@ -20,7 +20,7 @@ void tile(const Call& call, Plan& plan) {
   const bool few = plan.key() >= kFewFp32;
   const bool split_rows = few && call.granularity == Granularity::kPer1x128;
 
-  const int32_t held = few ? kChunk : kHeldBytes / itemsize(call.Row);
+  const int32_t held = few ? kVector : kHeldBytes / itemsize(call.Row);
   const int32_t most_threads =
       std::min(platform.max_threads, split_rows ? kSplitThreads : kMaxThreads);
   const auto threads = static_cast<int32_t>(std::clamp<int64_t>(
@@ -44,7 +44,7 @@ void tile(const Call& call, Plan& plan) {
       .per_route = call.has_topk_ids,
       .wide_ids = call.Id == DType::kInt64,
       .by_pairs = split_rows && !call.has_smooth_scale && !call.has_topk_ids &&
-                  call.H % (2 * kChunk) == 0 && call.H <= blocks_per_row * piece_columns,
+                  call.H % (2 * kVector) == 0 && call.H <= blocks_per_row * piece_columns,
       .dtype = call.dtype,
       .granularity = call.granularity,
       .wave_peaks = shared.add<float>(threads / platform.wave),

@@ -4,11 +4,11 @@
 
 #include "generated/quantize.h"
 #include "tiling/arena.h"
-#include "tiling/chunks.h"
+#include "tiling/vectors.h"
 
 namespace tilemoe::ops::quantize {
 
-// A thread holds kHeldBytes of x, in chunks of consecutive columns, or with few rows one chunk.
+// A thread holds kHeldBytes of x, in vectors of consecutive columns, or with few rows one vector.
 // What a block holds is a piece.
 inline constexpr int32_t kHeldBytes = 64;
 inline constexpr int32_t kMaxThreads = 1024;

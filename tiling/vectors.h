@@ -5,7 +5,7 @@
 namespace tilemoe {
 
 // The consecutive columns that a lane quantises together, and those that share a block scale.
-inline constexpr int32_t kChunk = 8;
+inline constexpr int32_t kVector = 8;
 inline constexpr int32_t kGroupColumns = 128;
 
 }  // namespace tilemoe

@@ -4,8 +4,8 @@
 #include <cfloat>
 
 #include "op_kernel/platform/eight_bit.h"
-#include "tiling/chunks.h"
 #include "tiling/dtype.h"
+#include "tiling/vectors.h"
 
 namespace tilemoe {
 
@@ -28,8 +28,8 @@ __device__ inline float divide(float value, float divisor, float reciprocal) {
   return fmaf(-fmaf(estimate, divisor, -value), reciprocal, estimate);
 }
 
-struct Chunk {
-  float values[kChunk];
+struct Float32x8 {
+  float values[kVector];
 
   // The largest magnitude, leaving out NaN.
   __device__ float peak() const {
@@ -42,9 +42,9 @@ struct Chunk {
   template <class T>
   __device__ uint64_t quantised(float scale) const {
     const float reciprocal = fast_reciprocal(scale);
-    float q[kChunk];
+    float q[kVector];
     TILEMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) q[i] = divide(values[i], scale, reciprocal);
+    for (int i = 0; i < kVector; ++i) q[i] = divide(values[i], scale, reciprocal);
     return uint64_t{pack_quad<T>(q[4], q[5], q[6], q[7])} << 32 |
            pack_quad<T>(q[0], q[1], q[2], q[3]);
   }
@@ -54,51 +54,51 @@ struct Chunk {
   }
 };
 
-// A chunk as it lies in memory. Past the end of the row it holds zeros.
+// A vector as it lies in memory. Past the end of the row it holds zeros.
 template <class T>
 struct Stored {
   static constexpr int kPerWord = Floats<T>::kCount;
-  Word words[kChunk / kPerWord];
+  Word words[kVector / kPerWord];
 
   __device__ static bool has_words(const T* row, int columns) {
-    return reinterpret_cast<uintptr_t>(row) % sizeof(Word) == 0 && columns % kChunk == 0;
+    return reinterpret_cast<uintptr_t>(row) % sizeof(Word) == 0 && columns % kVector == 0;
   }
 
   __device__ static Stored by_words(const T* row, int column, int columns) {
-    Stored chunk{};
+    Stored vector{};
     TILEMOE_UNROLL
-    for (int w = 0; w < kChunk / kPerWord; ++w) {
-      if (column < columns) chunk.words[w] = reinterpret_cast<const Word*>(row + column)[w];
+    for (int w = 0; w < kVector / kPerWord; ++w) {
+      if (column < columns) vector.words[w] = reinterpret_cast<const Word*>(row + column)[w];
     }
-    return chunk;
+    return vector;
   }
 
   // Shifts them in, last first: a loop that indexed the registers would put them in memory.
   __device__ static Stored by_elements(const T* row, int column, int columns) {
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
-    Stored chunk{};
-    for (int at = least(column + kChunk, columns) - 1; at >= column; keep_rolled(--at)) {
+    Stored vector{};
+    for (int at = least(column + kVector, columns) - 1; at >= column; keep_rolled(--at)) {
       uint64_t carry = reinterpret_cast<const Bits*>(row)[at];
       TILEMOE_UNROLL
-      for (int i = 0; i < kChunk / kPerWord * 4; ++i) {
-        uint32_t& part = chunk.words[i / 4].parts[i % 4];
+      for (int i = 0; i < kVector / kPerWord * 4; ++i) {
+        uint32_t& part = vector.words[i / 4].parts[i % 4];
         carry |= uint64_t{part} << 8 * sizeof(T);
         part = static_cast<uint32_t>(carry);
         carry >>= 32;
       }
     }
-    return chunk;
+    return vector;
   }
 
   __device__ float operator[](int j) const {
     return Floats<T>::unpack(words[j / kPerWord]).values[j % kPerWord];
   }
 
-  __device__ Chunk chunk() const {
-    Chunk chunk;
+  __device__ Float32x8 floats() const {
+    Float32x8 vector;
     TILEMOE_UNROLL
-    for (int j = 0; j < kChunk; ++j) chunk.values[j] = (*this)[j];
-    return chunk;
+    for (int j = 0; j < kVector; ++j) vector.values[j] = (*this)[j];
+    return vector;
   }
 };
 
@@ -129,37 +129,37 @@ __device__ inline float scale_for(float peak, DType dtype) {
 }
 
 // The short way for rows of whole, aligned words that have a scale for each group: a lane's two
-// neighbouring chunks make one word. With no options to jump over, its loop stays in the
+// neighbouring vectors make one word. With no options to jump over, its loop stays in the
 // instruction cache.
 template <class T>
-struct ChunkPair {
-  static constexpr int kColumns = 2 * kChunk;
+struct VectorPair {
+  static constexpr int kColumns = 2 * kVector;
   Stored<T> stored[2];
 
-  __device__ static ChunkPair load(const std::byte* row, int column, int columns) {
+  __device__ static VectorPair load(const std::byte* row, int column, int columns) {
     const auto* values = reinterpret_cast<const T*>(row);
     return {{Stored<T>::by_words(values, column, columns),
-             Stored<T>::by_words(values + kChunk, column, columns)}};
+             Stored<T>::by_words(values + kVector, column, columns)}};
   }
 
   // The same, from a row that need not be aligned.
-  __device__ static ChunkPair load_anywhere(const std::byte* row, int column, int columns) {
+  __device__ static VectorPair load_anywhere(const std::byte* row, int column, int columns) {
     const auto* values = reinterpret_cast<const T*>(row);
     if (Stored<T>::has_words(values, columns)) return load(row, column, columns);
     return {{Stored<T>::by_elements(values, column, columns),
-             Stored<T>::by_elements(values, column + kChunk, columns)}};
+             Stored<T>::by_elements(values, column + kVector, columns)}};
   }
 
   // A wave collective.
   __device__ float group_peak() const {
     return team_peak<kGroupColumns / kColumns>(
-        fmaxf(stored[0].chunk().peak(), stored[1].chunk().peak()));
+        fmaxf(stored[0].floats().peak(), stored[1].floats().peak()));
   }
 
   template <class Out>
   __device__ Word quantised(float scale) const {
-    const uint64_t halves[] = {stored[0].chunk().template quantised<Out>(scale),
-                               stored[1].chunk().template quantised<Out>(scale)};
+    const uint64_t halves[] = {stored[0].floats().template quantised<Out>(scale),
+                               stored[1].floats().template quantised<Out>(scale)};
     return {{static_cast<uint32_t>(halves[0]), static_cast<uint32_t>(halves[0] >> 32),
              static_cast<uint32_t>(halves[1]), static_cast<uint32_t>(halves[1] >> 32)}};
   }
@@ -168,7 +168,7 @@ struct ChunkPair {
   template <class Out, class Note>
   __device__ static void convert(const std::byte* from, std::byte* to, int column, int columns,
                                  Note note) {
-    const ChunkPair pair = load(from, column, columns);
+    const VectorPair pair = load(from, column, columns);
     const float scale = scale_for<Out>(pair.group_peak());
     if (column >= columns) return;
     *reinterpret_cast<Word*>(to + column) = pair.template quantised<Out>(scale);
@@ -176,13 +176,13 @@ struct ChunkPair {
   }
 };
 
-__device__ inline void write_chunk(uint8_t* row, int column, int columns, uint64_t bytes) {
-  if (reinterpret_cast<uintptr_t>(row) % kChunk == 0 && column + kChunk <= columns) {
+__device__ inline void write_vector(uint8_t* row, int column, int columns, uint64_t bytes) {
+  if (reinterpret_cast<uintptr_t>(row) % kVector == 0 && column + kVector <= columns) {
     *reinterpret_cast<uint64_t*>(row + column) = bytes;
     return;
   }
   TILEMOE_UNROLL
-  for (int j = 0; j < kChunk; ++j) {
+  for (int j = 0; j < kVector; ++j) {
     if (column + j < columns) row[column + j] = static_cast<uint8_t>(bytes >> 8 * j);
   }
 }
