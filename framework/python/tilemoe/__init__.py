@@ -1,6 +1,6 @@
 """The Mixture-of-Experts layer as one operator package, for AMD, NVIDIA and a CPU twin."""
 
-from tilemoe import onnx, ops
+from tilemoe import _moved, onnx, ops
 from tilemoe._native import version as _version
 from tilemoe.errors import (
     Error,
@@ -18,6 +18,7 @@ from tilemoe.local import LocalGroup
 from tilemoe.low_latency import ByExpert, LowLatencyHandle, Slots
 
 __version__ = _version()
+_moved.install()
 _transformers_experts.install()
 
 __all__ = [

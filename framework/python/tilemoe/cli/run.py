@@ -17,12 +17,12 @@ from tilemoe import devices, routing
 from tilemoe.cli import add_device_argument, positive
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.job import Job, Report
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer
 from tilemoe.layer.checkpoint import Checkpoint
-from tilemoe.layer.job import LayerJob
 from tilemoe.local import LocalGroup
-from tilemoe.nodes import job, launch
+from tilemoe.run import launch, nodes
+from tilemoe.run.exchange import Job, Report
+from tilemoe.run.layer import LayerJob
 
 _DEFAULT = LayerConfig(hidden=2048, intermediate=1408, num_experts=64, topk=6, renormalize=True)
 _TOKENS = 4096
@@ -122,7 +122,7 @@ def _print(report: Report) -> None:
             f"\n{layer.weights} experts of width {layer.intermediate}, {layer.exchange} exchange"
             f"{', invariant' if layer.invariant else ''}; relative error {layer.error:.1e}"
         )
-    if isinstance(report, job.NodesReport):
+    if isinstance(report, nodes.NodesReport):
         print(f"\n{report.traffic_table()}")
     print("\nok: every row matches the reference" if report.ok else "\nFAILED")
     for problem in report.problems:
@@ -144,9 +144,9 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 def main(args: argparse.Namespace) -> int:
     _check(args)
     if args.plot:
-        from tilemoe import _plot  # Matplotlib takes a while to load.
+        from tilemoe.run import plot  # Matplotlib takes a while to load.
 
-        _plot.check_path(args.plot)
+        plot.check_path(args.plot)
     device = devices.resolve(args.device)
     on_twin = device.type == "cpu"
 
@@ -194,7 +194,7 @@ def main(args: argparse.Namespace) -> int:
     report: Report
     if args.nodes:
         given = args.nodes, settings, make_layer, routes or tokens, args.seed, push
-        report = launch.run(functools.partial(job.run, *given), args.nodes, size, not on_twin)
+        report = launch.run(functools.partial(nodes.run, *given), args.nodes, size, not on_twin)
         if not launch.speaks():
             return 0 if report.ok else 1
     else:
@@ -214,5 +214,5 @@ def main(args: argparse.Namespace) -> int:
     else:
         _print(report)
     if args.plot:
-        _plot.draw(report, args.plot)
+        plot.draw(report, args.plot)
     return 0 if report.ok else 1

@@ -8,9 +8,9 @@ import torch
 
 from tilemoe import devices, ops
 from tilemoe.group import Group, Handle, Received
-from tilemoe.layer.job import LayerReport
 from tilemoe.local import LocalGroup
 from tilemoe.routing import Routing
+from tilemoe.run.layer import LayerReport
 from tilemoe.timing import time_us
 
 T = TypeVar("T")

@@ -13,11 +13,11 @@ from torch import Tensor
 from tilemoe import devices
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.job import Report, Stage
 from tilemoe.layer import MoELayer, reference
-from tilemoe.layer.job import LayerReport, seeded_tokens
-from tilemoe.nodes.flat import FlatExchange
 from tilemoe.routing import Routing
+from tilemoe.run.exchange import Report, Stage
+from tilemoe.run.flat import FlatExchange
+from tilemoe.run.layer import LayerReport, seeded_tokens
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tilemoe._files import MIB, FileError, decode, read_bytes
-from tilemoe._readers import arrays, records, table
-from tilemoe._readers.recording import Recording
+from tilemoe.routing import arrays, records, table
+from tilemoe.routing.recording import Recording
 
 MAX_TEXT_BYTES = 64 * MIB
 

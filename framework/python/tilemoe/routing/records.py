@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilemoe._files import MAX_DEPTH, TOO_DEEP, FileError, brief
-from tilemoe._readers.recording import IDS, WEIGHTS, Recording, misspelling
+from tilemoe.routing.recording import IDS, WEIGHTS, Recording, misspelling
 
 
 @functools.lru_cache(256)

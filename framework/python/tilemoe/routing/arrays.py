@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.torch
 
 from tilemoe._files import MIB, FileError, brief
-from tilemoe._readers.recording import EXPERTS, IDS, WEIGHTS, Recording, misspelling
+from tilemoe.routing.recording import EXPERTS, IDS, WEIGHTS, Recording, misspelling
 
 MAX_BYTES = 256 * MIB  # Of a file, and of each array once decompressed.
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilemoe._files import FileError, brief
-from tilemoe._readers.recording import Recording
+from tilemoe.routing.recording import Recording
 
 _SEPARATORS = "\t;|,"  # Or else spaces.
 _SAMPLE_LINES = 100  # The separator, the title and the header are looked for in these.

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilemoe import _readers
 from tilemoe._files import FileError, brief
-from tilemoe._readers.recording import Recording
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.routing import formats
+from tilemoe.routing.recording import Recording
 
 # Those of dispatch. They are checked here too, where the line is known.
 MAX_EXPERTS, MAX_TOPK = 8192, 32
@@ -39,7 +39,7 @@ def generate(tokens: int, experts: int, topk: int, *, skew: float, seed: int) ->
 def load(path: Path | str, num_experts: int | None = None) -> Routing:
     """Reads safetensors, .npy, .npz, CSV, TSV or JSON Lines, as docs/cli.md describes them."""
     path = Path(path)
-    found = _readers.read(path)
+    found = formats.read(path)
     ids, weights = found.ids, found.weights
     if ids.ndim != 2 or not 1 <= ids.shape[1] <= MAX_TOPK or ids.dtype.kind not in "iuf":
         cause = f"topk_ids is {list(ids.shape)}, not integers [tokens, top-k of 1 to {MAX_TOPK}]"

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tilemoe._files import FileError
-from tilemoe.job import Report
+from tilemoe.run.exchange import Report
 
 _SHADES = ("#2f6ea5", "#8fb8dc")  # Of even and odd ranks.
 _MOST_LABELLED_RANKS = 16

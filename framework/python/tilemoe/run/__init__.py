@@ -1,0 +1,1 @@
+"""What `tilemoe run` does: it drives the exchange and a layer, checks them and times them."""
