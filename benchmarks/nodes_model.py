@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tilemoe import platforms
-from tilemoe._sketch import Sketch
+from tilemoe._call_spec import CallSpec
 from tilemoe.definitions import DEFINITIONS
 
 RANKS, NODE_SIZE = (8, 16, 32, 64, 128, 384), 8
@@ -22,7 +22,7 @@ def reaches(experts: int) -> float:
 
 def plan(op: str, **sizes: Any) -> dict[str, Any]:
     words = [f"{name}={value}" for name, value in sizes.items()]
-    return Sketch(DEFINITIONS[op], words).plan(platforms.find("H100"))
+    return CallSpec(DEFINITIONS[op], words).plan(platforms.find("H100"))
 
 
 def window_bytes(ranks: int, low_latency: bool) -> int:

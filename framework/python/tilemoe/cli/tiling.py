@@ -60,7 +60,7 @@ def _print(plan: dict[str, Any], platform: platforms.Platform) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tilemoe._sketch import Sketch
+    from tilemoe._call_spec import CallSpec
 
     op, platform = find_op(args.op), platforms.find(args.platform)
     if args.cores is not None:
@@ -73,7 +73,7 @@ def main(args: argparse.Namespace) -> int:
         known = ", ".join(f"{key} ({name})" for key, name in names.items())
         raise InvalidArgumentError(f"{op.name} has no tiling key {args.tiling_key}, only {known}")
 
-    plan = Sketch(op, args.words).plan(platform, *forced)
+    plan = CallSpec(op, args.words).plan(platform, *forced)
     plan = {
         "op": op.name,
         "platform": dataclasses.asdict(platform),

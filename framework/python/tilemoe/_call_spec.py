@@ -32,7 +32,7 @@ def _one_of(text: str, known: dict[str, Any]) -> Any:
     return known[text]
 
 
-class Sketch:
+class CallSpec:
     def __init__(self, op: Definition, words: Sequence[str]) -> None:
         self.op = op
         self._inputs = {tensor["name"]: tensor for tensor in op.inputs}
