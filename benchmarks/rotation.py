@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilemoe import routing
-from tilemoe.group import Group
-from tilemoe.local import LocalGroup
+from tilemoe.group import Group, LocalGroup
 from tilemoe.timing import time_us
 
 from .bench import Bench

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from tilemoe import ops, routing
-from tilemoe.group import Group, Received
-from tilemoe.local import LocalGroup
+from tilemoe.group import Group, LocalGroup, Received
 from tilemoe.timing import time_us
 
 from .. import by_expert, low_latency

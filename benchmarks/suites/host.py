@@ -19,8 +19,7 @@ import torch
 from tilemoe import _native, devices, ops, routing
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import Error
-from tilemoe.group import Group
-from tilemoe.local import LocalGroup
+from tilemoe.group import Group, LocalGroup
 
 from ..bench import Bench, Row, verify
 

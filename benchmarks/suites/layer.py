@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from tilemoe import ops
-from tilemoe.group import Group
+from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer, reference
-from tilemoe.local import LocalGroup
 from tilemoe.timing import time_us
 
 from ..bench import Bench, Row, verify

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tilemoe import cli, devices
-from tilemoe.local import MAX_QUEUES, QUEUE_SETTINGS
+from tilemoe.group.local import MAX_QUEUES, QUEUE_SETTINGS
 
 for variable, _ in QUEUE_SETTINGS.values():
     os.environ.setdefault(variable, str(MAX_QUEUES))

@@ -10,12 +10,21 @@ from tilemoe.errors import (
     RankTimeoutError,
     UnavailableError,
 )
-from tilemoe.group import Group, GroupStatus, Handle, Received, Regrouped, RegroupedHandle
+from tilemoe.group import (
+    ByExpert,
+    Group,
+    GroupStatus,
+    Handle,
+    LocalGroup,
+    LowLatencyHandle,
+    Received,
+    Regrouped,
+    RegroupedHandle,
+    Slots,
+)
 from tilemoe.integrations import transformers_experts as _transformers_experts
 from tilemoe.integrations.transformers_routers import replace_routers
 from tilemoe.layer import LayerConfig, MoELayer
-from tilemoe.local import LocalGroup
-from tilemoe.low_latency import ByExpert, LowLatencyHandle, Slots
 
 __version__ = _version()
 _moved.install()

@@ -12,9 +12,22 @@ from types import ModuleType
 MOVED: dict[str, list[str]] = {
     "tilemoe.job": ["tilemoe.run.exchange"],
     "tilemoe.layer.job": ["tilemoe.run.layer"],
+    "tilemoe.local": ["tilemoe.group.local"],
+    "tilemoe.low_latency": ["tilemoe.group.low_latency"],
+    "tilemoe.nodes": [],
+    "tilemoe.nodes.by_expert": ["tilemoe.group.internode.by_expert"],
+    "tilemoe.nodes.census": ["tilemoe.group.topology"],
+    "tilemoe.nodes.checks": ["tilemoe.group.internode.checks"],
     "tilemoe.nodes.flat": ["tilemoe.run.flat"],
     "tilemoe.nodes.job": ["tilemoe.run.nodes"],
     "tilemoe.nodes.launch": ["tilemoe.run.launch"],
+    "tilemoe.nodes.low_latency": ["tilemoe.group.internode.low_latency"],
+    "tilemoe.nodes.normal": ["tilemoe.group.internode.normal"],
+    "tilemoe.nodes.rail": ["tilemoe.group.internode.rail"],
+    "tilemoe.nodes.span": ["tilemoe.group.internode.relay"],
+    "tilemoe.nodes.warden": ["tilemoe.group.internode.watchdog"],
+    "tilemoe.results": ["tilemoe.group.results"],
+    "tilemoe.settings": ["tilemoe.group.settings"],
 }
 
 # For a module of MOVED, the names that changed on the way: old to new.

@@ -18,7 +18,7 @@ from round_trips import Trip, settings
 from spanning import group_in_nodes_of
 
 from tilemoe import RankTimeoutError
-from tilemoe.nodes import rail
+from tilemoe.group.internode import rail
 
 TIMEOUT_S, SLACK_S = 4, 4
 CLONE_NEWNET = 0x40000000

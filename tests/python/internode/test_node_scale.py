@@ -17,7 +17,7 @@ from spanning import group_in_nodes_of
 from tilemoe.benchmarks import nodes_model
 
 from tilemoe import LocalGroup, ops, routing
-from tilemoe.nodes.span import Span
+from tilemoe.group.internode.relay import Span
 
 CPU = torch.device("cpu")
 

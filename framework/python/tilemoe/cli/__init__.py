@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import tilemoe
 from tilemoe._files import suggest
 from tilemoe.definitions import DEFINITIONS, Definition
-from tilemoe.local import MAX_QUEUES, QUEUE_SETTINGS
+from tilemoe.group.local import MAX_QUEUES, QUEUE_SETTINGS
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

@@ -16,10 +16,9 @@ import torch
 from tilemoe import devices, routing
 from tilemoe.cli import add_device_argument, positive
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.group import Group
+from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer
 from tilemoe.layer.checkpoint import Checkpoint
-from tilemoe.local import LocalGroup
 from tilemoe.run import launch, nodes
 from tilemoe.run.exchange import Job, Report
 from tilemoe.run.layer import LayerJob

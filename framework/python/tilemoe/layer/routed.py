@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from tilemoe import _graphs, onnx, ops
-from tilemoe._member import find_group
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.group import Group
+from tilemoe.group import Group, find_group
 from tilemoe.layer.weights import Experts
 
 

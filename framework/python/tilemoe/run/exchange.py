@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from tilemoe import devices, ops
-from tilemoe.group import Group, Handle, Received
-from tilemoe.local import LocalGroup
+from tilemoe.group import Group, Handle, LocalGroup, Received
 from tilemoe.routing import Routing
 from tilemoe.run.layer import LayerReport
 from tilemoe.timing import time_us

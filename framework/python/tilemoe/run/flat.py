@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.group import Group
-from tilemoe.nodes.span import first_of_each
+from tilemoe.group.internode.relay import first_of_each
 
 
 class FlatExchange:

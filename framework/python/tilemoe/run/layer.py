@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tilemoe.group import Group
+from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import reference
 from tilemoe.layer.module import MoELayer
 from tilemoe.layer.routed import is_low_latency
-from tilemoe.local import LocalGroup
 from tilemoe.routing import Routing
 from tilemoe.timing import time_us
 

@@ -12,7 +12,7 @@ import torch
 
 from tilemoe import devices
 from tilemoe.errors import Error, InvalidArgumentError
-from tilemoe.local import LocalGroup
+from tilemoe.group import LocalGroup
 from tilemoe.st.cases import ALL_KEYS, Case
 from tilemoe.st.compare import Expected, compare, compare_bits
 from tilemoe.st.fields import Function, dtype_name

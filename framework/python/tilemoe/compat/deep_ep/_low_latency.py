@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from tilemoe.group import Group
-from tilemoe.low_latency import LowLatencyHandle
+from tilemoe.group import Group, LowLatencyHandle
 
 
 class Routing(tuple[torch.Tensor, torch.Tensor, int, int, int]):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tilemoe import _native, devices
 from tilemoe.errors import Error, InvalidArgumentError, MismatchError
-from tilemoe.settings import Settings
+from tilemoe.group.settings import Settings
 
 T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]

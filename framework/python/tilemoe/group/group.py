@@ -7,16 +7,16 @@ import torch
 
 from tilemoe import _native, devices, ops
 from tilemoe._arguments import capacity_of, takes_tensors
-from tilemoe._member import GroupStatus
 from tilemoe._window import Window
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.low_latency import LowLatency
-from tilemoe.nodes import by_expert, normal
-from tilemoe.nodes.census import Census, Gather
-from tilemoe.nodes.span import Span
-from tilemoe.results import Counts, Handle, Received, Regrouped, RegroupedHandle
-from tilemoe.settings import Settings
+from tilemoe.group._member import GroupStatus
+from tilemoe.group.internode import by_expert, normal
+from tilemoe.group.internode.relay import Span
+from tilemoe.group.low_latency import LowLatency
+from tilemoe.group.results import Counts, Handle, Received, Regrouped, RegroupedHandle
+from tilemoe.group.settings import Settings
+from tilemoe.group.topology import Census, Gather
 
 __all__ = [
     "Counts",

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe.nodes import checks, normal
-from tilemoe.nodes.checks import Checks
-from tilemoe.nodes.span import Span
-from tilemoe.results import RegroupedHandle
+from tilemoe.group.internode import checks, normal
+from tilemoe.group.internode.checks import Checks
+from tilemoe.group.internode.relay import Span
+from tilemoe.group.results import RegroupedHandle
 
 
 def dispatch(

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe.nodes import checks
-from tilemoe.nodes.checks import Checks
-from tilemoe.nodes.span import Span, first_of_each
-from tilemoe.results import ByExpert, LowLatencyHandle, Slots
+from tilemoe.group.internode import checks
+from tilemoe.group.internode.checks import Checks
+from tilemoe.group.internode.relay import Span, first_of_each
+from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 Receive = Callable[[], None]
 

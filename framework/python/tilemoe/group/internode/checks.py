@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.nodes.span import Span
+from tilemoe.group.internode.relay import Span
 
 SUMS = (torch.bfloat16, torch.float16, torch.float32)
 ROWS = (*SUMS, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8)

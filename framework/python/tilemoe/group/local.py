@@ -11,7 +11,8 @@ import torch
 from tilemoe import _native, devices
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
-from tilemoe.group import Group, Settings
+from tilemoe.group.group import Group
+from tilemoe.group.settings import Settings
 
 T = TypeVar("T")
 

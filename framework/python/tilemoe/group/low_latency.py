@@ -8,12 +8,12 @@ import torch
 
 from tilemoe import devices, ops
 from tilemoe._arguments import capacity_of, takes_tensors
-from tilemoe._member import Member
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.nodes import low_latency as across
-from tilemoe.nodes.span import Span
-from tilemoe.results import ByExpert, LowLatencyHandle, Slots
+from tilemoe.group._member import Member
+from tilemoe.group.internode import low_latency as across
+from tilemoe.group.internode.relay import Span
+from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 __all__ = ["ByExpert", "LowLatency", "LowLatencyHandle", "Slots"]
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe._member import GroupStatus, despite_bad_data
 from tilemoe.errors import (
     Error,
     InvalidArgumentError,
@@ -18,12 +17,13 @@ from tilemoe.errors import (
     MismatchError,
     RankTimeoutError,
 )
-from tilemoe.nodes.census import Census
-from tilemoe.nodes.rail import Rail, Transfer
-from tilemoe.settings import Settings
+from tilemoe.group._member import GroupStatus, despite_bad_data
+from tilemoe.group.internode.rail import Rail, Transfer
+from tilemoe.group.settings import Settings
+from tilemoe.group.topology import Census
 
 if TYPE_CHECKING:
-    from tilemoe.group import Group
+    from tilemoe.group.group import Group
 
 T = TypeVar("T")
 

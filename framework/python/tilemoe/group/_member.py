@@ -13,10 +13,10 @@ from tilemoe import _native
 from tilemoe._arguments import takes_tensors
 from tilemoe._window import SPANNING, Window, is_open
 from tilemoe.errors import InvalidArgumentError, InvalidDataError
-from tilemoe.settings import Settings
+from tilemoe.group.settings import Settings
 
 if TYPE_CHECKING:
-    from tilemoe.nodes.span import Span
+    from tilemoe.group.internode.relay import Span
 
 T = TypeVar("T")
 _BY_NAME: weakref.WeakValueDictionary[str, "Member"] = weakref.WeakValueDictionary()

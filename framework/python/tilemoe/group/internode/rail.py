@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from tilemoe.errors import RankTimeoutError, UnavailableError
-from tilemoe.nodes.census import Census
-from tilemoe.nodes.warden import Warden, no_watchdog
+from tilemoe.group.internode.watchdog import Warden, no_watchdog
+from tilemoe.group.topology import Census
 
 # PyTorch's own deadline covers connecting, and must come after ours.
 _GRACE = timedelta(seconds=100)
