@@ -31,7 +31,13 @@ MOVED: dict[str, list[str]] = {
 }
 
 # For a module of MOVED, the names that changed on the way: old to new.
-RENAMED: dict[str, dict[str, str]] = {}
+RENAMED: dict[str, dict[str, str]] = {
+    "tilemoe.nodes.census": {"Census": "Topology"},
+    "tilemoe.nodes.low_latency": {"SpanHandle": "InterNodeHandle"},
+    "tilemoe.nodes.normal": {"SpanHandle": "InterNodeHandle"},
+    "tilemoe.nodes.span": {"Span": "Relay"},
+    "tilemoe.nodes.warden": {"Warden": "Watchdog"},
+}
 
 
 class _Importer(MetaPathFinder, Loader):

@@ -50,8 +50,8 @@ def _node_1_stops(mode, step, how, rank, device):
         trip.dispatch()
         trip.compute()
     if rank // 2 == 1:
-        span = group._span
-        span.spread = span.bring_back = lambda *_: os.kill(os.getpid(), how)
+        relay = group._span
+        relay.send_to_nodes = relay.reduce_from_nodes = lambda *_: os.kill(os.getpid(), how)
     if device.type == "cpu":
         _fails_in_time(group, getattr(trip, step), f"rank {rank} .* rank {2 + rank % 2} on node 1")
         assert group.status().awaited == (2 + rank % 2,)
@@ -150,19 +150,19 @@ def _partitioned(names, rank, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "wire"
     group = _warm_group(device, "normal")
 
-    trip, span = Trip(group, 5, "normal"), group._span
+    trip, relay = Trip(group, 5, "normal"), group._span
     trip.dispatch()
     trip.compute()
-    bring_back = span.bring_back
+    reduce_from_nodes = relay.reduce_from_nodes
 
     def cut_first(*arguments):
         dist.barrier()
         if rank == 0:
             ip("link", "set", "wire", "down")
         dist.barrier()
-        return bring_back(*arguments)
+        return reduce_from_nodes(*arguments)
 
-    span.bring_back = cut_first
+    relay.reduce_from_nodes = cut_first
     _fails_in_time(group, trip.combine, f"combine: rank {rank} .* on node {1 - rank // 2}")
 
 

@@ -17,7 +17,7 @@ from spanning import group_in_nodes_of
 from tilemoe.benchmarks import nodes_model
 
 from tilemoe import LocalGroup, ops, routing
-from tilemoe.group.internode.relay import Span
+from tilemoe.group.internode.relay import Relay
 
 CPU = torch.device("cpu")
 
@@ -75,10 +75,10 @@ def test_the_counts_of_384_ranks_are_gathered_in_parts():
     table = torch.arange(384 * 432, dtype=torch.int32).view(48, 8, 432)
 
     def gather(local):
-        span = Span.__new__(Span)
-        span.local, span.ranks, span.nodes, span.node_size = local, 384, 48, 8
-        span.device = CPU
-        return span.gather_within(table[:, local.rank])
+        relay = Relay.__new__(Relay)
+        relay.local, relay.ranks, relay.nodes, relay.node_size = local, 384, 48, 8
+        relay.device = CPU
+        return relay.gather_within(table[:, local.rank])
 
     with LocalGroup(8, num_experts=8, hidden=8, max_tokens=1, device="cpu") as ranks:
         assert all(torch.equal(heard, table.flatten(0, 1)) for heard in ranks.each(gather))
@@ -134,8 +134,8 @@ def test_run_on_nodes(run):
     )
     relayed = counts[::2, 1::2].sum() + counts[1::2, ::2].sum()
     assert traffic["dispatch"]["within_nodes"] == row_bytes * relayed
-    letters = 4 * 4 * (12 + 4 + 2)
-    assert traffic["combine"]["between_nodes"] == report["least_between_nodes"] + letters
+    headers = 4 * 4 * (12 + 4 + 2)
+    assert traffic["combine"]["between_nodes"] == report["least_between_nodes"] + headers
     assert "do not divide among 2 nodes" in run(*SMALL[:-1], "--ranks", 3, code=2)
 
 

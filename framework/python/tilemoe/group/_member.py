@@ -16,7 +16,7 @@ from tilemoe.errors import InvalidArgumentError, InvalidDataError
 from tilemoe.group.settings import Settings
 
 if TYPE_CHECKING:
-    from tilemoe.group.internode.relay import Span
+    from tilemoe.group.internode.relay import Relay
 
 T = TypeVar("T")
 _BY_NAME: weakref.WeakValueDictionary[str, "Member"] = weakref.WeakValueDictionary()
@@ -51,10 +51,10 @@ class GroupStatus:
 class Member:
     """What both modes of the exchange stand on."""
 
-    def _attach(self, window: Window, settings: Settings, span: "Span | None" = None) -> None:
+    def _attach(self, window: Window, settings: Settings, relay: "Relay | None" = None) -> None:
         """With a `span`, the window is shared with that one node alone."""
         self._open: Window | None = window
-        self._across = span
+        self._across = relay
         self._buffers: dict[str, torch.Tensor] = {}
         self._views: dict[str, torch.Tensor] = {}  # The latest of each buffer.
         self._deferred: Callable[[], object] | None = None  # The receive that is due.
@@ -62,17 +62,17 @@ class Member:
         self.settings = settings
         self.device = window.device
         self.name: str = window.name
-        if span is not None:  # An op must not take the window's name for the whole group's.
+        if relay is not None:  # An op must not take the window's name for the whole group's.
             self.name = settings.name or f"{window.name}.nodes"
-        if self.name in SPANNING or (span and is_open(self.name)):
+        if self.name in SPANNING or (relay and is_open(self.name)):
             raise InvalidArgumentError(
                 f"a group named {self.name!r} already exists in this process"
             )
-        if span is not None:
-            SPANNING[self.name] = span
+        if relay is not None:
+            SPANNING[self.name] = relay
         _BY_NAME[self.name] = self
-        self.rank: int = window.info.rank if span is None else span.rank
-        self.rank_size: int = window.info.rank_size if span is None else span.ranks
+        self.rank: int = window.info.rank if relay is None else relay.rank
+        self.rank_size: int = window.info.rank_size if relay is None else relay.ranks
         self.local_rank: int = window.info.rank
         self.local_rank_size: int = window.info.rank_size
         self.nodes = self.rank_size // self.local_rank_size
@@ -90,7 +90,7 @@ class Member:
         return self._open
 
     @property
-    def _span(self) -> "Span | None":
+    def _span(self) -> "Relay | None":
         """None on one node. A closed group raises."""
         return self._across if self._window else None
 
@@ -134,8 +134,8 @@ class Member:
 
     def check(self) -> None:
         """Raises what finished calls have found on the device. It does not synchronise."""
-        if span := self._span:
-            span.check()
+        if relay := self._span:
+            relay.check()
         _native.check(_native.lib.tilemoeGroupCheck(self._window.pointer))
         found, self._bad_data = self._bad_data, None
         if found is not None:
@@ -158,8 +158,8 @@ class Member:
 
     def status(self) -> GroupStatus:
         """What the device is doing. Any thread may ask, while kernels run and graphs replay."""
-        if span := self._span:
-            return span.status()
+        if relay := self._span:
+            return relay.status()
         status = _native.GroupStatus()
         _native.check(_native.lib.tilemoeGroupGetStatus(self._window.pointer, ctypes.byref(status)))
         awaited = tuple(status.awaited[: status.awaited_count])

@@ -12,11 +12,11 @@ from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group._member import GroupStatus
 from tilemoe.group.internode import by_expert, normal
-from tilemoe.group.internode.relay import Span
+from tilemoe.group.internode.relay import Relay
 from tilemoe.group.low_latency import LowLatency
 from tilemoe.group.results import Counts, Handle, Received, Regrouped, RegroupedHandle
 from tilemoe.group.settings import Settings
-from tilemoe.group.topology import Census, Gather
+from tilemoe.group.topology import Gather, Topology
 
 __all__ = [
     "Counts",
@@ -88,20 +88,20 @@ class Group(LowLatency):
 
     def __init__(self, process_group: Any = None, **settings: Any) -> None:
         parsed = Settings(**settings)
-        census = Census(process_group, parsed)
-        if census.node_size == census.ranks:
-            self._attach(_join(census.ranks, census.rank, census.gather, parsed), parsed)
+        topology = Topology(process_group, parsed)
+        if topology.node_size == topology.ranks:
+            self._attach(_join(topology.ranks, topology.rank, topology.gather, parsed), parsed)
         else:
-            span = Span(census, parsed, _within_node)
-            self._attach(span.local._window, parsed, span)
+            relay = Relay(topology, parsed, _within_node)
+            self._attach(relay.local._window, parsed, relay)
 
     @takes_tensors
     def count(
         self, tokens_per_expert: torch.Tensor, tokens_per_rank: torch.Tensor, tokens: int
     ) -> Counts:
         """Exchanges the counts that `ops.dispatch_layout` gives for this rank's `tokens`."""
-        if span := self._span:
-            return normal.count(span, tokens_per_expert, tokens_per_rank, tokens)
+        if relay := self._span:
+            return normal.count(relay, tokens_per_expert, tokens_per_rank, tokens)
         triples = tokens_per_expert.new_empty(3 * self.experts_per_rank * self.rank_size)
         heard = ops.notify_dispatch(triples, tokens_per_expert, tokens_per_rank, self, tokens)
         routes, _, batches = heard.recv_data.view(self.rank_size, -1, 3).unbind(2)
@@ -132,9 +132,9 @@ class Group(LowLatency):
         rows = capacity_of("dispatch", capacity, self.max_rows)
         if handle is not None:
             _check_handle("dispatch", handle)
-        if span := self._span:
+        if relay := self._span:
             return normal.dispatch(
-                span, x, topk_ids, topk_weights, scales, handle, capacity, blocks
+                relay, x, topk_ids, topk_weights, scales, handle, capacity, blocks
             )
         exact = capacity is None
         sources = {
@@ -192,8 +192,8 @@ class Group(LowLatency):
         write them instead. Nothing waits on the host, so a fault is raised by a later call.
         """
         _check_handle("combine", handle)
-        if span := self._span:
-            return normal.combine(span, x, handle, topk_weights, push, blocks, out)
+        if relay := self._span:
+            return normal.combine(relay, x, handle, topk_weights, push, blocks, out)
         # For a dtype that has no key, the op names the dtype.
         key = _PUSH_KEYS.get(("combine", x.dtype), -1) if push else -1
         name = self._window.name
@@ -223,8 +223,8 @@ class Group(LowLatency):
         """
         inputs = x, topk_ids, topk_weights, scales
         form = layout, capacity_of("dispatch_by_expert", capacity), transpose_scales
-        if span := self._span:
-            out, handle = by_expert.dispatch(span, *inputs, *form, blocks)
+        if relay := self._span:
+            out, handle = by_expert.dispatch(relay, *inputs, *form, blocks)
         else:
             name, experts = self._window.name, self.settings.num_experts
             out = ops.dispatch_by_expert(*inputs, name, experts, *form, blocks)
@@ -262,8 +262,8 @@ class Group(LowLatency):
                 f"combine_by_expert: x is {list(x.shape)}, "
                 f"but the dispatch delivered {list(handle.shape)}"
             )
-        if span := self._span:
-            return by_expert.combine(span, x, handle, push, blocks, out)
+        if relay := self._span:
+            return by_expert.combine(relay, x, handle, push, blocks, out)
         key = _PUSH_KEYS.get(("combine_by_expert", x.dtype), -1) if push else -1
         inputs = x, handle.slot_map, *handle.by_rank, handle.topk_weights
         y: torch.Tensor = ops.combine_by_expert(

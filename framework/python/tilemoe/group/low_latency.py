@@ -12,7 +12,7 @@ from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group._member import Member
 from tilemoe.group.internode import low_latency as across
-from tilemoe.group.internode.relay import Span
+from tilemoe.group.internode.relay import Relay
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 __all__ = ["ByExpert", "LowLatency", "LowLatencyHandle", "Slots"]
@@ -25,7 +25,7 @@ _SLOT_VIEWS = ("recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales", "r
 
 
 def _check_handle(op: str, handle: object) -> None:
-    if not isinstance(handle, LowLatencyHandle | across.SpanHandle):
+    if not isinstance(handle, LowLatencyHandle | across.InterNodeHandle):
         raise InvalidArgumentError(
             f"{op}: handle is a {type(handle).__name__}, but must be the .handle of an ll_dispatch"
         )
@@ -76,10 +76,10 @@ class LowLatency(Member):
                 f"ll_dispatch: fp8 is {fp8!r}, not a torch.dtype; to quantise, give quantize='fp8'"
             )
         shared: dict[str, Any] = {"scales": scales, "quantize": quantize or "none", "fp8": fp8}
-        if span := self._span:
+        if relay := self._span:
             form = layout, capacity, transpose_scales
-            sent = across.dispatch(span, x, topk_ids, topk_weights, shared, *form, blocks)
-            return self._finish(span, *sent, defer)
+            sent = across.dispatch(relay, x, topk_ids, topk_weights, shared, *form, blocks)
+            return self._finish(relay, *sent, defer)
         name, experts = self._window.name, self.settings.num_experts
         shared |= {"group": name, "num_experts": experts, "blocks": blocks}
 
@@ -154,10 +154,10 @@ class LowLatency(Member):
         By expert, the bits on one node are the same for any number of ranks. `invariant` keeps
         them between nodes too, where it sends a row for each route and not each node's sum.
         """
-        if span := self._span:
+        if relay := self._span:
             more = slot_map, recv_topk_weights, push, invariant, blocks, out
-            sent = across.combine(span, x, handle, topk_weights, *more)
-            return self._finish(span, *sent, defer)
+            sent = across.combine(relay, x, handle, topk_weights, *more)
+            return self._finish(relay, *sent, defer)
         _check_handle("ll_combine", handle)
         if slot_map is not None and handle.slot_map is not None:
             raise InvalidArgumentError(
@@ -201,8 +201,8 @@ class LowLatency(Member):
             self._deferred()  # If this raises bad data of an earlier step, it is still due.
             self._deferred = None
 
-    def _finish(self, span: Span, results: T, receive: Callable[[], None], defer: bool) -> T:
-        self._deferred = span.defer(receive)
+    def _finish(self, relay: Relay, results: T, receive: Callable[[], None], defer: bool) -> T:
+        self._deferred = relay.defer(receive)
         if not defer:
             self.receive()
         return results

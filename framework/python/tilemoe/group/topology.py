@@ -23,15 +23,15 @@ _OWN_SETTINGS = ("device", "timeout_s", "name")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Card:
+class _RankInfo:
     node: tuple[str, str | None]
     label: str = dataclasses.field(compare=False)
     settings: dict[str, Any] = dataclasses.field(compare=False)
     key: str = dataclasses.field(compare=False)
 
 
-class Census:
-    """Making it is collective. Every rank sees the same cards, and so raises the same error."""
+class Topology:
+    """Making it is collective. Every rank sees the same infos, and so raises the same error."""
 
     def __init__(self, process_group: Any, settings: Settings) -> None:
         if not dist.is_initialized():
@@ -48,15 +48,15 @@ class Census:
         shared = {k: v for k, v in vars(settings).items() if k not in _OWN_SETTINGS}
         shared["the platform"] = devices.platform_of(self.device)
         label = named or socket.gethostname()
-        cards = self.gather(_Card((boot, named), label, shared, uuid.uuid4().hex))
+        infos = self.gather(_RankInfo((boot, named), label, shared, uuid.uuid4().hex))
 
-        runs = [list(run) for _, run in itertools.groupby(cards)]
-        self.key: str = cards[0].key  # No other group has it.
+        runs = [list(run) for _, run in itertools.groupby(infos)]
+        self.key: str = infos[0].key  # No other group has it.
         self.node_size = len(runs[0])
         self.node, self.local_rank = divmod(self.rank, self.node_size)
         if len(runs) > 1:
             _check_nodes(runs)
-            _check_settings(cards)
+            _check_settings(infos)
 
     def gather(self, mine: Any) -> list[Any]:
         parts = [None] * self.ranks
@@ -84,7 +84,7 @@ class Census:
         return made
 
 
-def _check_nodes(runs: list[list[_Card]]) -> None:
+def _check_nodes(runs: list[list[_RankInfo]]) -> None:
     firsts = list(itertools.accumulate(map(len, runs), initial=0))
     if firsts[-1] > _native.MAX_RANKS:
         raise InvalidArgumentError(f"group: {firsts[-1]} ranks are more than {_native.MAX_RANKS}")
@@ -103,10 +103,10 @@ def _check_nodes(runs: list[list[_Card]]) -> None:
             )
 
 
-def _check_settings(cards: list[_Card]) -> None:
-    for rank, card in enumerate(cards):
-        for name, value in card.settings.items():
-            if value != (first := cards[0].settings[name]):
+def _check_settings(infos: list[_RankInfo]) -> None:
+    for rank, info in enumerate(infos):
+        for name, value in info.settings.items():
+            if value != (first := infos[0].settings[name]):
                 raise MismatchError(
                     f"group: ranks disagree on {name}: rank 0 has {first}, rank {rank} has {value}"
                 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.group.internode.relay import Span
+from tilemoe.group.internode.relay import Relay
 
 SUMS = (torch.bfloat16, torch.float16, torch.float32)
 ROWS = (*SUMS, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8)
@@ -16,10 +16,10 @@ FLOAT, INT = (torch.float32,), (torch.int32,)
 
 
 class Checks:
-    def __init__(self, span: Span, op: str, blocks: int = 0) -> None:
-        span.ready(op)
-        self._span, self._op = span, op
-        most = span.local.max_blocks
+    def __init__(self, relay: Relay, op: str, blocks: int = 0) -> None:
+        relay.ready(op)
+        self._span, self._op = relay, op
+        most = relay.local.max_blocks
         self.require(0 <= blocks <= most, f"blocks is {blocks}, outside 0 to the group's {most}")
 
     def require(self, holds: bool, cause: str) -> None:

@@ -1,6 +1,6 @@
 """The low-latency mode between nodes. Every message has room for ll_max_tokens tokens.
 
-So nothing is gained by leaving a token out, and all nodes get the same rows. A round then fills
+So nothing is gained by leaving a token out, and all nodes get the same rows. A relay then fills
 the fixed slots of its node's ranks, and the by-expert layouts are converted from those.
 
 Each call here is its send half, and returns the results with the function that completes them.
@@ -16,7 +16,7 @@ from torch import Tensor
 from tilemoe import ops
 from tilemoe.group.internode import checks
 from tilemoe.group.internode.checks import Checks
-from tilemoe.group.internode.relay import Span, first_of_each
+from tilemoe.group.internode.relay import Relay, first_of_each
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 Receive = Callable[[], None]
@@ -25,16 +25,16 @@ _INPUTS = "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales"
 
 
 @dataclass(frozen=True)
-class SpanHandle:
+class InterNodeHandle:
     call: int  # The dispatch that made it.
     nodes: Tensor  # Of each of this rank's routes, or -1.
-    rounds: dict[int, LowLatencyHandle]  # By node.
+    relays: dict[int, LowLatencyHandle]  # By node.
     shape: tuple[int, ...]
     by_expert: bool
 
 
 def dispatch(
-    span: Span,
+    relay: Relay,
     x: Tensor,
     ids: Tensor,
     weights: Tensor | None,
@@ -44,31 +44,31 @@ def dispatch(
     transpose_scales: bool,
     blocks: int,
 ) -> tuple[Slots | ByExpert, Receive]:
-    check, by_expert = Checks(span, "ll_dispatch", blocks), layout != "slots"
-    check.require(span.encoder is not None, "the group was made without ll_max_tokens")
+    check, by_expert = Checks(relay, "ll_dispatch", blocks), layout != "slots"
+    check.require(relay.encoder is not None, "the group was made without ll_max_tokens")
     with torch.no_grad():  # This checks the other arguments too.
         own = ops.ll_dispatch(
-            x, torch.zeros_like(ids), weights, group=span.encoder, num_experts=1, **encoding
+            x, torch.zeros_like(ids), weights, group=relay.encoder, num_experts=1, **encoding
         )
     most, topk = own.recv_topk_ids.shape[1:]
-    valid, report_bad_ids = span.screen("ll_dispatch", ids)
+    valid, report_bad_ids = relay.screen("ll_dispatch", ids)
     routes = _padded(valid, most, -1)
-    nodes = torch.arange(span.nodes, dtype=torch.int32, device=span.device)[:, None, None]
-    theirs = span.on_node(routes, nodes)
+    nodes = torch.arange(relay.nodes, dtype=torch.int32, device=relay.device)[:, None, None]
+    theirs = relay.on_node(routes, nodes)
 
-    # By node, the inputs of a round. What they deliver has the same names.
+    # By node, the inputs of a relay. What they deliver has the same names.
     message = {"recv_topk_ids": theirs.to(ids.dtype)}
     for name in "recv_x", "recv_topk_weights", "recv_scales":
         if (part := getattr(own, name)) is not None:
-            message[name] = part.expand(span.nodes, -1, -1)
-    slots = {name: t.new_empty(span.ranks, *t.shape[1:]) for name, t in message.items()}
-    slots["recv_src"] = valid.new_empty(span.ranks, most)
-    slots["recv_rows"] = valid.new_empty(span.ranks)
+            message[name] = part.expand(relay.nodes, -1, -1)
+    slots = {name: t.new_empty(relay.ranks, *t.shape[1:]) for name, t in message.items()}
+    slots["recv_src"] = valid.new_empty(relay.ranks, most)
+    slots["recv_rows"] = valid.new_empty(relay.ranks)
 
     out: dict[str, Tensor] = {}
     if by_expert:
-        out = _room_by_expert(span, check, slots, layout, capacity, transpose_scales)
-        places = torch.where(theirs < 0, -1, _places(span, routes))
+        out = _room_by_expert(relay, check, slots, layout, capacity, transpose_scales)
+        places = torch.where(theirs < 0, -1, _places(relay, routes))
         message["token_slots"] = torch.stack([theirs, places], 3)
     rows = out["packed_x"] if by_expert else slots["recv_x"]
     terms = {
@@ -81,33 +81,35 @@ def dispatch(
         "scales a row": 0 if own.recv_scales is None else own.recv_scales.shape[2],
         "the dtype of scales": None if own.recv_scales is None else own.recv_scales.dtype,
     }
-    with span.committed("ll_dispatch"):
-        span.agree(terms)
+    with relay.committed("ll_dispatch"):
+        relay.agree(terms)
         report_bad_ids()
-        arrivals = span.spread(list(zip(*message.values(), strict=True)), [most] * span.nodes)
-    handle = SpanHandle(span.calls, span.nodes_of(valid), {}, rows.shape, by_expert)
+        arrivals = relay.send_to_nodes(
+            list(zip(*message.values(), strict=True)), [most] * relay.nodes
+        )
+    handle = InterNodeHandle(relay.calls, relay.nodes_of(valid), {}, rows.shape, by_expert)
 
     def receive() -> None:
         token_slots = {}
         for node, parts in arrivals:
             arrived = dict(zip(message, parts, strict=True))
-            got = span.within(
+            got = relay.within(
                 ops.ll_dispatch,
                 *map(arrived.get, _INPUTS),
-                span.local,
-                span.experts_per_node,
+                relay.local,
+                relay.experts_per_node,
                 blocks=blocks,
-                out={name: whole[span.ranks_of(node)] for name, whole in slots.items()},
+                out={name: whole[relay.ranks_of(node)] for name, whole in slots.items()},
             )
             if by_expert:
                 token_slots[node] = arrived["token_slots"]
             else:
                 routing = got.token_slots, got.recv_rows
-                handle.rounds[node] = LowLatencyHandle(*routing, None, None, got.recv_x.shape)
-        src = slots["recv_src"].view(span.nodes, span.node_size, most)
-        src.add_((src >= 0) * nodes, alpha=span.node_size * most)  # From local ranks to ranks.
+                handle.relays[node] = LowLatencyHandle(*routing, None, None, got.recv_x.shape)
+        src = slots["recv_src"].view(relay.nodes, relay.node_size, most)
+        src.add_((src >= 0) * nodes, alpha=relay.node_size * most)  # From local ranks to ranks.
         if by_expert:
-            handle.rounds.update(_regroup(span, slots, layout, transpose_scales, out, token_slots))
+            handle.relays.update(_regroup(relay, slots, layout, transpose_scales, out, token_slots))
 
     if not by_expert:
         return Slots._make((*map(slots.get, (*_INPUTS, "recv_src", "recv_rows")), handle)), receive
@@ -123,25 +125,25 @@ def _padded(tensor: Tensor, rows: int, value: float) -> Tensor:
     return whole
 
 
-def _places(span: Span, ids: Tensor) -> Tensor:
+def _places(relay: Relay, ids: Tensor) -> Tensor:
     """For each route, how many of this rank's routes to its expert come earlier."""
-    nothing = torch.empty(len(ids), 0, device=span.device)
-    origins = torch.zeros(len(ids), dtype=torch.int32, device=span.device)
-    experts = span.settings.num_experts
+    nothing = torch.empty(len(ids), 0, device=relay.device)
+    origins = torch.zeros(len(ids), dtype=torch.int32, device=relay.device)
+    experts = relay.settings.num_experts
     order = ops.convert_dispatch_output(nothing, None, ids, origins, None, experts, 1, 1, "packed")
     places: Tensor = order.slot_map - (order.layout_range[:, 0] >> 32).int()[ids]
     return places
 
 
 def _room_by_expert(
-    span: Span,
+    relay: Relay,
     check: Checks,
     slots: dict[str, Tensor],
     layout: str,
     capacity: int | None,
     transpose_scales: bool,
 ) -> dict[str, Tensor]:
-    x, src, experts = slots["recv_x"], slots["recv_src"], span.experts_per_rank
+    x, src, experts = slots["recv_x"], slots["recv_src"], relay.experts_per_rank
     groups, each = (experts, 1) if layout == "padded" else (1, slots["recv_topk_ids"].shape[2])
     rows = src.numel() * each if capacity is None else capacity
     check.require(groups * rows < 2**31, f"{groups} groups of {rows} rows overflow int32")
@@ -149,7 +151,7 @@ def _room_by_expert(
         "packed_x": x.new_empty(groups, rows, x.shape[2]),
         "count": src.new_empty(experts),
         "src_info": src.new_empty(groups, rows),
-        "layout_range": src.new_empty(experts, span.ranks, dtype=torch.int64),
+        "layout_range": src.new_empty(experts, relay.ranks, dtype=torch.int64),
     }
     if (scales := slots.get("recv_scales")) is not None:
         shape = (scales.shape[2], rows) if transpose_scales else (rows, scales.shape[2])
@@ -158,29 +160,29 @@ def _room_by_expert(
 
 
 def _regroup(
-    span: Span,
+    relay: Relay,
     slots: dict[str, Tensor],
     layout: str,
     transpose_scales: bool,
     out: dict[str, Tensor],
     token_slots: dict[int, Tensor],
 ) -> dict[int, LowLatencyHandle]:
-    """Fills `out`, and gives each round the handle that ll_dispatch_by_expert would have."""
+    """Fills `out`, and gives each relay the handle that ll_dispatch_by_expert would have."""
     names = "recv_x", "recv_scales", "recv_topk_ids", "recv_src"
     rows = [slots[name].flatten(0, 1) if name in slots else None for name in names]
     src, shape = slots["recv_src"], out["packed_x"].shape
-    sizes = span.experts_per_rank, *src.shape
+    sizes = relay.experts_per_rank, *src.shape
     got = ops.convert_dispatch_output(
         *rows, None, *sizes, layout, shape[1], transpose_scales, out=out
     )
-    span.warn_of_dropped("ll_dispatch", got)
+    relay.warn_of_dropped("ll_dispatch", got)
 
     # By origin, not by slot. Unused slots all name the last row, which is spare.
     slot_map = got.slot_map.new_full((src.numel() + 1, got.slot_map.shape[1]), -1)
     slot_map[src.flatten()] = got.slot_map
-    by_node = slot_map[:-1].chunk(span.nodes)
-    ranges = got.layout_range.view(-1, span.nodes, span.node_size).transpose(0, 1).contiguous()
-    tokens = src.new_full((span.node_size,), src.shape[1])
+    by_node = slot_map[:-1].chunk(relay.nodes)
+    ranges = got.layout_range.view(-1, relay.nodes, relay.node_size).transpose(0, 1).contiguous()
+    tokens = src.new_full((relay.node_size,), src.shape[1])
     return {
         node: LowLatencyHandle(routes, tokens, by_node[node], ranges[node], shape)
         for node, routes in token_slots.items()
@@ -188,7 +190,7 @@ def _regroup(
 
 
 def combine(
-    span: Span,
+    relay: Relay,
     x: Tensor,
     handle: object,
     weights: Tensor | None,
@@ -199,19 +201,21 @@ def combine(
     blocks: int,
     out: Tensor | None,
 ) -> tuple[Tensor, Receive]:
-    check = Checks(span, "ll_combine", blocks)
-    check.require(isinstance(handle, SpanHandle), "the handle is not of a group that spans nodes")
-    assert isinstance(handle, SpanHandle)
-    most, (tokens, topk) = span.settings.ll_max_tokens or 0, handle.nodes.shape
+    check = Checks(relay, "ll_combine", blocks)
+    check.require(
+        isinstance(handle, InterNodeHandle), "the handle is not of a group that spans nodes"
+    )
+    assert isinstance(handle, InterNodeHandle)
+    most, (tokens, topk) = relay.settings.ll_max_tokens or 0, handle.nodes.shape
     converted = slot_map is not None
     check.require(not (converted and handle.by_expert), "slot_map goes with a handle of slots")
     check.require(converted or recv_weights is None, "recv_topk_weights needs slot_map")
     check.rows(x, checks.SUMS, *(("G", "C") if converted else handle.shape[:2]))
     check.tensor("topk_weights", weights, checks.FLOAT, tokens, topk)
-    check.tensor("slot_map", slot_map, checks.INT, span.ranks * most, topk)
-    check.tensor("recv_topk_weights", recv_weights, checks.FLOAT, span.ranks, most, topk)
+    check.tensor("slot_map", slot_map, checks.INT, relay.ranks * most, topk)
+    check.tensor("recv_topk_weights", recv_weights, checks.FLOAT, relay.ranks, most, topk)
     x, y = x.detach().contiguous(), check.output(out, x, tokens)
-    # A round's slots would be staged over those of the first, which may still be due.
+    # A relay's slots would be staged over those of the first, which may still be due.
     push = push if handle.by_expert else True
     by_route = invariant and handle.by_expert
     each = most * topk if by_route else most
@@ -223,39 +227,41 @@ def combine(
         "topk_weights": None if weights is None else "them",
         "invariant": int(by_route),
     }
-    with span.committed("ll_combine"):
-        span.agree(terms)
+    with relay.committed("ll_combine"):
+        relay.agree(terms)
         weights_of = {}
         if weights is not None and not by_route:
-            parts = [[_padded(weights, most, 0)]] * span.nodes
-            weights_of = {node: part for node, (part,) in span.spread(parts, [most] * span.nodes)}
+            parts = [[_padded(weights, most, 0)]] * relay.nodes
+            weights_of = {
+                node: part for node, (part,) in relay.send_to_nodes(parts, [most] * relay.nodes)
+            }
 
         def reduce(node: int, sums: Tensor) -> None:
-            round_, ranks = handle.rounds[node], span.ranks_of(node)
+            relayed, ranks = handle.relays[node], relay.ranks_of(node)
             rows = x if handle.by_expert or converted else x[ranks]
             more: dict[str, Any] = {"push": push, "blocks": blocks}
             if slot_map is not None:
-                more["slot_map"] = slot_map.chunk(span.nodes)[node]
+                more["slot_map"] = slot_map.chunk(relay.nodes)[node]
             if recv_weights is not None:
                 more["recv_topk_weights"] = recv_weights[ranks]
-            # A sum of one term is exact, so by route each choice has a round to itself.
-            calls = [_choice(round_, k) for k in range(topk)] if by_route else [round_]
+            # A sum of one term is exact, so by route each choice has a relay to itself.
+            calls = [_choice(relayed, k) for k in range(topk)] if by_route else [relayed]
             for one, part in zip(calls, sums.split(most), strict=True):
-                span.within(
-                    span.local.ll_combine, rows, one, weights_of.get(node), out=part, **more
+                relay.within(
+                    relay.local.ll_combine, rows, one, weights_of.get(node), out=part, **more
                 )
 
-        landing = x.new_empty(span.nodes, each, x.shape[2])
-        transfers = span.bring_back(reduce, [each] * span.nodes, landing.unbind())
+        landing = x.new_empty(relay.nodes, each, x.shape[2])
+        transfers = relay.reduce_from_nodes(reduce, [each] * relay.nodes, landing.unbind())
 
         nodes = handle.nodes if by_route else first_of_each(handle.nodes)
-        index = torch.arange(each, dtype=torch.int32, device=span.device).view(-1, most).T[:tokens]
+        index = torch.arange(each, dtype=torch.int32, device=relay.device).view(-1, most).T[:tokens]
         landed = (nodes * each + index).contiguous()  # Negative if there is no node.
         factors = weights.detach().clone() if by_route and weights is not None else None
 
     def receive() -> None:
         for transfer in transfers:
-            span.rail.wait(transfer)
+            relay.rail.wait(transfer)
         ops.convert_combine_input(landing, landed, None, factors, out=y)
 
     return y, receive

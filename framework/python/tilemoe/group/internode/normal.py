@@ -10,7 +10,7 @@ from torch import Tensor
 from tilemoe import ops
 from tilemoe.group.internode import checks
 from tilemoe.group.internode.checks import Checks
-from tilemoe.group.internode.relay import Span, first_of_each
+from tilemoe.group.internode.relay import Relay, first_of_each
 from tilemoe.group.results import Counts, Handle, Received
 
 
@@ -24,45 +24,49 @@ class Plan:
     sent: list[int]
     relayed: list[int]
     received: list[slice]
-    rounds: dict[int, Handle]
+    relays: dict[int, Handle]
 
 
-class SpanHandle(Handle):
+class InterNodeHandle(Handle):
     plan: Plan
 
 
 def _plan_of(check: Checks, handle: Handle) -> Plan:
-    check.require(isinstance(handle, SpanHandle), "between nodes, a handle must be dispatch's own")
-    assert isinstance(handle, SpanHandle)
+    check.require(
+        isinstance(handle, InterNodeHandle), "between nodes, a handle must be dispatch's own"
+    )
+    assert isinstance(handle, InterNodeHandle)
     return handle.plan
 
 
-def _pack(span: Span, x: Tensor, words: Tensor | None, nodes: Tensor) -> Any:
+def _pack(relay: Relay, x: Tensor, words: Tensor | None, nodes: Tensor) -> Any:
     """To the regrouping op, nodes are experts, and whatever goes with a row is its scales."""
-    tokens = torch.arange(len(x), dtype=torch.int32, device=span.device)
-    room = len(x) * min(nodes.shape[1], span.nodes)
-    bound = span.settings.max_tokens
+    tokens = torch.arange(len(x), dtype=torch.int32, device=relay.device)
+    room = len(x) * min(nodes.shape[1], relay.nodes)
+    bound = relay.settings.max_tokens
     return ops.convert_dispatch_output(
-        x, words, nodes, tokens, None, span.nodes, 1, bound, "packed", room
+        x, words, nodes, tokens, None, relay.nodes, 1, bound, "packed", room
     )
 
 
-def count(span: Span, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts:
-    check, local = Checks(span, "count"), span.experts_per_rank
-    check.tensor("tokens_per_expert", per_expert, checks.INT, span.settings.num_experts)
-    check.tensor("tokens_per_rank", per_rank, checks.INT, span.ranks)
+def count(relay: Relay, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts:
+    check, local = Checks(relay, "count"), relay.experts_per_rank
+    check.tensor("tokens_per_expert", per_expert, checks.INT, relay.settings.num_experts)
+    check.tensor("tokens_per_rank", per_rank, checks.INT, relay.ranks)
     check.require(0 <= tokens < 2**31, f"tokens is {tokens}, not a possible count")
-    padded = torch.nn.functional.pad(per_expert, (0, span.ranks * local - len(per_expert)))
-    with span.committed("count"):
-        table = span.agree({}, per_rank, per_rank.new_tensor([tokens]))
-        heard = dict(span.spread([[p] for p in padded.view(span.nodes, 1, -1)], [1] * span.nodes))
-        routes = span.gather_within(torch.cat([heard[node][0] for node in range(span.nodes)]))
-    mine = routes.view(span.ranks, span.node_size, local)[:, span.local_rank]
+    padded = torch.nn.functional.pad(per_expert, (0, relay.ranks * local - len(per_expert)))
+    with relay.committed("count"):
+        table = relay.agree({}, per_rank, per_rank.new_tensor([tokens]))
+        heard = dict(
+            relay.send_to_nodes([[p] for p in padded.view(relay.nodes, 1, -1)], [1] * relay.nodes)
+        )
+        routes = relay.gather_within(torch.cat([heard[node][0] for node in range(relay.nodes)]))
+    mine = routes.view(relay.ranks, relay.node_size, local)[:, relay.local_rank]
     return Counts(mine, table[:, -1], table[:, :-1].contiguous())
 
 
 def dispatch(
-    span: Span,
+    relay: Relay,
     x: Tensor,
     ids: Tensor | None,
     weights: Tensor | None,
@@ -71,7 +75,7 @@ def dispatch(
     capacity: int | None,
     blocks: int,
 ) -> Received:
-    check, settings = Checks(span, "dispatch", blocks), span.settings
+    check, settings = Checks(relay, "dispatch", blocks), relay.settings
     plan = None if handle is None else _plan_of(check, handle)
     check.require(ids is not None or plan is not None, "it needs topk_ids, or a handle")
     check.require(ids is not None or weights is None, "topk_weights was given without topk_ids")
@@ -84,20 +88,20 @@ def dispatch(
     check.require(ids is None or topk > 0, "topk_ids has no columns")
     check.at_most("x has {} tokens", len(x), "max_tokens", settings.max_tokens)
     check.at_most("top-k is {}", topk, "max_topk", settings.max_topk)
-    check.at_most("scales has {} columns", width, "max_scales", span.max_scales)
-    check.at_most("capacity is {}", capacity or 0, "max_rows", span.ranks * settings.max_tokens)
+    check.at_most("scales has {} columns", width, "max_scales", relay.max_scales)
+    check.at_most("capacity is {}", capacity or 0, "max_rows", relay.ranks * settings.max_tokens)
 
     # A row's words are its origin, scales, ids and weights.
-    valid, report_bad_ids = (None, None) if ids is None else span.screen("dispatch", ids)
-    first = span.rank * settings.max_tokens
-    origins = torch.arange(first, first + len(x), dtype=torch.int32, device=span.device)
+    valid, report_bad_ids = (None, None) if ids is None else relay.screen("dispatch", ids)
+    first = relay.rank * settings.max_tokens
+    origins = torch.arange(first, first + len(x), dtype=torch.int32, device=relay.device)
     given = [t for t in (origins[:, None], scales, valid, weights) if t is not None]
     words = torch.cat([t.detach().view(torch.int32) for t in given], 1)
     if plan is None:
         assert valid is not None
-        nodes = first_of_each(span.nodes_of(valid))
-        layout = ops.dispatch_layout(valid, settings.num_experts, span.ranks)
-    packed = _pack(span, x.detach(), words, nodes if plan is None else plan.nodes)
+        nodes = first_of_each(relay.nodes_of(valid))
+        layout = ops.dispatch_layout(valid, settings.num_experts, relay.ranks)
+    packed = _pack(relay, x.detach(), words, nodes if plan is None else plan.nodes)
 
     terms = {
         "the handle's dispatch": plan and plan.call,
@@ -109,15 +113,15 @@ def dispatch(
         "scales a row": width,
         "the dtype of scales": None if scales is None else scales.dtype,
     }
-    with span.committed("dispatch"):
+    with relay.committed("dispatch"):
         if plan is None:
-            table = span.agree(terms, layout.tokens_per_rank, packed.count)
-            handle = SpanHandle(layout.token_slots, table[:, : span.ranks].contiguous())
-            plan = handle.plan = _make_plan(span, table, nodes, packed.slot_map)
+            table = relay.agree(terms, layout.tokens_per_rank, packed.count)
+            handle = InterNodeHandle(layout.token_slots, table[:, : relay.ranks].contiguous())
+            plan = handle.plan = _make_plan(relay, table, nodes, packed.slot_map)
         else:
-            span.agree(terms)
+            relay.agree(terms)
         payload = (t[0, : sum(plan.sent)].split(plan.sent) for t in packed[:2])
-        arrivals = span.spread(list(zip(*payload, strict=True)), plan.relayed)
+        arrivals = relay.send_to_nodes(list(zip(*payload, strict=True)), plan.relayed)
 
         total = plan.received[-1].stop
         kept = total if capacity is None else capacity
@@ -132,28 +136,28 @@ def dispatch(
         loads = []
         for node, (rows, theirs) in arrivals:
             their_ids, their_weights = theirs[:, 1 + width :].tensor_split([topk], 1)
-            got = span.within(
+            got = relay.within(
                 ops.dispatch,
                 rows,
-                None if ids is None else span.on_node(their_ids, span.node),
+                None if ids is None else relay.on_node(their_ids, relay.node),
                 None if weights is None else their_weights.view(torch.float32),
                 theirs[:, : 1 + width],
-                *plan.rounds.get(node, (None, None)),
-                span.local,
-                span.experts_per_node,
+                *plan.relays.get(node, (None, None)),
+                relay.local,
+                relay.experts_per_node,
                 plan.received[node].stop - plan.received[node].start,
                 blocks,
                 out={name: whole[plan.received[node]] for name, whole in out.items()},
             )
-            if node not in plan.rounds:
-                plan.rounds[node] = Handle(got.token_slots_out, got.rank_counts_out)
+            if node not in plan.relays:
+                plan.relays[node] = Handle(got.token_slots_out, got.rank_counts_out)
                 loads.append(got.recv_tokens_per_expert)
 
     if report_bad_ids is not None:
         report_bad_ids()
     if total > kept:
-        span.warn(
-            f"dispatch: rank {span.rank} received {total} rows, but capacity is {kept}; "
+        relay.warn(
+            f"dispatch: rank {relay.rank} received {total} rows, but capacity is {kept}; "
             f"the outputs hold the first {kept}"
         )
     out = {name: whole[:kept] for name, whole in out.items()}
@@ -174,24 +178,24 @@ def _own(columns: Tensor) -> Tensor:
     return columns.clone(memory_format=torch.contiguous_format)
 
 
-def _make_plan(span: Span, table: Tensor, nodes: Tensor, slot_map: Tensor) -> Plan:
+def _make_plan(relay: Relay, table: Tensor, nodes: Tensor, slot_map: Tensor) -> Plan:
     """`table` has each rank's tokens for each rank, and then for each node."""
-    to_ranks, to_nodes = table.cpu().split([span.ranks, span.nodes], 1)
-    arriving = to_ranks[:, span.rank].reshape(span.nodes, -1).sum(1).tolist()
+    to_ranks, to_nodes = table.cpu().split([relay.ranks, relay.nodes], 1)
+    arriving = to_ranks[:, relay.rank].reshape(relay.nodes, -1).sum(1).tolist()
     ends = itertools.accumulate(arriving, initial=0)
     return Plan(
-        call=span.calls,
+        call=relay.calls,
         nodes=nodes,
         slot_map=slot_map,
-        sent=to_nodes[span.rank].tolist(),
-        relayed=to_nodes[span.local_rank :: span.node_size, span.node].tolist(),
+        sent=to_nodes[relay.rank].tolist(),
+        relayed=to_nodes[relay.local_rank :: relay.node_size, relay.node].tolist(),
         received=list(itertools.starmap(slice, itertools.pairwise(ends))),
-        rounds={},
+        relays={},
     )
 
 
 def combine(
-    span: Span,
+    relay: Relay,
     x: Tensor,
     handle: Handle,
     weights: Tensor | None,
@@ -199,7 +203,7 @@ def combine(
     blocks: int,
     out: Tensor | None,
 ) -> Tensor:
-    check = Checks(span, "combine", blocks)
+    check = Checks(relay, "combine", blocks)
     plan = _plan_of(check, handle)
     check.rows(x, checks.SUMS, "N")
     total = plan.received[-1].stop
@@ -213,20 +217,22 @@ def combine(
         "hidden": x.shape[1],
         "topk_weights": None if weights is None else "them",
     }
-    with span.committed("combine"):
-        span.agree(terms)
+    with relay.committed("combine"):
+        relay.agree(terms)
         weights_of = {}
         if weights is not None:  # They belong to ranks, which only the relays can tell apart.
-            packed = _pack(span, weights.detach(), None, plan.nodes).packed_x[0, : sum(plan.sent)]
-            arrivals = span.spread([[part] for part in packed.split(plan.sent)], plan.relayed)
+            packed = _pack(relay, weights.detach(), None, plan.nodes).packed_x[0, : sum(plan.sent)]
+            arrivals = relay.send_to_nodes(
+                [[part] for part in packed.split(plan.sent)], plan.relayed
+            )
             weights_of = {node: part for node, (part,) in arrivals}
 
         def reduce(node: int, sums: Tensor) -> None:
-            round_ = x[plan.received[node]], plan.rounds[node], weights_of.get(node)
-            span.within(span.local.combine, *round_, push=push, blocks=blocks, out=sums)
+            relayed = x[plan.received[node]], plan.relays[node], weights_of.get(node)
+            relay.within(relay.local.combine, *relayed, push=push, blocks=blocks, out=sums)
 
         landing = x.new_empty(1, sum(plan.sent), x.shape[1])
-        for transfer in span.bring_back(reduce, plan.relayed, landing[0].split(plan.sent)):
-            span.rail.wait(transfer)
+        for transfer in relay.reduce_from_nodes(reduce, plan.relayed, landing[0].split(plan.sent)):
+            relay.rail.wait(transfer)
         ops.convert_combine_input(landing, plan.slot_map, out=y)
     return y

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from tilemoe.errors import RankTimeoutError, UnavailableError
-from tilemoe.group.internode.watchdog import Warden, no_watchdog
-from tilemoe.group.topology import Census
+from tilemoe.group.internode.watchdog import Watchdog, no_watchdog
+from tilemoe.group.topology import Topology
 
 # PyTorch's own deadline covers connecting, and must come after ours.
 _GRACE = timedelta(seconds=100)
@@ -25,34 +25,36 @@ class Transfer(NamedTuple):
     messages: list[Message]  # They must outlive it.
 
 
-def _connect(census: Census, nodes: int, timeout: timedelta) -> Any:
+def _connect(topology: Topology, nodes: int, timeout: timedelta) -> Any:
     """A backend of its own. `new_group` would need the ranks outside the group to call too."""
-    prefix = f"tilemoe/{census.key}/{census.local_rank}"
-    shared = census.process_group.get_group_store()
+    prefix = f"tilemoe/{topology.key}/{topology.local_rank}"
+    shared = topology.process_group.get_group_store()
     store = dist.PrefixStore(prefix, shared)  # type: ignore[attr-defined]
-    if census.device.type == "cpu":
-        return dist.ProcessGroupGloo(store, census.node, nodes, timeout)
+    if topology.device.type == "cpu":
+        return dist.ProcessGroupGloo(store, topology.node, nodes, timeout)
     if not dist.is_nccl_available():
         raise UnavailableError("group: GPUs on several nodes need a PyTorch with NCCL or RCCL")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options.is_high_priority_stream, options._timeout = True, timeout
     # PyTorch's rewritten backend is bound to a device when it is made; the older one, at first use.
-    where = [census.device] if nccl.__name__ == "ProcessGroupNCCL2" else []
+    where = [topology.device] if nccl.__name__ == "ProcessGroupNCCL2" else []
     with no_watchdog():
-        return nccl(store, census.node, nodes, options, *where)
+        return nccl(store, topology.node, nodes, options, *where)
 
 
 class Rail:
-    def __init__(self, census: Census, timeout_s: float) -> None:
-        self._census, self._timeout_s = census, timeout_s
-        self._nodes = census.ranks // census.node_size
-        self._backend = _connect(census, self._nodes, timedelta(seconds=timeout_s) + _GRACE)
+    def __init__(self, topology: Topology, timeout_s: float) -> None:
+        self._topology, self._timeout_s = topology, timeout_s
+        self._nodes = topology.ranks // topology.node_size
+        self._backend = _connect(topology, self._nodes, timedelta(seconds=timeout_s) + _GRACE)
         self._awaited: tuple[float, Sequence[int]] = (0.0, ())  # Since when, and which nodes.
         self.bytes_sent = 0
-        self._warden = None if census.device.type == "cpu" else Warden(self._backend, timeout_s)
-        if self._warden:
-            weakref.finalize(self, self._warden.dismissed.set)
+        self._watchdog = (
+            None if topology.device.type == "cpu" else Watchdog(self._backend, timeout_s)
+        )
+        if self._watchdog:
+            weakref.finalize(self, self._watchdog.dismissed.set)
 
     def post(self, sends: Iterable[Message], receives: Iterable[Message]) -> Transfer:
         """Starts them after the current stream's work. Both ends know every size."""
@@ -61,17 +63,17 @@ class Rail:
         calls = [(backend.recv, *message) for message in incoming]
         calls += [(backend.send, *message) for message in outgoing]
         self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
-        if self._warden and calls:
+        if self._watchdog and calls:
             works = [(_started(self._together, calls), sorted({node for _, node, _ in calls}))]
             if not isinstance(works[0][0], RuntimeError):
-                self._warden.expect(*works[0])
+                self._watchdog.expect(*works[0])
         else:
             works = [(_started(call, [tensor], node, 0), [node]) for call, node, tensor in calls]
         return Transfer(works, outgoing + incoming)
 
     def _together(self, calls: list[tuple[Any, int, torch.Tensor]]) -> Any:
         """One kernel of NCCL's, or two peers could each wait for the other to receive."""
-        with torch.cuda.device(self._census.device):
+        with torch.cuda.device(self._topology.device):
             self._backend._start_coalescing()
             for call, node, tensor in calls:
                 call([tensor], node, 0)
@@ -86,8 +88,8 @@ class Rail:
             try:
                 if isinstance(work, RuntimeError):
                     raise work
-                if self._warden:
-                    self._warden.wait(work, deadline)
+                if self._watchdog:
+                    self._watchdog.wait(work, deadline)
                 else:  # Whole milliseconds, of which 0 would mean for ever.
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
             except (RuntimeError, TimeoutError) as error:
@@ -97,7 +99,7 @@ class Rail:
     def swap(self, mine: torch.Tensor, timeout_s: float = math.inf) -> torch.Tensor:
         """An all-gather, by node."""
         table = mine.expand(self._nodes, -1).contiguous()
-        others = [node for node in range(self._nodes) if node != self._census.node]
+        others = [node for node in range(self._nodes) if node != self._topology.node]
         posted = self.post([(n, mine) for n in others], [(n, table[n]) for n in others])
         self.wait(posted, timeout_s)
         return table
@@ -107,23 +109,23 @@ class Rail:
         return [self._rank_on(node) for node in nodes if time.monotonic() - since > 1e-3]
 
     def close(self) -> None:
-        if self._warden:
-            self._warden.abort()
+        if self._watchdog:
+            self._watchdog.abort()
         else:
             self._backend = None
 
     def _rank_on(self, node: int) -> int:
-        return node * self._census.node_size + self._census.local_rank
+        return node * self._topology.node_size + self._topology.local_rank
 
     def _lost(self, nodes: Sequence[int], *, late: bool) -> RankTimeoutError:
-        if self._warden and self._warden.gave_up_on:
-            nodes, late = self._warden.gave_up_on, True
+        if self._watchdog and self._watchdog.gave_up_on:
+            nodes, late = self._watchdog.gave_up_on, True
         self._awaited = 0.0, nodes
-        if self._warden:  # Or its kernel would spin for ever.
+        if self._watchdog:  # Or its kernel would spin for ever.
             self.close()
         peers = " or ".join(f"rank {self._rank_on(node)} on node {node}" for node in nodes)
         what = f"timed out after {self._timeout_s:g} s waiting for" if late else "lost its link to"
-        return RankTimeoutError(f"rank {self._census.rank} {what} {peers}")
+        return RankTimeoutError(f"rank {self._topology.rank} {what} {peers}")
 
 
 def _started(start: Callable[..., Any], *arguments: Any) -> Any:

@@ -20,7 +20,7 @@ from tilemoe.errors import (
 from tilemoe.group._member import GroupStatus, despite_bad_data
 from tilemoe.group.internode.rail import Rail, Transfer
 from tilemoe.group.settings import Settings
-from tilemoe.group.topology import Census
+from tilemoe.group.topology import Topology
 
 if TYPE_CHECKING:
     from tilemoe.group.group import Group
@@ -37,18 +37,20 @@ _MAX_EXPERTS = 8192
 _FAREWELL_S = 2.0
 
 
-class Span:
+class Relay:
     """One rank of a group on several nodes. `join(ranks, rank, gather, settings)` makes a Group."""
 
-    def __init__(self, census: Census, settings: Settings, join: Callable[..., "Group"]) -> None:
+    def __init__(
+        self, topology: Topology, settings: Settings, join: Callable[..., "Group"]
+    ) -> None:
         if settings.num_experts > _MAX_EXPERTS:
             raise InvalidArgumentError(
                 f"group: num_experts is {settings.num_experts}, outside 1 to {_MAX_EXPERTS}"
             )
-        self.settings, self.device = settings, census.device
-        self.rank, self.ranks = census.rank, census.ranks
-        self.node, self.nodes = census.node, census.ranks // census.node_size
-        self.local_rank, self.node_size = census.local_rank, census.node_size
+        self.settings, self.device = settings, topology.device
+        self.rank, self.ranks = topology.rank, topology.ranks
+        self.node, self.nodes = topology.node, topology.ranks // topology.node_size
+        self.local_rank, self.node_size = topology.local_rank, topology.node_size
         self.experts_per_rank = -(-settings.num_experts // self.ranks)
         self.experts_per_node = self.experts_per_rank * self.node_size
         self.max_scales = settings.max_scales or -(-settings.hidden // 128)
@@ -70,18 +72,18 @@ class Span:
             return local, join(1, 0, lambda mine: [mine], alone)
 
         # A low-latency dispatch to oneself encodes tokens with the very kernel that one node uses.
-        self.local, self.encoder = census.on_each_node(make)
-        self.rail = Rail(census, self.local._window.info.timeout_s)
+        self.local, self.encoder = topology.on_each_node(make)
+        self.rail = Rail(topology, self.local._window.info.timeout_s)
         self.op: str | None = None
         self.calls = 0
         self._deferred = False
         self._poison: Error | None = None
         self._bad_data: InvalidDataError | None = None
-        self._letter_words = _TERMS + self.ranks + self.nodes
-        self.rail.swap(self._letter([]))  # NCCL connects at first use, with no deadline of ours.
+        self._header_words = _TERMS + self.ranks + self.nodes
+        self.rail.swap(self._header([]))  # NCCL connects at first use, with no deadline of ours.
 
     def buffer(self, name: str) -> Tensor:
-        """A round's rows are copied out of the window and into it, so only one buffer is shared."""
+        """A relay's rows are copied out of the window and into it, so only one buffer is shared."""
         if name == "ll_combine_x":
             return self.local._bytes(name)
         if name != "combine_x":
@@ -135,14 +137,14 @@ class Span:
     def agree(self, terms: dict[str, Any], *counts: Tensor) -> Tensor:
         """Checks that all ranks make the same call, and gathers their counts, as [R, counts].
 
-        Neither gloo nor NCCL survives a message of another size than expected. A letter has one
+        Neither gloo nor NCCL survives a message of another size than expected. A header has one
         size in every call, and after it all other sizes are known.
         """
         self.calls += 1
         terms = {"the op": self.op} | terms
         codes = [v if type(v) is int else -1 - _WORDS.index(v) for v in terms.values()]
-        letters = self.rail.swap(self._letter(codes, *counts))
-        heard = self.gather_within(letters[:, :_TERMS]).cpu()
+        headers = self.rail.swap(self._header(codes, *counts))
+        heard = self.gather_within(headers[:, :_TERMS]).cpu()
         for term, rank in (heard != heard[self.rank]).T.nonzero()[:1].tolist():
             name, mine = list(terms.items())[term]
             theirs = int(heard[rank, term])
@@ -150,12 +152,12 @@ class Span:
                 f"ranks disagree on {name}: rank {self.rank} has {_spell(mine)}, "
                 f"rank {rank} has {_spell(theirs if theirs >= 0 else _WORDS[-1 - theirs])}"
             )
-        return self.gather_within(letters[:, _TERMS : _TERMS + sum(map(len, counts))])
+        return self.gather_within(headers[:, _TERMS : _TERMS + sum(map(len, counts))])
 
-    def _letter(self, codes: list[int], *counts: Tensor) -> Tensor:
+    def _header(self, codes: list[int], *counts: Tensor) -> Tensor:
         terms = torch.tensor(codes + [0] * (_TERMS - len(codes)), dtype=torch.int32)
-        letter = torch.cat([terms.to(self.device), *counts])
-        return torch.nn.functional.pad(letter, (0, self._letter_words - len(letter)))
+        header = torch.cat([terms.to(self.device), *counts])
+        return torch.nn.functional.pad(header, (0, self._header_words - len(header)))
 
     def gather_within(self, by_node: Tensor) -> Tensor:
         """From the words that each rank of this node has heard on its rail, those of all ranks."""
@@ -171,7 +173,7 @@ class Span:
 
     # The two ways across. Each step pairs every node with another, so no link is crowded.
 
-    def spread(
+    def send_to_nodes(
         self, parts: Sequence[Sequence[Tensor]], rows: Sequence[int]
     ) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Starts sending parts[n] to node n, and receiving like tensors of rows[n] rows from it.
@@ -194,7 +196,7 @@ class Span:
 
         return arrivals()
 
-    def bring_back(
+    def reduce_from_nodes(
         self, reduce: Callable[[int, Tensor], None], rows: Sequence[int], landings: Sequence[Tensor]
     ) -> list[Transfer]:
         """`reduce(n, out)` fills rows[n] rows for node n. What node n makes goes to landings[n].
@@ -288,7 +290,7 @@ class Span:
         """Closing a socket discards what it has not yet sent, so peers first say they are done."""
         if self._poison is None and not self._deferred:
             with contextlib.suppress(RankTimeoutError):
-                self.rail.swap(self._letter([-1 - _WORDS.index("close")]), _FAREWELL_S)
+                self.rail.swap(self._header([-1 - _WORDS.index("close")]), _FAREWELL_S)
         self.rail.close()
         self.local.close()
         if self.encoder is not None:

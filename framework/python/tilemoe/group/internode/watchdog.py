@@ -22,7 +22,7 @@ def no_watchdog() -> Iterator[None]:
             os.environ[name] = before
 
 
-class Warden:
+class Watchdog:
     """Aborts NCCL when a transfer is overdue. Its kernel spins until then, and meanwhile the
     caller's thread may be stuck in CUDA: loading a kernel, for one, waits for all that run."""
 
@@ -31,7 +31,7 @@ class Warden:
         self._due: dict[Any, tuple[float, Sequence[int]]] = {}
         self.dismissed = threading.Event()
         self.gave_up_on: Sequence[int] = ()
-        threading.Thread(target=self._watch, name="tilemoe-warden", daemon=True).start()
+        threading.Thread(target=self._watch, name="tilemoe-watchdog", daemon=True).start()
 
     def expect(self, work: Any, nodes: Sequence[int]) -> None:
         self._due[work] = time.monotonic() + self._timeout_s, nodes
