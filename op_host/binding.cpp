@@ -31,6 +31,16 @@ bool alike(const tilemoeTensor& a, const tilemoeTensor& b) {
   return a.dtype == b.dtype && std::ranges::equal(shape_of(a), shape_of(b));
 }
 
+void check_shared_memory(const Plan& plan) {
+  for (const Launch& launch : plan.launches) {
+    if (launch.shared_bytes > plan.platform.shared_bytes) {
+      refuse("these sizes need ", launch.shared_bytes, " bytes of shared memory, but a block has ",
+             plan.platform.shared_bytes);
+    }
+  }
+  for (const Plan::Appended& call : plan.appended()) check_shared_memory(*call.plan);
+}
+
 }  // namespace
 
 Binding::Binding(const Op& op, const tilemoeTensor* const* inputs, const tilemoeAttr* attrs,
@@ -227,12 +237,7 @@ Plan Binding::plan(const Platform& platform, int32_t key) const {
       fail(Status::kInvalidDefinition, "tiling chose key ", plan.key(),
            ", which the definition does not allow here");
     }
-    for (const Launch& launch : plan.launches) {
-      if (launch.shared_bytes > platform.shared_bytes) {
-        refuse("these sizes need ", launch.shared_bytes,
-               " bytes of shared memory, but a block has ", platform.shared_bytes);
-      }
-    }
+    check_shared_memory(plan);
     return plan;
   });
 }

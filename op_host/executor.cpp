@@ -37,25 +37,13 @@ Executor::Executor(const Binding& binding, const tilemoeTensor* const* tensors,
       group_(std::move(group)),
       device_(&device_of(binding, group_.get())),
       plan_(binding.plan(device_->info.platform, key)),
-      kernels_(find_kernels(plan_)) {
+      launcher_(*device_, op(), plan_) {
   for (size_t i = 0; i < op().tensors.size(); ++i) {
     if (i >= op().input_count) binding_.check_output(i, tensors[i]);
     if (tensors[i] != nullptr) tensors_[i] = *tensors[i];
   }
   check_memory(plan_);
   pack_arguments();
-}
-
-Executor::Kernels Executor::find_kernels(const Plan& plan) const {
-  Kernels kernels{};
-  for (size_t i = 0; i < plan.launches.size(); ++i) {
-    kernels[i] = device_->find_kernel(op().name, plan.key(), plan.launches[i].stage);
-    if (kernels[i] == nullptr) {
-      fail(Status::kInvalidDefinition, op().name, ": ", device_->info.name,
-           " has no kernel for tiling key ", plan.key(), ", stage ", plan.launches[i].stage);
-    }
-  }
-  return kernels;
 }
 
 void Executor::check_memory(const Plan& plan) const {
@@ -128,7 +116,7 @@ void Executor::set_data(const tilemoeTensor* const* tensors) {
 void Executor::set_key(int32_t key) {
   const Plan plan = binding_.plan(device_->info.platform, key);
   check_memory(plan);
-  kernels_ = find_kernels(plan);
+  launcher_ = Launcher(*device_, op(), plan);
   plan_ = plan;
 }
 
@@ -166,17 +154,7 @@ void Executor::launch(void* workspace, uint64_t bytes, void* stream) {
   Context context{.workspace = static_cast<std::byte*>(workspace)};
   if (group_) group_->admit(op().name, plan_.steps, context);
 
-  std::array<void*, 3> arguments{arguments_.data(), const_cast<void*>(plan_.tiling_bytes()),
-                                 &context};
-  in_op(op(), [&] {
-    for (; context.round < plan_.rounds; ++context.round) {
-      for (size_t i = 0; i < plan_.launches.size(); ++i) {
-        context.part = plan_.launches[i].part;
-        device_->backend->launch(device_->id.index, *kernels_[i], plan_.launches[i],
-                                 arguments.data(), stream);
-      }
-    }
-  });
+  in_op(op(), [&] { launcher_.launch(plan_, arguments_, context, stream); });
   if (group_) group_->launched(op().name, plan_.steps);
 }
 

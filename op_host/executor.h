@@ -10,6 +10,7 @@
 #include "op_host/binding.h"
 #include "op_host/device.h"
 #include "op_host/exchange/group.h"
+#include "op_host/launcher.h"
 
 namespace tilemoe {
 
@@ -39,9 +40,6 @@ class Executor {
   void launch(void* workspace, uint64_t bytes, void* stream);
 
  private:
-  using Kernels = std::array<const Kernel*, Plan::kMaxLaunches>;
-
-  Kernels find_kernels(const Plan& plan) const;
   void check_memory(const Plan& plan, size_t index, const tilemoeTensor& tensor) const;
   void check_memory(const Plan& plan) const;
   void pack_arguments();
@@ -50,9 +48,9 @@ class Executor {
   std::shared_ptr<Group> group_;
   const Device* device_;
   Plan plan_;
-  Kernels kernels_;
+  Launcher launcher_;
   std::array<std::optional<tilemoeTensor>, kMaxTensors> tensors_;
-  std::array<int64_t, 3 * kMaxTensors> arguments_{};  // The op's generated Tensors struct.
+  TensorWords arguments_{};
 };
 
 }  // namespace tilemoe

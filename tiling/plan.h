@@ -1,13 +1,16 @@
-// What a tiling function fills in: the key, the tiling struct, the launches and the workspace.
+// What a tiling function fills in: the key, the tiling structs, the launches and the workspace.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <iosfwd>
+#include <memory>
 #include <new>
 #include <span>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "tiling/arena.h"
 #include "tiling/error.h"
@@ -59,11 +62,44 @@ class SmallList {
   size_t size_ = 0;
 };
 
+// Where a tensor of an appended op lies. Tensors are named by their op's generated TensorIndex.
+// Strides count elements, and matter only if the tensor may have them and its source has none.
+struct TensorSource {
+  static constexpr int32_t kWorkspace = -1;
+  static constexpr int64_t kNoStride = -1;
+
+  int32_t tensor;
+  int32_t from;  // A tensor of the appending op, or kWorkspace.
+  int64_t offset;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  static TensorSource argument(int32_t tensor, int32_t from, int64_t row_stride = kNoStride,
+                               int64_t column_stride = 1) {
+    return {tensor, from, 0, row_stride, column_stride};
+  }
+
+  template <class T>
+  static TensorSource scratch(int32_t tensor, Region<T> region, int64_t row_stride = kNoStride,
+                              int64_t column_stride = 1) {
+    return {tensor, kWorkspace, region.offset, row_stride, column_stride};
+  }
+};
+
 class Plan {
  public:
-  static constexpr size_t kMaxLaunches = 12;
+  static constexpr size_t kMaxLaunches = 12;  // Its own. An appended op has as many again.
   static constexpr size_t kMaxTilingBytes = 2560;
+  static constexpr size_t kMaxBytesOfAllTilings = 8192;
   static constexpr int64_t kWorkspaceAlignment = 256;
+
+  // Another op's call, which runs after the first `position` of this plan's own launches.
+  struct Appended {
+    const char* op;
+    size_t position;
+    std::vector<TensorSource> tensors;
+    std::shared_ptr<const Plan> plan;
+  };
 
   // `key` is the one the caller forced, or else the first that the definition allows.
   Plan(const Platform& platform, const GroupShape* group, int32_t key, bool forced)
@@ -85,33 +121,76 @@ class Plan {
     if (!forced_) key_ = key;
   }
 
-  // Starts the tiling struct, zeroed. Every launch receives it by value.
+  // Starts a tiling struct, zeroed, which stays at its address. A launch receives, by value, the
+  // latest struct that was started before it was added; or if there was none yet, the first.
   template <class Tiling>
   Tiling& make_tiling() {
-    static_assert(std::is_trivially_copyable_v<Tiling> && sizeof(Tiling) <= kMaxTilingBytes);
-    write_tiling_ = [](std::ostream& out, const Plan& plan) {
-      fields::write(out, plan.tiling<Tiling>());
+    static_assert(std::is_trivially_copyable_v<Tiling> && sizeof(Tiling) <= kMaxTilingBytes &&
+                  alignof(Tiling) <= kTilingAlignment);
+    const auto write = [](std::ostream& out, const void* bytes) {
+      fields::write(out, *std::launder(static_cast<const Tiling*>(bytes)));
     };
-    return *new (tiling_.data()) Tiling{};
+    return *new (add_tiling(sizeof(Tiling), write)) Tiling{};
   }
 
+  // Adds the launches of `call`, a Call of the op named `op` that has no group. They keep that op's
+  // kernels, tiling structs and rounds, and take their scratch from this plan's workspace. `key`
+  // must be one that the op's definition allows for the call; its tiling may prefer another.
+  template <class Call>
+  void append(const char* op, int32_t key, const Call& call, std::vector<TensorSource> tensors) {
+    const auto inner = std::make_shared<Plan>(platform, nullptr, key, false);
+    inner->workspace = workspace;
+    tile(call, *inner);
+    workspace = inner->workspace;
+    appended_.push_back({op, launches.size(), std::move(tensors), inner});
+  }
+
+  std::span<const Appended> appended() const { return appended_; }
+
+  // Calls `own(i)` for launches[i] and `other(j)` for appended()[j], in the order in which they
+  // run.
+  template <class Own, class Other>
+  void in_order(Own own, Other other) const {
+    size_t launch = 0;
+    for (size_t j = 0; j < appended_.size(); ++j) {
+      for (; launch < appended_[j].position; ++launch) own(launch);
+      other(j);
+    }
+    for (; launch < launches.size(); ++launch) own(launch);
+  }
+
+  // The tiling struct that launches[launch] receives.
   template <class Tiling>
-  const Tiling& tiling() const {
-    return *std::launder(reinterpret_cast<const Tiling*>(tiling_.data()));
+  const Tiling& tiling(size_t launch = 0) const {
+    return *std::launder(static_cast<const Tiling*>(tiling_bytes(launch)));
   }
 
-  const void* tiling_bytes() const { return tiling_.data(); }
+  const void* tiling_bytes(size_t launch = 0) const;
 
-  // As JSON, by the names of its fields.
-  void write_tiling(std::ostream& out) const { write_tiling_(out, *this); }
+  // The same as JSON, by the names of its fields.
+  void write_tiling(std::ostream& out, size_t launch = 0) const;
 
  private:
-  void (*write_tiling_)(std::ostream&, const Plan&) = [](std::ostream& out, const Plan&) {
-    out << "{}";
+  static constexpr int64_t kTilingAlignment = 16;
+
+  using Writer = void (*)(std::ostream& out, const void* bytes);
+
+  struct StoredTiling {
+    int32_t first_launch;
+    int32_t offset;  // In tiling_bytes_.
+    Writer write;
   };
+
+  void* add_tiling(size_t bytes, Writer write);
+  const StoredTiling& tiling_of(size_t launch) const;
+
   int32_t key_;
   bool forced_;
-  alignas(16) std::array<std::byte, kMaxTilingBytes> tiling_{};
+  std::vector<Appended> appended_;
+  SmallList<StoredTiling, kMaxLaunches> tilings_;
+  Arena tiling_space_{kTilingAlignment};
+  // Not zeroed, so that planning pays only for the bytes that it uses.
+  alignas(kTilingAlignment) std::array<std::byte, kMaxBytesOfAllTilings> tiling_bytes_;
 };
 
 }  // namespace tilemoe

@@ -4,6 +4,7 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "op_host/api/guard.h"
 #include "op_host/binding.h"
@@ -34,11 +35,32 @@ Platform platform_of(const tilemoeTarget& target) {
           .arch_kernels = target.platform == TILEMOE_CUDA && device.arch == 90};
 }
 
+// One JSON object for each launch, in order. `origin` has the members that name an appended op.
+void list_launches(const Plan& plan, const std::string& origin, std::vector<std::string>& list) {
+  const auto own = [&](size_t i) {
+    const Launch& launch = plan.launches[i];
+    std::ostringstream out;
+    out << '{' << origin << R"("stage":)" << launch.stage << R"(,"blocks":)" << launch.blocks
+        << R"(,"threads":)" << launch.threads << R"(,"shared_bytes":)" << launch.shared_bytes
+        << R"(,"part":)" << launch.part << R"(,"tiling":)";
+    plan.write_tiling(out, i);
+    list.push_back(out.str() + '}');
+  };
+  plan.in_order(own, [&](size_t j) {
+    const Plan::Appended& call = plan.appended()[j];
+    list_launches(*call.plan,
+                  concat(R"("op":")", call.op, R"(","key":)", call.plan->key(), R"(,"rounds":)",
+                         call.plan->rounds, ','),
+                  list);
+  });
+}
+
 std::string to_json(const Plan& plan) {
+  std::vector<std::string> launches;
+  list_launches(plan, "", launches);
   std::ostringstream out;
   out << R"({"key":)" << plan.key() << R"(,"workspace_bytes":)" << plan.workspace.size();
-  fields::write(out << R"(,"launches":)", plan.launches);
-  out << R"(,"rounds":)" << plan.rounds;
+  out << R"(,"launches":[)" << join(launches) << R"(],"rounds":)" << plan.rounds;
   if (plan.group != nullptr) fields::write(out << R"(,"group":)", *plan.group);
   plan.write_tiling(out << R"(,"tiling":)");
   out << '}';

@@ -178,13 +178,9 @@ class Round {
             .block_size = shape_.rows};
   }
 
-  // The sort's way is no key of ours, so it chooses one in a plan of its own.
   void sort() {
-    Plan own(plan_.platform, nullptr, 0, false);
-    own.workspace = plan_.workspace;
-    tiling_.sort = sorting::tile(sort_problem(), 0, own);
-    plan_.workspace = own.workspace;
-    for (const Launch& launch : own.launches) plan_.launches.push_back(launch);
+    const sorting::Problem problem = sort_problem();
+    tiling_.sort = sorting::add_launches(problem, best_way(problem, plan_.platform), plan_);
   }
 
   void cut() {

@@ -20,12 +20,6 @@ int64_t table_rows(const Problem& problem, const Platform& platform) {
   return std::max<int64_t>(std::min<int64_t>(kTableCounts / problem.experts, platform.cores), 2);
 }
 
-Way best_way(const Problem& problem, const Platform& platform) {
-  const int64_t routes = problem.rows * problem.columns;
-  if (routes <= kRecountRoutes) return Way::kRecount;
-  return routes <= table_rows(problem, platform) * kTableShare ? Way::kTable : Way::kScan;
-}
-
 // How many waves can have cursors, beside the starts and the counts.
 int64_t room_for_rankers(const Problem& problem, int64_t pitch, int64_t free_bytes) {
   const int64_t room = free_bytes / int64_t{sizeof(int32_t)};
@@ -74,6 +68,12 @@ Tiling tile_shares(const Problem& problem, Way way, int64_t shares, const Platfo
 
 }  // namespace
 
+Way best_way(const Problem& problem, const Platform& platform) {
+  const int64_t routes = problem.rows * problem.columns;
+  if (routes <= kRecountRoutes) return Way::kRecount;
+  return routes <= table_rows(problem, platform) * kTableShare ? Way::kTable : Way::kScan;
+}
+
 int32_t threads_on(const Platform& platform) { return std::min(kThreads, platform.max_threads); }
 
 Tiling tile_for_one_block(const Problem& problem, const Platform& platform, Arena& shared) {
@@ -88,10 +88,12 @@ Tiling tile_for_resident_blocks(const Problem& problem, int32_t blocks, Plan& pl
 }
 
 Tiling tile(const Problem& problem, int32_t first_key, Plan& plan, Arena shared) {
-  const Platform& platform = plan.platform;
-  plan.prefer(first_key + static_cast<int32_t>(best_way(problem, platform)));
-  const auto way = static_cast<Way>(plan.key() - first_key);
+  plan.prefer(first_key + static_cast<int32_t>(best_way(problem, plan.platform)));
+  return add_launches(problem, static_cast<Way>(plan.key() - first_key), plan, shared);
+}
 
+Tiling add_launches(const Problem& problem, Way way, Plan& plan, Arena shared) {
+  const Platform& platform = plan.platform;
   const int32_t threads = threads_on(platform);
   const int64_t shares = way == Way::kTable ? table_rows(problem, platform) : platform.cores;
   Tiling tiling = tile_shares(problem, way, shares, platform, shared);

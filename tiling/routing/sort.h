@@ -64,8 +64,12 @@ struct Tiling {
 // Of every block that sorts.
 int32_t threads_on(const Platform& platform);
 
-// Picks the key, among the three from `first_key`, and adds the launches. `shared` holds what the
-// op itself keeps in shared memory while placing.
+Way best_way(const Problem& problem, const Platform& platform);
+
+// `shared` holds what the op itself keeps in shared memory while placing.
+Tiling add_launches(const Problem& problem, Way way, Plan& plan, Arena shared = Arena(16));
+
+// The same for an op whose three keys from `first_key` are the ways. It picks the key.
 Tiling tile(const Problem& problem, int32_t first_key, Plan& plan, Arena shared = Arena(16));
 
 // For a kernel that has other work too, and whose block 0 sorts alone.

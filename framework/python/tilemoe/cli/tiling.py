@@ -50,13 +50,19 @@ def _print(plan: dict[str, Any], platform: platforms.Platform) -> None:
     print(f"key        {plan['key']} ({plan['key_name']})")
     for launch in plan["launches"]:
         text = "stage {stage}: {blocks} blocks of {threads} threads, {shared_bytes} shared bytes"
-        print(f"launch     {text.format(**launch)}")
+        origin = f"{launch['op']} key {launch['key']}, " if "op" in launch else ""
+        print(f"launch     {origin}{text.format(**launch)}")
     if plan["rounds"] > 1:
         print(f"rounds     {plan['rounds']}")
     print(f"workspace  {plan['workspace_bytes']} bytes")
     for section in ("inputs", "attrs", "outputs", "group", "tiling"):
         if plan.get(section):
             print(f"\n{section}", *_lines(plan[section], "  "), sep="\n")
+    shown = plan["tiling"]
+    for number, launch in enumerate(plan["launches"], 1):
+        if launch["tiling"] != shown:
+            shown = launch["tiling"]
+            print(f"\ntiling from launch {number}", *_lines(shown, "  "), sep="\n")
 
 
 def main(args: argparse.Namespace) -> int:
