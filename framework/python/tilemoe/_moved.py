@@ -13,7 +13,7 @@ MOVED: dict[str, list[str]] = {
     "tilemoe.job": ["tilemoe.run.exchange"],
     "tilemoe.layer.job": ["tilemoe.run.layer"],
     "tilemoe.local": ["tilemoe.group.local"],
-    "tilemoe.low_latency": ["tilemoe.group.low_latency"],
+    "tilemoe.low_latency": ["tilemoe.group"],
     "tilemoe.nodes": [],
     "tilemoe.nodes.by_expert": ["tilemoe.group.internode.by_expert"],
     "tilemoe.nodes.census": ["tilemoe.group.topology"],
@@ -24,7 +24,7 @@ MOVED: dict[str, list[str]] = {
     "tilemoe.nodes.low_latency": ["tilemoe.group.internode.low_latency"],
     "tilemoe.nodes.normal": ["tilemoe.group.internode.normal"],
     "tilemoe.nodes.rail": ["tilemoe.group.internode.rail"],
-    "tilemoe.nodes.span": ["tilemoe.group.internode.relay"],
+    "tilemoe.nodes.span": ["tilemoe.group.internode.relay", "tilemoe.group.internode.exchange"],
     "tilemoe.nodes.warden": ["tilemoe.group.internode.watchdog"],
     "tilemoe.results": ["tilemoe.group.results"],
     "tilemoe.settings": ["tilemoe.group.settings"],
@@ -32,10 +32,11 @@ MOVED: dict[str, list[str]] = {
 
 # For a module of MOVED, the names that changed on the way: old to new.
 RENAMED: dict[str, dict[str, str]] = {
+    "tilemoe.low_latency": {"LowLatency": "Group"},
     "tilemoe.nodes.census": {"Census": "Topology"},
     "tilemoe.nodes.low_latency": {"SpanHandle": "InterNodeHandle"},
     "tilemoe.nodes.normal": {"SpanHandle": "InterNodeHandle"},
-    "tilemoe.nodes.span": {"Span": "Relay"},
+    "tilemoe.nodes.span": {"Span": "InterNode"},
     "tilemoe.nodes.warden": {"Warden": "Watchdog"},
 }
 

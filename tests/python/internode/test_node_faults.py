@@ -50,7 +50,7 @@ def _node_1_stops(mode, step, how, rank, device):
         trip.dispatch()
         trip.compute()
     if rank // 2 == 1:
-        relay = group._span
+        relay = group._exchange
         relay.send_to_nodes = relay.reduce_from_nodes = lambda *_: os.kill(os.getpid(), how)
     if device.type == "cpu":
         _fails_in_time(group, getattr(trip, step), f"rank {rank} .* rank {2 + rank % 2} on node 1")
@@ -150,7 +150,7 @@ def _partitioned(names, rank, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "wire"
     group = _warm_group(device, "normal")
 
-    trip, relay = Trip(group, 5, "normal"), group._span
+    trip, relay = Trip(group, 5, "normal"), group._exchange
     trip.dispatch()
     trip.compute()
     reduce_from_nodes = relay.reduce_from_nodes

@@ -76,7 +76,7 @@ def test_the_counts_of_384_ranks_are_gathered_in_parts():
 
     def gather(local):
         relay = Relay.__new__(Relay)
-        relay.local, relay.ranks, relay.nodes, relay.node_size = local, 384, 48, 8
+        relay.local, relay.ranks, relay.nodes, relay.node_size = local._exchange, 384, 48, 8
         relay.device = CPU
         return relay.gather_within(table[:, local.rank])
 

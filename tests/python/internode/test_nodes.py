@@ -269,7 +269,7 @@ def _bad_arguments(group, x, ids, weights):
         "x has 0 rows, but dispatch delivered": lambda: group.combine(got.x[:0], got.handle),
         r"out is bfloat16 \[1, 264\]": lambda: group.combine(got.x, got.handle, out=x[:1]),
         "ll_max_tokens is 9": lambda: group.ll_dispatch(x.repeat(2, 1), ids.repeat(2, 1)),
-        r"must be .* \[4, 9, H\]": lambda: group.ll_combine(slots.x[:2], slots.handle),
+        r"dispatch delivered \[4, 9, 264\]": lambda: group.ll_combine(slots.x[:2], slots.handle),
         "spans nodes, and an op serves one": lambda: ops.dispatch(
             x, ids, group=group, num_experts=8
         ),

@@ -1,11 +1,11 @@
 """Dispatch and combine between ranks: one `Group`, over `IntraNode` or `InterNode`."""
 
-from tilemoe.group._member import GroupStatus, find_group
-from tilemoe.group.group import Group
+from tilemoe.group.group import Group, find_group
 from tilemoe.group.local import LocalGroup
 from tilemoe.group.results import (
     ByExpert,
     Counts,
+    GroupStatus,
     Handle,
     LowLatencyHandle,
     Received,

@@ -1,82 +1,68 @@
 """Dispatch and combine between ranks."""
 
-import ctypes
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
 
-from tilemoe import _native, devices, ops
+from tilemoe import devices
 from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._window import Window
-from tilemoe.definitions import DEFINITIONS
-from tilemoe.errors import InvalidArgumentError
-from tilemoe.group._member import GroupStatus
-from tilemoe.group.internode import by_expert, normal
-from tilemoe.group.internode.relay import Relay
-from tilemoe.group.low_latency import LowLatency
-from tilemoe.group.results import Counts, Handle, Received, Regrouped, RegroupedHandle
-from tilemoe.group.settings import Settings
-from tilemoe.group.topology import Gather, Topology
+from tilemoe.errors import InvalidArgumentError, InvalidDataError
+from tilemoe.group import faults
+from tilemoe.group.interface import Exchange, Receive
+from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.joining import join
+from tilemoe.group.results import (
+    Counts,
+    GroupStatus,
+    Handle,
+    LowLatencyHandle,
+    Received,
+    Regrouped,
+    RegroupedHandle,
+)
 
-__all__ = [
-    "Counts",
-    "Group",
-    "GroupStatus",
-    "Handle",
-    "Received",
-    "Regrouped",
-    "RegroupedHandle",
-    "Settings",
-]
+T = TypeVar("T")
 
-_PUSH_KEYS = {
-    (op, getattr(torch, key["name"].removeprefix("push_"))): key["key"]
-    for op in ("combine", "combine_by_expert")
-    for key in DEFINITIONS[op].keys
-    if key["name"].startswith("push_")
-}
+_LAYOUTS = ("slots", "padded", "packed")
+_BY_NAME: weakref.WeakValueDictionary[str, "Group"] = weakref.WeakValueDictionary()
 
 
-def _join(ranks: int, rank: int, gather: Gather, settings: Settings) -> Window:
-    failures: list[BaseException] = []
-
-    def all_gather(mine: int, everyone: int, size: int, _user: int) -> int:
-        try:
-            ctypes.memmove(everyone, b"".join(gather(ctypes.string_at(mine, size))), size * ranks)
-        except BaseException as error:  # It cannot pass through C.
-            failures.append(error)
-        return len(failures)
-
-    device = devices.resolve(settings.device)
-    config, pointer = settings.to_native(device, settings.name, ranks), ctypes.c_void_p()
-    status = _native.lib.tilemoeGroupCreate(
-        ctypes.byref(config),
-        rank,
-        ranks,
-        _native.AllGather(all_gather),
-        None,
-        ctypes.byref(pointer),
-    )
-    if failures:
-        raise failures[0]
-    _native.check(status)
-    return Window(pointer.value or 0, device)
-
-
-def _check_handle(op: str, handle: object) -> None:
-    if not isinstance(handle, tuple | list) or len(handle) != len(Handle._fields):
-        raise InvalidArgumentError(
-            f"{op}: handle is a {type(handle).__name__}, but must be the .handle of a dispatch"
-        )
-
-
-def _within_node(ranks: int, rank: int, gather: Gather, settings: Settings) -> "Group":
-    group = Group.__new__(Group)
-    group._attach(_join(ranks, rank, gather, settings), settings)
+def find_group(name: str) -> "Group":
+    """The Group of that name, which is all that a graph holds of it."""
+    if (group := _BY_NAME.get(name)) is None:
+        raise InvalidArgumentError(f"there is no open group named {name!r}")
     return group
 
 
-class Group(LowLatency):
+def _not_a_handle(op: str, handle: object, of: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{op}: handle is a {type(handle).__name__}, but must be the .handle of {of}"
+    )
+
+
+def _check_handle(op: str, handle: object) -> None:
+    if not isinstance(handle, (tuple, list)) or len(handle) != len(Handle._fields):
+        raise _not_a_handle(op, handle, "a dispatch")
+
+
+class _Closed:
+    """Takes the place of a closed group's exchange, and refuses every use."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.name, self.network_bytes = exchange.name, exchange.network_bytes
+
+    def close(self) -> None:
+        """Closing again is no error."""
+
+    def __getattr__(self, _name: str) -> Any:
+        raise InvalidArgumentError(f"group {self.name!r} is closed")
+
+
+class Group:
     """One rank of an expert-parallel group. Expert e lives on rank e // ceil(E / R).
 
     Making it is collective over `process_group`, which may use any backend; the keyword arguments
@@ -87,34 +73,42 @@ class Group(LowLatency):
     """
 
     def __init__(self, process_group: Any = None, **settings: Any) -> None:
-        parsed = Settings(**settings)
-        topology = Topology(process_group, parsed)
-        if topology.node_size == topology.ranks:
-            self._attach(_join(topology.ranks, topology.rank, topology.gather, parsed), parsed)
-        else:
-            relay = Relay(topology, parsed, _within_node)
-            self._attach(relay.local._window, parsed, relay)
+        joined = isinstance(process_group, IntraNode)  # A LocalGroup makes all its ranks at once.
+        exchange: Exchange = process_group if joined else join(process_group, settings)
+        self._exchange = exchange
+        self._deferred: Receive | None = None  # The receive that is due.
+        self._bad_data: str | None = None  # What `_despite_bad_data` has held back.
+
+        node = exchange.window.info
+        self.settings, self.name = exchange.settings, exchange.name
+        self.device = exchange.window.device
+        self.rank, self.rank_size = exchange.rank, exchange.ranks
+        self.local_rank: int = node.rank
+        self.local_rank_size: int = node.rank_size
+        self.nodes = self.rank_size // self.local_rank_size
+        self.max_rows = self.rank_size * self.settings.max_tokens  # The most a rank can receive.
+        self.blocks: int = node.blocks
+        self.max_blocks: int = node.max_blocks
+        self.window_bytes: int = node.window_bytes
+        self.experts_per_rank = self.settings.experts_per_rank(self.rank_size)
+        self.failed_ranks: tuple[int, ...] = ()
+        _BY_NAME[self.name] = self
+
+    # The normal mode.
 
     @takes_tensors
-    def count(
-        self, tokens_per_expert: torch.Tensor, tokens_per_rank: torch.Tensor, tokens: int
-    ) -> Counts:
+    def count(self, tokens_per_expert: Tensor, tokens_per_rank: Tensor, tokens: int) -> Counts:
         """Exchanges the counts that `ops.dispatch_layout` gives for this rank's `tokens`."""
-        if relay := self._span:
-            return normal.count(relay, tokens_per_expert, tokens_per_rank, tokens)
-        triples = tokens_per_expert.new_empty(3 * self.experts_per_rank * self.rank_size)
-        heard = ops.notify_dispatch(triples, tokens_per_expert, tokens_per_rank, self, tokens)
-        routes, _, batches = heard.recv_data.view(self.rank_size, -1, 3).unbind(2)
-        return Counts(routes, batches[:, 0], heard.rank_counts)
+        return self._exchange.count(tokens_per_expert, tokens_per_rank, tokens)
 
     @takes_tensors
     def dispatch(
         self,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor | None = None,
-        topk_weights: torch.Tensor | None = None,
+        x: Tensor,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
         *,
-        scales: torch.Tensor | None = None,
+        scales: Tensor | None = None,
         handle: Handle | None = None,
         capacity: int | None = None,
         copy: bool = False,
@@ -129,61 +123,23 @@ class Group(LowLatency):
         The results are views of the window, which hold until this rank's next dispatch starts.
         With `copy` they are the caller's own.
         """
-        rows = capacity_of("dispatch", capacity, self.max_rows)
+        rows = capacity_of("dispatch", capacity)
         if handle is not None:
             _check_handle("dispatch", handle)
-        if relay := self._span:
-            return normal.dispatch(
-                relay, x, topk_ids, topk_weights, scales, handle, capacity, blocks
-            )
-        exact = capacity is None
-        sources = {
-            "recv_x": x,
-            "recv_topk_ids": topk_ids,
-            "recv_topk_weights": topk_weights,
-            "recv_scales": scales,
-        }
-        views = None
-        if exact or not copy:
-            views = {
-                name: self._view(name, (rows, *like.shape[1:]), like.dtype)
-                for name, like in sources.items()
-                if like is not None
-            }
-            views["recv_src"] = self._view("recv_src", (rows,), torch.int32)
-
-        out = ops.dispatch(
-            x,
-            topk_ids,
-            topk_weights,
-            scales,
-            *(handle or (None, None)),
-            self._window.name,
-            self.settings.num_experts,
-            rows,
-            blocks,
-            out=views,
-        )
-        by_row = out[:5]
-        if exact:
-            count = int(out.recv_rows)
-            if self.status().poisoned:  # Bad data is raised later: the peers expect a combine.
-                self.check()
-            by_row = [t if t is None else t[:count].clone() if copy else t[:count] for t in by_row]
-        handle = handle or Handle(out.token_slots_out, out.rank_counts_out)
-        return Received._make((*by_row, out.recv_rows, out.recv_tokens_per_expert, handle))
+        tokens = x, topk_ids, topk_weights, scales
+        return self._exchange.dispatch(tokens, handle, rows, copy, blocks)
 
     @takes_tensors
     def combine(
         self,
-        x: torch.Tensor,
+        x: Tensor,
         handle: Handle,
-        topk_weights: torch.Tensor | None = None,
+        topk_weights: Tensor | None = None,
         *,
         push: bool = False,
         blocks: int = 0,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        out: Tensor | None = None,
+    ) -> Tensor:
         """Returns the rows of `x` to their tokens' ranks, and gives the sum for each local token.
 
         With `topk_weights`, those of this rank's own tokens, each row is first multiplied by the
@@ -192,25 +148,17 @@ class Group(LowLatency):
         write them instead. Nothing waits on the host, so a fault is raised by a later call.
         """
         _check_handle("combine", handle)
-        if relay := self._span:
-            return normal.combine(relay, x, handle, topk_weights, push, blocks, out)
-        # For a dtype that has no key, the op names the dtype.
-        key = _PUSH_KEYS.get(("combine", x.dtype), -1) if push else -1
-        name = self._window.name
-        y: torch.Tensor = ops.combine(
-            x, *handle, topk_weights, name, blocks, out=out, tiling_key=key
-        )
-        return y
+        return self._exchange.combine(x, handle, topk_weights, push, blocks, out)
 
     @takes_tensors
     def dispatch_by_expert(
         self,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor | None = None,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor | None = None,
         *,
         layout: str = "padded",
-        scales: torch.Tensor | None = None,
+        scales: Tensor | None = None,
         transpose_scales: bool = False,
         capacity: int | None = None,
         blocks: int = 0,
@@ -221,17 +169,9 @@ class Group(LowLatency):
         makes a row's scales a column in memory. The results are the caller's own, and the views of
         an earlier dispatch are overwritten.
         """
-        inputs = x, topk_ids, topk_weights, scales
+        tokens = x, topk_ids, topk_weights, scales
         form = layout, capacity_of("dispatch_by_expert", capacity), transpose_scales
-        if relay := self._span:
-            out, handle = by_expert.dispatch(relay, *inputs, *form, blocks)
-        else:
-            name, experts = self._window.name, self.settings.num_experts
-            out = ops.dispatch_by_expert(*inputs, name, experts, *form, blocks)
-            by_rank = Handle(out.token_slots, out.rank_counts)
-            handle = RegroupedHandle(
-                by_rank, out.slot_map, out.recv_topk_weights, out.packed_x.shape
-            )
+        out, handle = self._exchange.dispatch_by_expert(tokens, form, blocks)
         scales = out.packed_scales
         if scales is not None and transpose_scales:
             scales = scales.mT
@@ -240,38 +180,242 @@ class Group(LowLatency):
     @takes_tensors
     def combine_by_expert(
         self,
-        x: torch.Tensor,
+        x: Tensor,
         handle: RegroupedHandle,
         *,
         push: bool = False,
         blocks: int = 0,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        out: Tensor | None = None,
+    ) -> Tensor:
         """`ops.convert_combine_input` and `combine` in one launch, on rows that lie by expert.
 
         Each row is multiplied by the weight that was dispatched with its route, if any was. Owners
         leave their sums in `combine_buffer()` to be read, or with `push` write them to the origins.
         """
         if not isinstance(handle, RegroupedHandle):
-            raise InvalidArgumentError(
-                f"combine_by_expert: handle is a {type(handle).__name__}, "
-                "but must be the .handle of a dispatch_by_expert"
-            )
+            raise _not_a_handle("combine_by_expert", handle, "a dispatch_by_expert")
         if x.shape[:-1] != handle.shape[:-1]:
             raise InvalidArgumentError(
                 f"combine_by_expert: x is {list(x.shape)}, "
                 f"but the dispatch delivered {list(handle.shape)}"
             )
-        if relay := self._span:
-            return by_expert.combine(relay, x, handle, push, blocks, out)
-        key = _PUSH_KEYS.get(("combine_by_expert", x.dtype), -1) if push else -1
-        inputs = x, handle.slot_map, *handle.by_rank, handle.topk_weights
-        y: torch.Tensor = ops.combine_by_expert(
-            *inputs, self._window.name, blocks, out=out, tiling_key=key
+        return self._exchange.combine_by_expert(x, handle, push, blocks, out)
+
+    # The low-latency mode.
+
+    @takes_tensors
+    def ll_dispatch(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        layout: str = "slots",
+        quantize: str | None = None,
+        fp8: torch.dtype | None = None,
+        scales: Tensor | None = None,
+        transpose_scales: bool = False,
+        capacity: int | None = None,
+        copy: bool = False,
+        defer: bool = False,
+        blocks: int = 0,
+    ) -> Any:
+        """Sends up to `ll_max_tokens` tokens to the ranks that hold their experts.
+
+        The layout "slots" gives `Slots`. Those are views of the window, which hold until this
+        rank's next call on the group has read its inputs, or with `copy` the caller's own. "padded"
+        and "packed" give `ByExpert`, which is always the caller's own; `capacity` is the rows of a
+        group, and `transpose_scales` makes a row's scales a column in memory.
+
+        `quantize` is "fp8", "fp8_pow2", "fp8_ue8m0" or "int8"; `fp8` is the flavour, by default the
+        device's. With `defer` this only sends, and the results are due after `receive()`.
+        """
+        if layout not in _LAYOUTS:
+            raise InvalidArgumentError(f"ll_dispatch: layout is {layout!r}, not one of {_LAYOUTS}")
+        if layout == "slots" and (transpose_scales or capacity is not None):
+            raise InvalidArgumentError(
+                "ll_dispatch: transpose_scales and capacity are for the by-expert layouts"
+            )
+        if layout != "slots" and topk_weights is not None:
+            raise InvalidArgumentError(
+                "ll_dispatch: by expert, topk_weights stay at their origin; give them to ll_combine"
+            )
+        form = layout, capacity_of("ll_dispatch", capacity), transpose_scales
+        fp8 = fp8 or devices.native_fp8(self.device)
+        if not isinstance(fp8, torch.dtype):
+            raise InvalidArgumentError(
+                f"ll_dispatch: fp8 is {fp8!r}, not a torch.dtype; to quantise, give quantize='fp8'"
+            )
+        tokens, encoding = (x, topk_ids, topk_weights, scales), (quantize or "none", fp8)
+        got, self._deferred = self._exchange.ll_dispatch(
+            tokens, encoding, form, copy, defer, blocks
+        )
+        return got
+
+    @takes_tensors
+    def ll_combine(
+        self,
+        x: Tensor,
+        handle: LowLatencyHandle,
+        topk_weights: Tensor | None = None,
+        *,
+        slot_map: Tensor | None = None,
+        recv_topk_weights: Tensor | None = None,
+        push: bool | None = None,
+        invariant: bool = False,
+        defer: bool = False,
+        blocks: int = 0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Returns rows that lie as ll_dispatch delivered them, and sums those of each local token.
+
+        `topk_weights` are those of this rank's own tokens. By expert, each row is multiplied by its
+        route's; in slots, by the sum of those of its token's routes to that row's rank. If the
+        slots went through convert_dispatch_output, give its `slot_map`, `x` by expert and the
+        `recv_topk_weights` that came with the slots.
+
+        If `x` is `ll_combine_buffer()`, origins read it; otherwise owners write it to them. All
+        ranks must do the same, or say which with `push`.
+
+        By expert, the bits on one node are the same for any number of ranks. `invariant` keeps
+        them between nodes too, where it sends a row for each route and not each node's sum.
+        """
+        if not isinstance(handle, LowLatencyHandle):
+            raise _not_a_handle("ll_combine", handle, "an ll_dispatch")
+        if slot_map is not None and handle.slot_map is not None:
+            raise InvalidArgumentError(
+                "ll_combine: slot_map was given, but the handle is by expert"
+            )
+        if slot_map is None and x.shape[:-1] != handle.shape[:-1]:
+            raise InvalidArgumentError(
+                f"ll_combine: x is {list(x.shape)}, but the dispatch delivered {list(handle.shape)}"
+            )
+        if push is None:
+            buffer = self._exchange.buffers.bytes("ll_combine_x").data_ptr()
+            push = x.untyped_storage().data_ptr() != buffer or bool(x.storage_offset())
+        y, self._deferred = self._exchange.ll_combine(
+            x,
+            handle,
+            topk_weights,
+            slot_map,
+            recv_topk_weights,
+            push,
+            invariant,
+            defer,
+            blocks,
+            out,
         )
         return y
 
-    def combine_buffer(self, rows: int | None = None) -> torch.Tensor:
+    def receive(self) -> None:
+        """Launches the second half of the call that was deferred, if there is one."""
+        if self._deferred is not None:
+            self._deferred()  # If this raises bad data of an earlier step, it is still due.
+            self._deferred = None
+
+    # Buffers.
+
+    def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A view of "combine_x", or of the buffer for one of dispatch's "recv_" outputs.
+
+        With "ll_" before them, the names are those of the low-latency mode's buffers.
+        """
+        view = self._exchange.buffers.view(name, shape, dtype)
+        if view is None:
+            room = self._exchange.buffers.bytes(name).numel()
+            setting = "ll_max_tokens" if name.startswith("ll_") else "max_tokens"
+            setting = "ll_combine_rows" if name == "ll_combine_x" else setting
+            raise InvalidArgumentError(
+                f"{dtype} {list(shape)} does not fit {name}'s {room} bytes; "
+                f"the group's {setting} sets its rows"
+            )
+        return view
+
+    def combine_buffer(self, rows: int | None = None) -> Tensor:
         """Where experts should write their output, so that combine need not copy it."""
         shape = (self.max_rows if rows is None else rows, self.settings.hidden)
         return self.buffer("combine_x", shape, self.settings.dtype)
+
+    def ll_combine_buffer(
+        self, handle: LowLatencyHandle, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Where experts should write their output, so that ll_combine moves each row only once."""
+        if not isinstance(handle, LowLatencyHandle):
+            raise _not_a_handle("ll_combine_buffer", handle, "an ll_dispatch")
+        return self.buffer("ll_combine_x", handle.shape, dtype or self.settings.dtype)
+
+    @property
+    def _window(self) -> Window:
+        return self._exchange.window
+
+    @property
+    def network_bytes(self) -> int:
+        """All that this rank has sent to other nodes."""
+        return self._exchange.network_bytes
+
+    # Faults.
+
+    def check(self) -> None:
+        """Raises what finished calls have found on the device. It does not synchronise."""
+        self._exchange.check()
+        found, self._bad_data = self._bad_data, None
+        if found is not None:
+            raise InvalidDataError(found)
+
+    def _admit(self, call: str) -> None:
+        """Begins a call of several collectives. Only now can it be refused and then repeated."""
+        faults.admit(self.check, call)
+
+    def _despite_bad_data(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        """One of those collectives. What would refuse it is kept for the next `check`."""
+        return faults.despite_bad_data(self._hold_back, call, *arguments, **keywords)
+
+    def _hold_back(self, cause: str) -> None:
+        self._bad_data = self._bad_data or cause
+
+    def status(self) -> GroupStatus:
+        """What the device is doing. Any thread may ask, while kernels run and graphs replay."""
+        return self._exchange.status()
+
+    def recover(self, wait_s: float | None = None) -> tuple[int, ...]:
+        """Goes on after a fault, without the ranks that have failed, and returns all of those.
+
+        Every rank that can calls this. Those that do within `wait_s` of the first (default: the
+        group's timeout) move to fresh windows; a later one gets RankTimeoutError. Ranks and experts
+        keep their numbers, and a failed rank's experts contribute zero. Earlier handles and views
+        are void, and graphs must be captured again.
+        """
+        self._exchange = self._exchange.recover(wait_s)
+        self._deferred = self._bad_data = None
+        failed = self._window.info.failed
+        self.failed_ranks = tuple(rank for rank in range(self.rank_size) if failed[rank])
+        return self.failed_ranks
+
+    @takes_tensors
+    def affected_tokens(self, topk_ids: Tensor) -> Tensor:
+        """Whether each token has a route to a failed rank, and so lacks part of its sum."""
+        owners = topk_ids.div(self.experts_per_rank, rounding_mode="floor")
+        affected = owners.new_zeros(len(owners), dtype=torch.bool)
+        for rank in self.failed_ranks:
+            affected |= (owners == rank).any(1)
+        return affected
+
+    def close(self) -> None:
+        """Leaves the group. The name is free at once, and the window with the last view of it.
+
+        A graph that holds the group's calls must not be replayed afterwards.
+        """
+        exchange = self._exchange
+        self._exchange, self._deferred = _Closed(exchange), None
+        exchange.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise InvalidArgumentError(
+            f"group {self.name!r} cannot be copied or pickled; of a layer, save the state_dict()"
+        )
+
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -12,6 +12,7 @@ from tilemoe import _native, devices
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
 from tilemoe.group.group import Group
+from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.settings import Settings
 
 T = TypeVar("T")
@@ -58,9 +59,8 @@ class LocalGroup:
                 (_native.GroupConfig * ranks)(*configs), ranks, pointers
             )
         )
-        self._groups = [Group.__new__(Group) for _ in range(ranks)]
-        for group, pointer in zip(self._groups, pointers, strict=True):
-            group._attach(Window(pointer, self.device), parsed)
+        windows = [Window(pointer or 0, self.device) for pointer in pointers]
+        self._groups = [Group(IntraNode(window, parsed)) for window in windows]
         self._threads = [ThreadPoolExecutor(1) for _ in range(ranks)]
         self._streams = [torch.cuda.Stream(self.device) for _ in range(ranks) if on_gpu]
 

@@ -1,8 +1,17 @@
 """What the calls of a group return."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    op: str | None  # The latest call to start on the device,
+    epoch: int  # its number,
+    awaited: tuple[int, ...]  # and the ranks that it has awaited for over 1 ms, or gave up on.
+    poisoned: bool
 
 
 class Handle(NamedTuple):

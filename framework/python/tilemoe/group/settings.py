@@ -39,9 +39,12 @@ class Settings:
         if self.timeout_s is not None and not self.timeout_s > 0:
             raise InvalidArgumentError(f"group: timeout_s is {self.timeout_s}, not positive")
 
+    def experts_per_rank(self, ranks: int) -> int:
+        return -(-self.num_experts // ranks)
+
     def combine_rows(self, ranks: int) -> int:
         """Those of the low-latency mode's combine buffer."""
-        rows_a_token = max(-(-self.num_experts // ranks), min(self.max_topk, self.num_experts))
+        rows_a_token = max(self.experts_per_rank(ranks), min(self.max_topk, self.num_experts))
         return self.ll_combine_rows or ranks * (self.ll_max_tokens or 0) * rows_a_token
 
     def to_native(self, device: torch.device, name: str | None, ranks: int) -> _native.GroupConfig:

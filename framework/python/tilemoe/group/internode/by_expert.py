@@ -5,24 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.group.interface import Form, Tokens
 from tilemoe.group.internode import checks, normal
 from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.relay import Relay
 from tilemoe.group.results import RegroupedHandle
 
 
-def dispatch(
-    relay: Relay,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    layout: str,
-    capacity: int,
-    transpose_scales: bool,
-    blocks: int,
-) -> tuple[Any, RegroupedHandle]:
-    """Gives the outputs of convert_dispatch_output."""
+def dispatch(relay: Relay, tokens: Tokens, form: Form, blocks: int) -> tuple[Any, RegroupedHandle]:
+    ids, (layout, capacity, transpose_scales) = tokens[1], form
+    assert ids is not None
     check, bound = Checks(relay, "dispatch_by_expert", blocks), relay.settings.max_tokens
     check.require(layout in ("padded", "packed"), f"layout is {layout!r}, not padded or packed")
     check.tensor("topk_ids", ids, checks.IDS, "T", "K")
@@ -30,7 +22,7 @@ def dispatch(
     rows = relay.ranks * bound * each if capacity < 0 else capacity
     check.require(groups * rows < 2**31, f"{groups} groups of {rows} rows overflow int32")
 
-    got = normal.dispatch(relay, x, ids, weights, scales, None, None, blocks)
+    got = normal.dispatch(relay, tokens, None, -1, True, blocks)
     sizes = relay.experts_per_rank, relay.ranks, bound
     out = ops.convert_dispatch_output(
         got.x, got.scales, got.topk_ids, got.src, None, *sizes, layout, rows, transpose_scales

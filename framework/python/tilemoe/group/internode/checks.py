@@ -19,7 +19,7 @@ class Checks:
     def __init__(self, relay: Relay, op: str, blocks: int = 0) -> None:
         relay.ready(op)
         self._span, self._op = relay, op
-        most = relay.local.max_blocks
+        most = relay.window.info.max_blocks
         self.require(0 <= blocks <= most, f"blocks is {blocks}, outside 0 to the group's {most}")
 
     def require(self, holds: bool, cause: str) -> None:

@@ -3,52 +3,46 @@
 So nothing is gained by leaving a token out, and all nodes get the same rows. A relay then fills
 the fixed slots of its node's ranks, and the by-expert layouts are converted from those.
 
-Each call here is its send half, and returns the results with the function that completes them.
+Each call sends, and leaves the rest to a function that `defer` holds back.
 """
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.group.interface import Encoding, Form, Receive, Tokens
 from tilemoe.group.internode import checks
 from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.relay import Relay, first_of_each
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
-Receive = Callable[[], None]
-
 _INPUTS = "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales"
 
 
-@dataclass(frozen=True)
-class InterNodeHandle:
+class InterNodeHandle(LowLatencyHandle):
+    """Its token_slots are each route's expert, and its place among this rank's routes to it."""
+
     call: int  # The dispatch that made it.
-    nodes: Tensor  # Of each of this rank's routes, or -1.
     relays: dict[int, LowLatencyHandle]  # By node.
-    shape: tuple[int, ...]
-    by_expert: bool
 
 
 def dispatch(
     relay: Relay,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
-    encoding: dict[str, Any],
-    layout: str,
-    capacity: int | None,
-    transpose_scales: bool,
+    tokens: Tokens,
+    encoding: Encoding,
+    form: Form,
+    copy: bool,
+    defer: bool,
     blocks: int,
-) -> tuple[Slots | ByExpert, Receive]:
+) -> tuple[Slots | ByExpert, Receive | None]:
+    """The results are the caller's own, whatever `copy` is."""
+    (x, ids, weights, scales), (layout, capacity, transpose_scales) = tokens, form
+    assert ids is not None
     check, by_expert = Checks(relay, "ll_dispatch", blocks), layout != "slots"
     check.require(relay.encoder is not None, "the group was made without ll_max_tokens")
     with torch.no_grad():  # This checks the other arguments too.
         own = ops.ll_dispatch(
-            x, torch.zeros_like(ids), weights, group=relay.encoder, num_experts=1, **encoding
+            x, torch.zeros_like(ids), weights, scales, relay.encoder, 1, *encoding
         )
     most, topk = own.recv_topk_ids.shape[1:]
     valid, report_bad_ids = relay.screen("ll_dispatch", ids)
@@ -66,10 +60,11 @@ def dispatch(
     slots["recv_rows"] = valid.new_empty(relay.ranks)
 
     out: dict[str, Tensor] = {}
+    places, slot_map = _places(relay, routes), None
     if by_expert:
         out = _room_by_expert(relay, check, slots, layout, capacity, transpose_scales)
-        places = torch.where(theirs < 0, -1, _places(relay, routes))
-        message["token_slots"] = torch.stack([theirs, places], 3)
+        message["token_slots"] = torch.stack([theirs, torch.where(theirs < 0, -1, places)], 3)
+        slot_map = valid.new_empty(relay.ranks * most, topk)
     rows = out["packed_x"] if by_expert else slots["recv_x"]
     terms = {
         "the layout": "by expert" if by_expert else "slots",
@@ -87,7 +82,10 @@ def dispatch(
         arrivals = relay.send_to_nodes(
             list(zip(*message.values(), strict=True)), [most] * relay.nodes
         )
-    handle = InterNodeHandle(relay.calls, relay.nodes_of(valid), {}, rows.shape, by_expert)
+    own_slots = torch.stack([routes, torch.where(routes < 0, -1, places)], 2)[: len(x)]
+    routing = own_slots, slots["recv_rows"], slot_map, out.get("layout_range")
+    handle = InterNodeHandle(*routing, rows.shape)
+    handle.call, handle.relays = relay.calls, {}
 
     def receive() -> None:
         token_slots = {}
@@ -108,15 +106,16 @@ def dispatch(
                 handle.relays[node] = LowLatencyHandle(*routing, None, None, got.recv_x.shape)
         src = slots["recv_src"].view(relay.nodes, relay.node_size, most)
         src.add_((src >= 0) * nodes, alpha=relay.node_size * most)  # From local ranks to ranks.
-        if by_expert:
-            handle.relays.update(_regroup(relay, slots, layout, transpose_scales, out, token_slots))
+        if slot_map is not None:
+            handle.relays = _regroup(relay, slots, form, out, slot_map, token_slots)
 
+    due = relay.second_half(receive, defer)
     if not by_expert:
-        return Slots._make((*map(slots.get, (*_INPUTS, "recv_src", "recv_rows")), handle)), receive
+        return Slots._make((*map(slots.get, (*_INPUTS, "recv_src", "recv_rows")), handle)), due
     scales = out.get("packed_scales")
     scales = scales.mT if scales is not None and transpose_scales else scales
     described = out["count"], out["src_info"], out["layout_range"]
-    return ByExpert._make((rows, scales, *described, handle)), receive
+    return ByExpert._make((rows, scales, *described, handle)), due
 
 
 def _padded(tensor: Tensor, rows: int, value: float) -> Tensor:
@@ -140,12 +139,12 @@ def _room_by_expert(
     check: Checks,
     slots: dict[str, Tensor],
     layout: str,
-    capacity: int | None,
+    capacity: int,
     transpose_scales: bool,
 ) -> dict[str, Tensor]:
     x, src, experts = slots["recv_x"], slots["recv_src"], relay.experts_per_rank
     groups, each = (experts, 1) if layout == "padded" else (1, slots["recv_topk_ids"].shape[2])
-    rows = src.numel() * each if capacity is None else capacity
+    rows = src.numel() * each if capacity < 0 else capacity
     check.require(groups * rows < 2**31, f"{groups} groups of {rows} rows overflow int32")
     out = {
         "packed_x": x.new_empty(groups, rows, x.shape[2]),
@@ -162,12 +161,13 @@ def _room_by_expert(
 def _regroup(
     relay: Relay,
     slots: dict[str, Tensor],
-    layout: str,
-    transpose_scales: bool,
+    form: Form,
     out: dict[str, Tensor],
+    by_origin: Tensor,
     token_slots: dict[int, Tensor],
 ) -> dict[int, LowLatencyHandle]:
-    """Fills `out`, and gives each relay the handle that ll_dispatch_by_expert would have."""
+    """Fills `out` and `by_origin`, and gives each relay its ll_dispatch_by_expert's handle."""
+    layout, _, transpose_scales = form
     names = "recv_x", "recv_scales", "recv_topk_ids", "recv_src"
     rows = [slots[name].flatten(0, 1) if name in slots else None for name in names]
     src, shape = slots["recv_src"], out["packed_x"].shape
@@ -180,7 +180,7 @@ def _regroup(
     # By origin, not by slot. Unused slots all name the last row, which is spare.
     slot_map = got.slot_map.new_full((src.numel() + 1, got.slot_map.shape[1]), -1)
     slot_map[src.flatten()] = got.slot_map
-    by_node = slot_map[:-1].chunk(relay.nodes)
+    by_node = by_origin.copy_(slot_map[:-1]).chunk(relay.nodes)
     ranges = got.layout_range.view(-1, relay.nodes, relay.node_size).transpose(0, 1).contiguous()
     tokens = src.new_full((relay.node_size,), src.shape[1])
     return {
@@ -192,23 +192,24 @@ def _regroup(
 def combine(
     relay: Relay,
     x: Tensor,
-    handle: object,
+    handle: LowLatencyHandle,
     weights: Tensor | None,
     slot_map: Tensor | None,
     recv_weights: Tensor | None,
-    push: bool | None,
+    push: bool,
     invariant: bool,
+    defer: bool,
     blocks: int,
     out: Tensor | None,
-) -> tuple[Tensor, Receive]:
+) -> tuple[Tensor, Receive | None]:
     check = Checks(relay, "ll_combine", blocks)
     check.require(
         isinstance(handle, InterNodeHandle), "the handle is not of a group that spans nodes"
     )
     assert isinstance(handle, InterNodeHandle)
-    most, (tokens, topk) = relay.settings.ll_max_tokens or 0, handle.nodes.shape
-    converted = slot_map is not None
-    check.require(not (converted and handle.by_expert), "slot_map goes with a handle of slots")
+    owners = relay.nodes_of(handle.token_slots[:, :, 0])
+    most, (tokens, topk) = relay.settings.ll_max_tokens or 0, owners.shape
+    by_expert, converted = handle.slot_map is not None, slot_map is not None
     check.require(converted or recv_weights is None, "recv_topk_weights needs slot_map")
     check.rows(x, checks.SUMS, *(("G", "C") if converted else handle.shape[:2]))
     check.tensor("topk_weights", weights, checks.FLOAT, tokens, topk)
@@ -216,8 +217,8 @@ def combine(
     check.tensor("recv_topk_weights", recv_weights, checks.FLOAT, relay.ranks, most, topk)
     x, y = x.detach().contiguous(), check.output(out, x, tokens)
     # A relay's slots would be staged over those of the first, which may still be due.
-    push = push if handle.by_expert else True
-    by_route = invariant and handle.by_expert
+    push = push if by_expert else True
+    by_route = invariant and by_expert
     each = most * topk if by_route else most
 
     terms = {
@@ -238,23 +239,19 @@ def combine(
 
         def reduce(node: int, sums: Tensor) -> None:
             relayed, ranks = handle.relays[node], relay.ranks_of(node)
-            rows = x if handle.by_expert or converted else x[ranks]
-            more: dict[str, Any] = {"push": push, "blocks": blocks}
-            if slot_map is not None:
-                more["slot_map"] = slot_map.chunk(relay.nodes)[node]
-            if recv_weights is not None:
-                more["recv_topk_weights"] = recv_weights[ranks]
+            rows = x if by_expert or converted else x[ranks]
+            rows_of = None if slot_map is None else slot_map.chunk(relay.nodes)[node]
+            factors = None if recv_weights is None else recv_weights[ranks]
+            rest = weights_of.get(node), rows_of, factors, push, False, False, blocks
             # A sum of one term is exact, so by route each choice has a relay to itself.
             calls = [_choice(relayed, k) for k in range(topk)] if by_route else [relayed]
             for one, part in zip(calls, sums.split(most), strict=True):
-                relay.within(
-                    relay.local.ll_combine, rows, one, weights_of.get(node), out=part, **more
-                )
+                relay.within(relay.local.ll_combine, rows, one, *rest, part)
 
         landing = x.new_empty(relay.nodes, each, x.shape[2])
         transfers = relay.reduce_from_nodes(reduce, [each] * relay.nodes, landing.unbind())
 
-        nodes = handle.nodes if by_route else first_of_each(handle.nodes)
+        nodes = owners if by_route else first_of_each(owners)
         index = torch.arange(each, dtype=torch.int32, device=relay.device).view(-1, most).T[:tokens]
         landed = (nodes * each + index).contiguous()  # Negative if there is no node.
         factors = weights.detach().clone() if by_route and weights is not None else None
@@ -264,7 +261,7 @@ def combine(
             relay.rail.wait(transfer)
         ops.convert_combine_input(landing, landed, None, factors, out=y)
 
-    return y, receive
+    return y, relay.second_half(receive, defer)
 
 
 def _choice(handle: LowLatencyHandle, k: int) -> LowLatencyHandle:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.group.interface import Tokens
 from tilemoe.group.internode import checks
 from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.relay import Relay, first_of_each
@@ -66,15 +67,10 @@ def count(relay: Relay, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Co
 
 
 def dispatch(
-    relay: Relay,
-    x: Tensor,
-    ids: Tensor | None,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    handle: Handle | None,
-    capacity: int | None,
-    blocks: int,
+    relay: Relay, tokens: Tokens, handle: Handle | None, capacity: int, copy: bool, blocks: int
 ) -> Received:
+    """The results are the caller's own, whatever `copy` is."""
+    x, ids, weights, scales = tokens
     check, settings = Checks(relay, "dispatch", blocks), relay.settings
     plan = None if handle is None else _plan_of(check, handle)
     check.require(ids is not None or plan is not None, "it needs topk_ids, or a handle")
@@ -89,7 +85,7 @@ def dispatch(
     check.at_most("x has {} tokens", len(x), "max_tokens", settings.max_tokens)
     check.at_most("top-k is {}", topk, "max_topk", settings.max_topk)
     check.at_most("scales has {} columns", width, "max_scales", relay.max_scales)
-    check.at_most("capacity is {}", capacity or 0, "max_rows", relay.ranks * settings.max_tokens)
+    check.at_most("capacity is {}", capacity, "max_rows", relay.ranks * settings.max_tokens)
 
     # A row's words are its origin, scales, ids and weights.
     valid, report_bad_ids = (None, None) if ids is None else relay.screen("dispatch", ids)
@@ -124,7 +120,7 @@ def dispatch(
         arrivals = relay.send_to_nodes(list(zip(*payload, strict=True)), plan.relayed)
 
         total = plan.received[-1].stop
-        kept = total if capacity is None else capacity
+        kept = total if capacity < 0 else capacity
         room = max(total, kept)
         out = {"recv_x": x.new_empty(room, x.shape[1])}
         out["recv_scales"] = words.new_empty(room, 1 + width)
@@ -229,7 +225,7 @@ def combine(
 
         def reduce(node: int, sums: Tensor) -> None:
             relayed = x[plan.received[node]], plan.relays[node], weights_of.get(node)
-            relay.within(relay.local.combine, *relayed, push=push, blocks=blocks, out=sums)
+            relay.within(relay.local.combine, *relayed, push, blocks, sums)
 
         landing = x.new_empty(1, sum(plan.sent), x.shape[1])
         for transfer in relay.reduce_from_nodes(reduce, plan.relayed, landing[0].split(plan.sent)):

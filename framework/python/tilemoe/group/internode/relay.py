@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe._window import SPANNING, is_open
 from tilemoe.errors import (
     Error,
     InvalidArgumentError,
@@ -17,13 +19,14 @@ from tilemoe.errors import (
     MismatchError,
     RankTimeoutError,
 )
-from tilemoe.group._member import GroupStatus, despite_bad_data
+from tilemoe.group.buffers import Buffers
+from tilemoe.group.faults import despite_bad_data
+from tilemoe.group.interface import Receive
 from tilemoe.group.internode.rail import Rail, Transfer
+from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.results import GroupStatus
 from tilemoe.group.settings import Settings
 from tilemoe.group.topology import Topology
-
-if TYPE_CHECKING:
-    from tilemoe.group.group import Group
 
 T = TypeVar("T")
 
@@ -38,11 +41,9 @@ _FAREWELL_S = 2.0
 
 
 class Relay:
-    """One rank of a group on several nodes. `join(ranks, rank, gather, settings)` makes a Group."""
+    """One rank of a group on several nodes."""
 
-    def __init__(
-        self, topology: Topology, settings: Settings, join: Callable[..., "Group"]
-    ) -> None:
+    def __init__(self, topology: Topology, settings: Settings) -> None:
         if settings.num_experts > _MAX_EXPERTS:
             raise InvalidArgumentError(
                 f"group: num_experts is {settings.num_experts}, outside 1 to {_MAX_EXPERTS}"
@@ -65,15 +66,23 @@ class Relay:
         )
         alone = dataclasses.replace(settings, max_tokens=1, ll_combine_rows=1, name=None)
 
-        def make(gather: Any) -> tuple["Group", "Group | None"]:
-            local = join(self.node_size, self.local_rank, gather, within)
+        def make(gather: Any) -> tuple[IntraNode, IntraNode | None]:
+            local = IntraNode.join(self.node_size, self.local_rank, gather, within)
             if settings.ll_max_tokens is None:
                 return local, None
-            return local, join(1, 0, lambda mine: [mine], alone)
+            return local, IntraNode.join(1, 0, lambda mine: [mine], alone)
 
         # A low-latency dispatch to oneself encodes tokens with the very kernel that one node uses.
         self.local, self.encoder = topology.on_each_node(make)
-        self.rail = Rail(topology, self.local._window.info.timeout_s)
+        self.window = self.local.window
+        self.name = settings.name or f"{self.local.name}.nodes"  # No op may take it for a node's.
+        if self.name in SPANNING or is_open(self.name):
+            raise InvalidArgumentError(
+                f"a group named {self.name!r} already exists in this process"
+            )
+        SPANNING[self.name] = self
+        self.buffers = Buffers(functools.partial(_buffer, self.local, self.ranks, settings))
+        self.rail = Rail(topology, self.window.info.timeout_s)
         self.op: str | None = None
         self.calls = 0
         self._deferred = False
@@ -82,15 +91,9 @@ class Relay:
         self._header_words = _TERMS + self.ranks + self.nodes
         self.rail.swap(self._header([]))  # NCCL connects at first use, with no deadline of ours.
 
-    def buffer(self, name: str) -> Tensor:
-        """A relay's rows are copied out of the window and into it, so only one buffer is shared."""
-        if name == "ll_combine_x":
-            return self.local._bytes(name)
-        if name != "combine_x":
-            raise InvalidArgumentError(f"a group that spans nodes has no buffer {name!r}")
-        settings = self.settings
-        size = self.ranks * settings.max_tokens * settings.hidden * settings.dtype.itemsize
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+    @property
+    def network_bytes(self) -> int:
+        return self.rail.bytes_sent
 
     # A call.
 
@@ -121,8 +124,8 @@ class Relay:
                 raise
             raise self._poison from error.__cause__
 
-    def defer(self, receive: Callable[[], None]) -> Callable[[], None]:
-        """No other call may start until the result has been called."""
+    def second_half(self, receive: Receive, defer: bool) -> Receive | None:
+        """Runs it, or with `defer` returns it. No other call may start until it has run."""
         self._deferred = True
 
         def finish() -> None:
@@ -132,7 +135,10 @@ class Relay:
             with self.committed(str(self.op)):
                 receive()
 
-        return finish
+        if defer:
+            return finish
+        finish()
+        return None
 
     def agree(self, terms: dict[str, Any], *counts: Tensor) -> Tensor:
         """Checks that all ranks make the same call, and gathers their counts, as [R, counts].
@@ -288,6 +294,7 @@ class Relay:
 
     def close(self) -> None:
         """Closing a socket discards what it has not yet sent, so peers first say they are done."""
+        SPANNING.pop(self.name, None)
         if self._poison is None and not self._deferred:
             with contextlib.suppress(RankTimeoutError):
                 self.rail.swap(self._header([-1 - _WORDS.index("close")]), _FAREWELL_S)
@@ -295,6 +302,16 @@ class Relay:
         self.local.close()
         if self.encoder is not None:
             self.encoder.close()
+
+
+def _buffer(local: IntraNode, ranks: int, settings: Settings, name: str) -> Tensor:
+    """A relay's rows are copied out of the window and into it, so only one buffer is shared."""
+    if name == "ll_combine_x":
+        return local.buffers.bytes(name)
+    if name != "combine_x":
+        raise InvalidArgumentError(f"a group that spans nodes has no buffer {name!r}")
+    size = ranks * settings.max_tokens * settings.hidden * settings.dtype.itemsize
+    return torch.empty(size, dtype=torch.uint8, device=local.window.device)
 
 
 def first_of_each(nodes: Tensor) -> Tensor:

@@ -1,0 +1,99 @@
+"""The low-latency mode on one node: one launch a call, and no count ever read by the host."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tilemoe import _outputs, ops
+from tilemoe.definitions import DEFINITIONS
+from tilemoe.group.interface import Encoding, Form, Receive, Tokens
+from tilemoe.group.intranode.endpoint import Endpoint
+from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
+
+_DISPATCH = DEFINITIONS["ll_dispatch"]
+_SLOT_VIEWS = [(output["name"], f"ll_{output['name']}") for output in _DISPATCH.outputs[:5]]
+_LAST = [_DISPATCH.defaults[p] for p in _DISPATCH.parameters[_DISPATCH.parameters.index("phase") :]]
+_COMBINE_KEYS = {key["name"]: key["key"] for key in DEFINITIONS["ll_combine"].keys}
+
+
+def dispatch(
+    endpoint: Endpoint,
+    tokens: Tokens,
+    encoding: Encoding,
+    form: Form,
+    copy: bool,
+    defer: bool,
+    blocks: int,
+) -> tuple[Slots | ByExpert, Receive | None]:
+    layout, capacity, transpose_scales = form
+    group = endpoint.name, endpoint.settings.num_experts
+    if layout == "slots":
+        arguments: tuple[Any, ...] = (*tokens, *group, *encoding, blocks)
+        views = None if copy else _slot_views(endpoint, arguments)
+        got, receive = _launch(functools.partial(ops.ll_dispatch, *arguments), views, defer)
+        handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
+        return Slots._make((*got[:6], handle)), receive
+
+    x, ids, _, scales = tokens
+    arguments = (x, ids, scales, *group, layout, capacity, *encoding, transpose_scales, blocks)
+    got, receive = _launch(functools.partial(ops.ll_dispatch_by_expert, *arguments), None, defer)
+    scales = got.recv_scales
+    if scales is not None and transpose_scales:
+        scales = scales.mT
+    handle = LowLatencyHandle._make((*got[4:8], got.recv_x.shape))
+    return ByExpert(got.recv_x, scales, got.count, got.src_info, got.layout_range, handle), receive
+
+
+def _slot_views(endpoint: Endpoint, arguments: tuple[Any, ...]) -> dict[str, Tensor | None] | None:
+    """The window's buffers, shaped as this call's outputs."""
+    try:
+        specs = _outputs.infer(_DISPATCH, (*arguments, *_LAST), remember=True)
+    except (AttributeError, LookupError, TypeError):  # The op will name the bad argument.
+        return None
+    view = endpoint.buffers.view
+    return {
+        name: view(buffer, spec.shape, spec.dtype)
+        for (name, buffer), spec in zip(_SLOT_VIEWS, specs, strict=False)
+        if spec is not None
+    }
+
+
+def combine(
+    endpoint: Endpoint,
+    x: Tensor,
+    handle: LowLatencyHandle,
+    weights: Tensor | None,
+    slot_map: Tensor | None,
+    recv_weights: Tensor | None,
+    push: bool,
+    invariant: bool,
+    defer: bool,
+    blocks: int,
+    out: Tensor | None,
+) -> tuple[Tensor, Receive | None]:
+    """On one node every combine by expert is `invariant`."""
+    # For a dtype that has no key, the op names the dtype.
+    key = f"{'push' if push else 'pull'}_{str(x.dtype).removeprefix('torch.')}"
+    call = functools.partial(
+        ops.ll_combine,
+        x,
+        handle.token_slots,
+        handle.recv_counts,
+        handle.slot_map if slot_map is None else slot_map,
+        handle.layout_range,
+        weights,
+        recv_weights,
+        endpoint.name,
+        blocks,
+        tiling_key=_COMBINE_KEYS.get(key, -1),
+    )
+    return _launch(call, out, defer)
+
+
+def _launch(call: Callable[..., Any], out: Any, defer: bool) -> tuple[Any, Receive | None]:
+    if not defer:
+        return call(out=out), None
+    results = call(phase="send", out=out)
+    return results, functools.partial(call, phase="receive", out=results)
