@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "framework/torch/schema.h"
 #include "op_host/registry.h"
@@ -39,18 +40,26 @@ void allocate_only(StableIValue* stack, uint64_t /*inputs*/, uint64_t outputs) {
 
 // An op's schema with no op behind it. In place of a tiling key it takes a bit for each output.
 [[gnu::noinline]] void hollow(const Op& op, StableIValue* stack) {
-  const StableIValue* next = stack;
-  const auto like = to<Tensor>(*next++);
-  for (size_t i = 1; i < op.input_count; ++i, ++next) {
-    if (op.tensors[i].presence < 0) to<Tensor>(*next);
-    if (op.tensors[i].presence >= 0) to<std::optional<Tensor>>(*next);
+  thread_local std::vector<std::vector<Argument>> schemas(all_ops().size());
+  std::vector<Argument>& arguments = schemas[&op - all_ops().data()];
+  if (arguments.empty()) arguments = schema_arguments(op, false);
+
+  const auto like = to<Tensor>(stack[0]);
+  int64_t present = 0;
+  for (size_t i = 1; i < arguments.size(); ++i) {
+    const auto [kind, index] = arguments[i];
+    if (kind == Argument::kKey) {
+      present = to<int64_t>(stack[i]);
+    } else if (kind == Argument::kAttr) {
+      const AttrType type = op.attrs[index].type;
+      if (type == AttrType::kChoice || type == AttrType::kGroup) to<std::string>(stack[i]);
+    } else if (op.tensors[index].may_be_absent()) {
+      to<std::optional<Tensor>>(stack[i]);
+    } else {
+      to<Tensor>(stack[i]);
+    }
   }
-  for (const AttrDef& attr : op.attrs) {
-    if (attr.type == AttrType::kChoice || attr.type == AttrType::kGroup) to<std::string>(*next);
-    ++next;
-  }
-  const auto present = to<int64_t>(*next);
-  for (size_t i = 0; i < op.tensors.size() - op.input_count; ++i) {
+  for (size_t i = 0; i < op.returned_count; ++i) {
     stack[i] = (present >> i & 1) != 0 ? allocate(like) : from(std::nullopt);
     if ((present >> i & 1) != 0 && op.tensors[op.input_count + i].when)
       stack[i] = from(new StableIValue(stack[i]));

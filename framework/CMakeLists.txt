@@ -21,6 +21,7 @@ endfunction()
 tilemoe_add_torch_library(tilemoe_torch torch/binding.cpp)
 tilemoe_add_torch_library(tilemoe_host_probe ${PROJECT_SOURCE_DIR}/benchmarks/host_probe.cpp)
 add_library(tilemoe_schema OBJECT torch/schema.cpp)
+target_include_directories(tilemoe_schema PRIVATE ${PROJECT_SOURCE_DIR}/op_host/include)
 set_target_properties(tilemoe_schema PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 install(DIRECTORY python/tilemoe/ DESTINATION tilemoe COMPONENT python PATTERN __pycache__ EXCLUDE)

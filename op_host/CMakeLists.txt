@@ -1,4 +1,5 @@
 add_library(tilemoe_definition OBJECT definition/definition.cpp definition/expression.cpp)
+target_include_directories(tilemoe_definition PUBLIC include)
 target_link_libraries(tilemoe_definition PUBLIC dep_yaml)
 
 add_executable(tilemoe_opgen definition/opgen.cpp)
@@ -6,7 +7,7 @@ target_link_libraries(tilemoe_opgen PRIVATE tilemoe_definition)
 
 tilemoe_find_op_files(definitions op_host/defs/*.yaml)
 set(TILEMOE_DEFINITIONS ${definitions} PARENT_SCOPE)
-set(generated ${TILEMOE_GENERATED}/ops.cpp ${TILEMOE_GENERATED}/tilemoe/ops.h)
+set(generated ${TILEMOE_GENERATED}/ops.cpp ${TILEMOE_GENERATED}/tilemoe/ops.h ${TILEMOE_GENERATED}/collectives.h)
 foreach(definition IN LISTS definitions)
   cmake_path(GET definition STEM op)
   list(APPEND generated ${TILEMOE_GENERATED}/generated/${op}.h)

@@ -5,6 +5,7 @@
 #include <bitset>
 #include <utility>
 
+#include "op_host/overlap.h"
 #include "op_host/tensor.h"
 #include "tiling/error.h"
 
@@ -205,6 +206,7 @@ void Binding::check_output(size_t index, const tilemoeTensor* tensor) const {
         refuse(def.name, " was given, but is an output only when ", def.when->text());
       return;
     }
+    if (tensor == nullptr && def.since > 1) return;
     if (tensor == nullptr)
       refuse("the output ", def.name, ", ", to_string(*wanted), ", is missing");
     check_shape(def, *tensor);
@@ -214,6 +216,31 @@ void Binding::check_output(size_t index, const tilemoeTensor* tensor) const {
     }
     check_layout(def, *tensor);
   });
+}
+
+void Binding::check_overlap(size_t output, const tilemoeTensor& written, size_t other,
+                            const tilemoeTensor& tensor) const {
+  const TensorDef& def = op_->tensors[output];
+  const bool offered = std::cmp_equal(def.in_place, other);
+  if (!may_overlap(written, tensor) || (offered && rows_coincide(written, tensor))) return;
+  refuse(op_->name, ": ", def.name, " is written, and overlaps ", op_->tensors[other].name,
+         offered ? "; in place, it must start at the same address and have the same strides"
+                 : "; give it memory of its own");
+}
+
+void Binding::check_overlaps(const tilemoeTensor* const* tensors) const {
+  std::array<Extent, kMaxTensors> extents;
+  for (size_t i = 0; i < op_->tensors.size(); ++i) {
+    extents[i] = tensors[i] == nullptr ? Extent{} : extent_of(*tensors[i]);
+    for (size_t j = 0; j < i; ++j) {
+      if (!extents[i].meets(extents[j])) continue;
+      if (op_->tensors[i].written) {
+        check_overlap(i, *tensors[i], j, *tensors[j]);
+      } else if (op_->tensors[j].written) {
+        check_overlap(j, *tensors[j], i, *tensors[i]);
+      }
+    }
+  }
 }
 
 Plan Binding::plan(const Platform& platform, int32_t key) const {

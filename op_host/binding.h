@@ -38,6 +38,10 @@ class Binding {
   // Throws unless the output is as inferred.
   void check_output(size_t index, const tilemoeTensor* tensor) const;
 
+  // Throws if a tensor that is written shares memory with another, unless the op offers that.
+  // `tensors` are the inputs followed by the outputs.
+  void check_overlaps(const tilemoeTensor* const* tensors) const;
+
   Plan plan(const Platform& platform, int32_t key = kAnyKey) const;
 
  private:
@@ -46,6 +50,8 @@ class Binding {
   void check_requirements();
   void check_input(size_t index, const tilemoeTensor* const* inputs) const;
   void check_layout(const TensorDef& def, const tilemoeTensor& tensor) const;
+  void check_overlap(size_t output, const tilemoeTensor& written, size_t other,
+                     const tilemoeTensor& tensor) const;
   tilemoeTensor expected(const TensorDef& def) const;
   bool holds(const std::optional<Expression>& condition) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "op_host/overlap.h"
 #include "op_host/tensor.h"
 #include "tiling/arguments.h"
 #include "tiling/error.h"
@@ -76,6 +77,30 @@ void Executor::check_memory(const Plan& plan, size_t index, const tilemoeTensor&
   }
 }
 
+void Executor::check_overlaps() {
+  std::array<const tilemoeTensor*, kMaxTensors> present{};
+  for (size_t i = 0; i < op().tensors.size(); ++i) {
+    if (const auto& tensor = tensors_[i]) present[i] = &*tensor;
+  }
+  binding_.check_overlaps(present.data());
+  moved_ = false;
+}
+
+void Executor::check_workspace(const void* workspace, uint64_t bytes) const {
+  const uint64_t needed = workspace_bytes();
+  if (needed == 0) return;
+  const auto start = reinterpret_cast<uintptr_t>(workspace);
+  if (bytes < needed || start == 0 || start % kWorkspaceAlignment != 0) {
+    refuse(op().name, ": the workspace is ", bytes, " bytes at ", workspace, ", but must be ",
+           needed, " bytes, aligned to ", kWorkspaceAlignment);
+  }
+  for (size_t i = 0; i < op().tensors.size(); ++i) {
+    const auto& tensor = tensors_[i];
+    if (tensor && extent_of(*tensor).meets({start, start + needed}))
+      refuse(op().name, ": the workspace overlaps ", op().tensors[i].name);
+  }
+}
+
 void Executor::pack_arguments() {
   auto* word = arguments_.begin();
   for (size_t i = 0; i < op().tensors.size(); ++i) {
@@ -105,7 +130,7 @@ void Executor::set_data(const tilemoeTensor* const* tensors) {
   auto* word = arguments_.begin();
   for (size_t i = 0; i < op().tensors.size(); ++i) {
     if (std::optional<tilemoeTensor>& tensor = tensors_[i]) {
-      tensor->data = tensors[i]->data;
+      moved_ |= std::exchange(tensor->data, tensors[i]->data) != tensors[i]->data;
       check_memory(plan_, i, *tensor);
       *word = reinterpret_cast<intptr_t>(tensor->data);
     }
@@ -140,17 +165,13 @@ void Executor::set_tensor(std::string_view name, const tilemoeTensor& tensor) {
   }
   check_memory(plan_, index, tensor);
   planned = tensor;
+  moved_ = true;
   pack_arguments();
 }
 
 void Executor::launch(void* workspace, uint64_t bytes, void* stream) {
-  if (const uint64_t needed = workspace_bytes(); needed > 0) {
-    if (bytes < needed || workspace == nullptr ||
-        reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment != 0) {
-      refuse(op().name, ": the workspace is ", bytes, " bytes at ", workspace, ", but must be ",
-             needed, " bytes, aligned to ", kWorkspaceAlignment);
-    }
-  }
+  check_workspace(workspace, bytes);
+  if (moved_) check_overlaps();
   Context context{.workspace = static_cast<std::byte*>(workspace)};
   if (group_) group_->admit(op().name, plan_.steps, context);
 

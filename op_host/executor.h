@@ -42,6 +42,8 @@ class Executor {
  private:
   void check_memory(const Plan& plan, size_t index, const tilemoeTensor& tensor) const;
   void check_memory(const Plan& plan) const;
+  void check_overlaps();
+  void check_workspace(const void* workspace, uint64_t bytes) const;
   void pack_arguments();
 
   Binding binding_;
@@ -51,6 +53,8 @@ class Executor {
   Launcher launcher_;
   std::array<std::optional<tilemoeTensor>, kMaxTensors> tensors_;
   TensorWords arguments_{};
+  // Overlaps are sought at the next launch, since a caller may swap tensors one at a time.
+  bool moved_ = true;
 };
 
 }  // namespace tilemoe

@@ -21,22 +21,6 @@ bool has_strides(const tilemoeTensor& tensor, Strides kind) {
   return true;
 }
 
-bool overlaps_itself(const tilemoeTensor& tensor) {
-  if (is_empty(tensor)) return false;
-  // Each dim must step over all that the dims with smaller strides span.
-  for (int dim = 0; dim < tensor.ndim; ++dim) {
-    if (tensor.shape[dim] == 1) continue;
-    __int128 spanned = 0;
-    for (int other = 0; other < tensor.ndim; ++other) {
-      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
-        spanned += __int128{tensor.shape[other] - 1} * tensor.strides[other];
-      }
-    }
-    if (spanned >= tensor.strides[dim]) return true;
-  }
-  return false;
-}
-
 void set_contiguous_strides(tilemoeTensor& tensor) {
   uint64_t stride = 1;  // Unsigned: a shape too large to exist is refused later.
   for (int dim = tensor.ndim - 1; dim >= 0; --dim) {

@@ -27,9 +27,6 @@ bool is_empty(const tilemoeTensor& tensor);
 // Whether its strides are of the given kind. Those of dims of size 1 never matter.
 bool has_strides(const tilemoeTensor& tensor, Strides kind);
 
-// Whether two of its elements might be one address.
-bool overlaps_itself(const tilemoeTensor& tensor);
-
 void set_contiguous_strides(tilemoeTensor& tensor);
 
 std::string to_string(tilemoeDevice device);         // cuda:0

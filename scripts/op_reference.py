@@ -19,7 +19,9 @@ _OPENING = """\
 Each op is `tilemoe.ops.<op>` and `torch.ops.tilemoe.<op>` in Python, and a pair of functions in the
 [C API](c-api.md). A Python function returns its one output, or a named tuple in which the outputs
 that a call lacks are `None`; `out=` gives tensors to fill, and `tiling_key=` forces a variant.
-Tensors are contiguous unless noted. [Adding an op](adding-an-op.md) explains the notation."""
+An output of [a later version](c-api.md#versions) is written only if `out=` names it. Tensors are
+contiguous unless noted, and a written one shares no memory with another unless it "may be" that
+one. [Adding an op](adding-an-op.md) explains the notation."""
 
 _STRIDES = {"contiguous": "", "rows": "rows may be strided", "any": "any strides"}
 
@@ -35,12 +37,18 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {line} |" for line in head + lines) if lines else ""
 
 
+def _since(argument: dict[str, Any]) -> str:
+    return f"since version {argument['since']}" if argument["since"] > 1 else ""
+
+
 def _tensor(tensor: dict[str, Any], is_input: bool) -> list[str]:
     notes = [
         "optional" if tensor["optional"] else "",
         "written" if is_input and tensor["written"] else "",
         f"if `{tensor['when']}`" if tensor["when"] else "",
         _STRIDES[tensor["strides"]],
+        f"may be `{tensor['in_place']}`" if tensor["in_place"] else "",
+        _since(tensor),
     ]
     kind = ", ".join(filter(None, [_code(tensor["type"]), *notes]))
     return [_code(tensor["name"]), kind, tensor["doc"]]
@@ -48,6 +56,7 @@ def _tensor(tensor: dict[str, Any], is_input: bool) -> list[str]:
 
 def _attr(attr: dict[str, Any]) -> list[str]:
     kind = ", ".join(map(_code, attr["choices"])) or attr["type"]
+    kind = ", ".join(filter(None, [kind, _since(attr)]))
     return [_code(attr["name"]), kind, _code(attr["default"]), attr["doc"]]
 
 

@@ -131,12 +131,12 @@ def _plan(case: Case, outputs: list[torch.Tensor | None]) -> tuple[c_void_p, c_u
         return native
 
     op = DEFINITIONS[case.op]
-    inputs = case.arguments[: len(op.inputs)]
+    inputs = case.arguments[: sum(tensor["since"] == 1 for tensor in op.inputs)]
     tensors = _native.tensor_pointers(
         [t if t is None else describe(t) for t in [*inputs, *outputs]]
     )
     values = (a._window.pointer if isinstance(a, Group) else a for a in case.arguments)
-    attrs = op.native_attrs(dict(zip(op.parameters, values, strict=True)))
+    attrs = op.native_attrs(op.defaults | dict(zip(op.parameters, values, strict=False)))
     executor, size = c_void_p(), c_uint64()
     plan = _native.lib.tilemoeGetWorkspaceSize
     _native.check(plan(op.name.encode(), tensors, attrs, byref(size), byref(executor)))

@@ -1,12 +1,12 @@
 // Registers every op with ONNX Runtime, in the domain "tilemoe". One kernel serves them all.
 //
 // A node has the definition's inputs and attributes, a dtype and a group being names. Its outputs
-// are those that the call has, and then a written copy of each input that the op writes.
+// are those that the call has, and then a written copy of each input that the op writes. It
+// may stop there, or go on with the outputs of later versions.
 #include <onnxruntime_c_api.h>
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -198,8 +198,7 @@ class Node {
     };
 
     if (def.fallback && !given.has(name)) {
-      attr = std::bit_cast<tilemoeAttr>(*def.fallback);
-      if (def.type == AttrType::kChoice) attr.s = op_.scope.choices[*def.fallback].c_str();
+      attr = default_of(def, op_.scope);
     } else if (def.type == AttrType::kInt || def.type == AttrType::kBool) {
       attr.i = typed(given.integer(name), "an integer");
     } else if (def.type == AttrType::kFloat) {
@@ -230,15 +229,23 @@ class Node {
 
   void allocate_outputs(Call& call) const {
     std::vector<size_t> written;
-    for (size_t n = 0; n < op_.tensors.size(); ++n) {
-      const size_t i = (op_.input_count + n) % op_.tensors.size();
-      if (call.pointers[i] != nullptr && op_.tensors[i].written) written.push_back(i);
-    }
+    const auto add = [&](size_t begin, size_t end) {
+      for (size_t i = begin; i < end; ++i) {
+        if (call.pointers[i] != nullptr && op_.tensors[i].written) written.push_back(i);
+      }
+    };
+    const size_t first_later = op_.input_count + op_.returned_count;
+    add(op_.input_count, first_later);
+    add(0, op_.input_count);
+    const size_t least = written.size();
+    add(first_later, op_.tensors.size());
     const auto count = get<size_t>(ort->KernelContext_GetOutputCount, call.context);
-    if (count != written.size()) {
+    if (count < least || count > written.size()) {
       refuse("the node has ", count, " outputs, but this call gives ",
              join(written, [&](size_t i) { return op_.tensors[i].name; }));
     }
+    for (size_t place = count; place < written.size(); ++place)
+      call.pointers[written[place]] = nullptr;
 
     for (size_t place = 0; place < count; ++place) {
       const std::string& name = op_.tensors[written[place]].name;

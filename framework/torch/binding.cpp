@@ -126,6 +126,7 @@ Tensor allocate(tilemoeTensor& desc) {
 
 // A thread's latest call of an op. The next one, a layer or a step later, is often planned alike.
 struct LatestCall {
+  std::vector<Argument> arguments;
   std::optional<Executor> executor;  // It must not keep the group alive, so it does not own it.
   std::weak_ptr<Group> group;
   int64_t key = kAnyKey;
@@ -135,7 +136,9 @@ struct LatestCall {
   // Filled outputs may have strides that returned ones must not, so each overload has its own.
   static LatestCall& of(const Op& op, bool filling) {
     thread_local std::vector<LatestCall> calls(2 * all_ops().size());
-    return calls[2 * (&op - all_ops().data()) + (filling ? 1 : 0)];
+    LatestCall& call = calls[2 * (&op - all_ops().data()) + (filling ? 1 : 0)];
+    if (call.arguments.empty()) call.arguments = schema_arguments(op, filling);
+    return call;
   }
 };
 
@@ -143,12 +146,13 @@ class BoxedCall {
  public:
   // Takes over all that the stack owns, before anything can be refused.
   BoxedCall(const Op& op, bool filling, StableIValue* stack)
-      : op_(op), filling_(filling), stack_(stack) {
-    const StableIValue* next = stack;
-    for (size_t i = 0; i < op.input_count; ++i) take_tensor(i, *next++);
-    for (size_t i = 0; i < op.attrs.size(); ++i) take_attr(i, *next++);
-    key_ = to<int64_t>(*next++);
-    for (size_t i = op.input_count; filling && i < op.tensors.size(); ++i) take_tensor(i, *next++);
+      : op_(op), filling_(filling), stack_(stack), latest_(LatestCall::of(op, filling)) {
+    for (const StableIValue* next = stack; const auto [kind, index] : latest_.arguments) {
+      if (kind == Argument::kTensor) take_tensor(index, *next);
+      if (kind == Argument::kAttr) take_attr(index, *next);
+      if (kind == Argument::kKey) key_ = to<int64_t>(*next);
+      ++next;
+    }
   }
 
   void run() {
@@ -161,8 +165,7 @@ class BoxedCall {
     const std::shared_ptr<Group> group =
         op_.group_attr < 0 ? nullptr
                            : in_op(op_, [&] { return find_group(texts_[op_.group_attr]); });
-    LatestCall& latest = LatestCall::of(op_, filling_);
-    Executor& executor = repeats(latest, group) ? reuse(*latest.executor) : plan(latest, group);
+    Executor& executor = repeats(latest_, group) ? reuse(*latest_.executor) : plan(latest_, group);
     const auto bytes = static_cast<int64_t>(executor.workspace_bytes());
     tilemoeTensor scratch = tilemoeMakeTensor(nullptr, executor.device(), TILEMOE_UINT8, 1, &bytes);
     if (bytes > 0) workspace_ = allocate(scratch);
@@ -171,9 +174,8 @@ class BoxedCall {
   }
 
  private:
-  bool is_optional(size_t index) const {
-    return op_.tensors[index].presence >= 0 || op_.tensors[index].when.has_value();
-  }
+  bool is_optional(size_t index) const { return op_.tensors[index].may_be_absent(); }
+  size_t returned_end() const { return op_.input_count + op_.returned_count; }
 
   void take_tensor(size_t index, StableIValue value) {
     tensors_[index].reset(is_optional(index)
@@ -194,7 +196,7 @@ class BoxedCall {
         attr.i = to<bool>(value) ? 1 : 0;
         break;
       case AttrType::kDType:
-        attr.i = to<int32_t>(value);
+        attr.i = op_.attrs[index].since == 1 ? to<int32_t>(value) : later_dtype(index, value);
         break;
       case AttrType::kChoice:
       case AttrType::kGroup:
@@ -202,6 +204,11 @@ class BoxedCall {
         attr.s = texts_[index].c_str();
         break;
     }
+  }
+
+  int32_t later_dtype(size_t index, StableIValue value) const {
+    const auto fallback = default_of(op_.attrs[index], op_.scope).i;
+    return to<std::optional<int32_t>>(value).value_or(torch_dtypes()[fallback]);
   }
 
   // An input whose strides the kernel cannot follow is copied.
@@ -248,7 +255,7 @@ class BoxedCall {
 
   template <class Describe>
   void allocate_outputs(Describe describe_output) {
-    for (size_t i = op_.input_count; !filling_ && i < op_.tensors.size(); ++i) {
+    for (size_t i = op_.input_count; !filling_ && i < returned_end(); ++i) {
       if (const std::optional<tilemoeTensor> output = describe_output(i)) {
         descs_[i] = *output;
         tensors_[i] = allocate(descs_[i]);
@@ -258,7 +265,7 @@ class BoxedCall {
   }
 
   void return_outputs() {
-    for (size_t i = op_.input_count; i < op_.tensors.size(); ++i) {
+    for (size_t i = op_.input_count; i < returned_end(); ++i) {
       StableIValue& result = stack_[i - op_.input_count];
       if (AtenTensorHandle tensor = tensors_[i].release(); tensor == nullptr) {
         result = from(std::nullopt);
@@ -272,7 +279,8 @@ class BoxedCall {
   const Op& op_;
   bool filling_;
   StableIValue* stack_;
-  int64_t key_;
+  LatestCall& latest_;
+  int64_t key_ = kAnyKey;
   Tensor workspace_;
   std::array<Tensor, kMaxTensors> tensors_;
   std::array<tilemoeTensor, kMaxTensors> descs_;

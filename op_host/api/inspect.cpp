@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "op_host/api/guard.h"
+#include "op_host/api/named_call.h"
 #include "op_host/binding.h"
 #include "tiling/fields.h"
 
@@ -73,13 +74,12 @@ tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTensor* const* 
                                     const tilemoeAttr* attrs, const tilemoeTarget* target,
                                     int32_t key, const char** json) {
   return guard([&] {
-    const Op& def = find_op(required(op, "op"));
-    if (!def.attrs.empty()) required(attrs, "attrs");
+    const NamedCall call(op, inputs, NamedCall::Given::kInputs, attrs);
     const Platform platform = platform_of(*required(target, "target"));
     std::optional<GroupShape> group;
-    if (def.group_attr >= 0)
+    if (call.op.group_attr >= 0)
       group = imagine_group(target->group, target->rank, target->rank_size, platform.cores);
-    const Binding binding(def, required(inputs, "inputs"), attrs, group ? &*group : nullptr);
+    const Binding binding(call.op, call.tensors(), call.attrs(), group ? &*group : nullptr);
 
     thread_local std::string text;
     text = to_json(binding.plan(platform, key));

@@ -1,8 +1,10 @@
 // The C API: planning and launching. The typed entry points are generated, and call these.
 #include <algorithm>
+#include <cstring>
 #include <string>
 
 #include "op_host/api/guard.h"
+#include "op_host/api/named_call.h"
 #include "op_host/definition/describe.h"
 #include "op_host/executor.h"
 
@@ -19,13 +21,11 @@ struct Bound {
   Binding binding;
 };
 
-Bound bind_call(const char* name, const tilemoeTensor* const* inputs, const tilemoeAttr* attrs) {
-  const Op& op = find_op(required(name, "op"));
-  if (!op.attrs.empty()) required(attrs, "attrs");
-  const tilemoeGroup* handle = op.group_attr < 0 ? nullptr : attrs[op.group_attr].group;
+Bound bind_call(const NamedCall& call) {
+  const Op& op = call.op;
+  const tilemoeGroup* handle = op.group_attr < 0 ? nullptr : call.attrs()[op.group_attr].group;
   const std::shared_ptr<Group> group = handle == nullptr ? nullptr : handle->member->group();
-  return {group,
-          Binding(op, required(inputs, "tensors"), attrs, group ? &group->shape() : nullptr)};
+  return {group, Binding(op, call.tensors(), call.attrs(), group ? &group->shape() : nullptr)};
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ tilemoeStatus tilemoeDescribeOps(const char** json) {
 
 tilemoeStatus tilemoeHasKernel(tilemoeDevice device, const char* op, int32_t key, bool* has) {
   return guard([&] {
-    const std::string& name = find_op(required(op, "op")).name;
+    const std::string& name = OpVersion::named(required(op, "op")).op.name;
     *required(has, "has") = std::ranges::any_of(
         open_device(device).kernels,
         [&](const Kernel& kernel) { return kernel.key == key && kernel.op == name; });
@@ -49,11 +49,12 @@ tilemoeStatus tilemoeHasKernel(tilemoeDevice device, const char* op, int32_t key
 tilemoeStatus tilemoeInferOutputs(const char* op, const tilemoeTensor* const* inputs,
                                   const tilemoeAttr* attrs, tilemoeTensor* outputs) {
   return guard([&] {
-    const auto [group, binding] = bind_call(op, inputs, attrs);
+    const NamedCall call(op, inputs, NamedCall::Given::kInputs, attrs);
+    const auto [group, binding] = bind_call(call);
     required(outputs, "outputs");
-    const Op& def = binding.op();
-    for (size_t i = def.input_count; i < def.tensors.size(); ++i) {
-      outputs[i - def.input_count] = binding.output(i).value_or(tilemoeTensor{.ndim = -1});
+    for (size_t i = call.op.input_count; i < call.op.tensors.size(); ++i) {
+      if (call.op.tensors[i].since <= call.version)
+        *outputs++ = binding.output(i).value_or(tilemoeTensor{.ndim = -1});
     }
   });
 }
@@ -64,8 +65,9 @@ tilemoeStatus tilemoeGetWorkspaceSize(const char* op, const tilemoeTensor* const
   return guard([&] {
     *required(executor, "executor") = nullptr;
     required(workspace_bytes, "workspace_bytes");
-    const auto [group, binding] = bind_call(op, tensors, attrs);
-    *executor = new tilemoeExecutor(binding, tensors, group);
+    const NamedCall call(op, tensors, NamedCall::Given::kInputsAndOutputs, attrs);
+    const auto [group, binding] = bind_call(call);
+    *executor = new tilemoeExecutor(binding, call.tensors(), group);
     *workspace_bytes = (*executor)->workspace_bytes();
   });
 }
@@ -74,7 +76,8 @@ tilemoeStatus tilemoeLaunch(const char* op, void* workspace, uint64_t workspace_
                             tilemoeExecutor* executor, tilemoeStream stream) {
   return guard([&] {
     const std::string& planned = required(executor, "executor")->op().name;
-    if (op != nullptr && planned != op) refuse(op, ": the executor was planned for ", planned);
+    if (op != nullptr && planned != std::string_view(op, std::strcspn(op, ".")))
+      refuse(op, ": the executor was planned for ", planned);
     executor->launch(workspace, workspace_bytes, stream);
   });
 }

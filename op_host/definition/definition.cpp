@@ -16,6 +16,8 @@ namespace {
 
 using YAML::Node;
 
+constexpr int kMaxVersion = 99;
+
 std::string trim(std::string_view text) {
   const size_t first = text.find_first_not_of(" \n");
   if (first == std::string_view::npos) return "";
@@ -195,6 +197,17 @@ class Reader {
     return add_symbol(at, claim(at, name), kind);
   }
 
+  // Released calls pass arguments by position, so a later one follows those `before` it.
+  int since(const Node& body, int before) {
+    const int version = body["since"] ? scalar<int>(body["since"], "a version") : 1;
+    if (version < before || version > kMaxVersion) {
+      reject(body, "its version is ", version, ", but must be ", before, " to ", kMaxVersion,
+             ": later arguments come last");
+    }
+    def_.version = std::max(def_.version, version);
+    return version;
+  }
+
   void read_type(const Node& name, const Node& list) {
     TypeVariable type{text(name), declare(name, text(name), Kind::kDType), {}};
     for (const Node& item : sequence(list)) type.allowed.push_back(dtype(item));
@@ -204,7 +217,7 @@ class Reader {
 
   void read_attr(const Node& name, const Node& body) {
     if (def_.attrs.size() == kMaxAttrs) reject(name, "more than ", kMaxAttrs, " attributes");
-    fields(body, {}, {"type", "choices", "default", "doc"});
+    fields(body, {}, {"type", "choices", "default", "since", "doc"});
     if (body["type"].IsDefined() == body["choices"].IsDefined())
       reject(body, "give either 'type' or 'choices'");
     AttrDef attr;
@@ -228,6 +241,8 @@ class Reader {
       add_symbol(name, attr.name, kKinds[static_cast<size_t>(attr.type)]);
     }
     if (body["default"]) attr.fallback = fallback(attr, body["default"]);
+    attr.since = since(body, def_.attrs.empty() ? 1 : def_.attrs.back().since);
+    if (attr.since > 1 && !attr.fallback) reject(body, "a later attribute needs a default");
     def_.attrs.push_back(std::move(attr));
   }
 
@@ -267,7 +282,7 @@ class Reader {
 
   // A bare name that nothing else defines takes its value from the input's shape.
   void declare_dims(const Node& name, const Node& body) {
-    fields(body, {"type"}, {"optional", "mutable", "strided", "doc"});
+    fields(body, {"type"}, {"optional", "mutable", "strided", "since", "doc"});
     if (flag(body["optional"])) add_symbol(name, "has_" + text(name), Kind::kBool);
     const std::vector<std::string> parts = type_parts(body["type"]);
     for (size_t i = 1; i < parts.size(); ++i) {
@@ -308,6 +323,8 @@ class Reader {
       const size_t most = tensor.strides == Strides::kRows ? 3 : 2;
       if (tensor.dims.size() > most) reject(strided, "this is for at most ", most, " dimensions");
     }
+    const bool starts_list = def_.tensors.size() == def_.input_count;
+    tensor.since = since(body, starts_list ? 1 : def_.tensors.back().since);
     return def_.tensors.emplace_back(std::move(tensor));
   }
 
@@ -315,6 +332,8 @@ class Reader {
     TensorDef& tensor = add_tensor(name, body);
     tensor.written = flag(body["mutable"]);
     tensor.presence = def_.scope.find("has_" + tensor.name).value_or(-1);
+    if (tensor.since > 1 && (tensor.presence < 0 || tensor.written))
+      reject(body, "a later input must be optional, and cannot be mutable");
     for (Dim& dim : tensor.dims) {
       const int slot = def_.scope.find(dim.size.text()).value_or(-1);
       if (dim_slots_.contains(slot)) dim.binds = slot;
@@ -322,10 +341,17 @@ class Reader {
   }
 
   void read_output(const Node& name, const Node& body) {
-    fields(body, {"type"}, {"when", "strided", "doc"});
+    fields(body, {"type"}, {"when", "strided", "in_place", "since", "doc"});
     TensorDef& tensor = add_tensor(name, body);
     tensor.written = true;
+    if (tensor.since == 1) ++def_.returned_count;
     if (body["when"]) tensor.when = condition(body["when"]);
+    if (const Node input = body["in_place"]) {
+      const auto found = std::ranges::find(def_.tensors, text(input), &TensorDef::name);
+      tensor.in_place = static_cast<int>(found - def_.tensors.begin());
+      if (std::cmp_greater_equal(tensor.in_place, def_.input_count))
+        reject(input, "'", text(input), "' is not an input");
+    }
   }
 
   void read_requirement(const Node& rule) {
@@ -358,6 +384,12 @@ class Reader {
 };
 
 }  // namespace
+
+tilemoeAttr default_of(const AttrDef& attr, const Scope& scope) {
+  const int64_t bits = attr.fallback.value_or(0);
+  if (attr.type == AttrType::kChoice) return {.s = scope.choices[bits].c_str()};
+  return std::bit_cast<tilemoeAttr>(bits);
+}
 
 Definition parse_definition(const std::string& file, std::string_view yaml) {
   try {

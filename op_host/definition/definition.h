@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "op_host/definition/expression.h"
+#include "tilemoe/core.h"
 #include "tiling/dtype.h"
 
 namespace tilemoe {
@@ -47,6 +48,11 @@ struct TensorDef {
   bool written = false;            // An output, or a mutable input.
   int presence = -1;               // For an optional input, the slot of has(name).
   std::optional<Expression> when;  // For an output that not every call has.
+  int in_place = -1;               // For an output, the input whose rows it may overwrite.
+  int since = 1;                   // The version of the op that brought it.
+
+  // Whether a call may lack it. An output that came later is written only if the caller gives it.
+  bool may_be_absent() const { return presence >= 0 || when.has_value() || since > 1; }
 };
 
 enum class AttrType { kInt, kFloat, kBool, kDType, kChoice, kGroup };
@@ -61,6 +67,7 @@ struct AttrDef {
   int slot = 0;  // A group fills one slot for each of kGroupSymbols.
   std::vector<std::string> choices;
   std::optional<int64_t> fallback;  // The default, as its slot holds it: a float as its bits.
+  int since = 1;
 };
 
 struct Let {
@@ -86,16 +93,21 @@ struct Definition {
   std::string name;
   std::string summary;
   std::string doc;
+  int version = 1;  // The latest. Each one appends to the inputs, the attributes and the outputs.
   Scope scope;
   std::vector<TypeVariable> types;
   std::vector<TensorDef> tensors;  // Inputs, then outputs.
   size_t input_count = 0;
+  size_t returned_count = 0;  // Version 1's outputs, which front ends return.
   std::vector<AttrDef> attrs;
   int group_attr = -1;
   std::vector<Let> lets;
   std::vector<Requirement> requirements;
   std::vector<KeyDef> keys;
 };
+
+// An attribute's default, with a choice as its text.
+tilemoeAttr default_of(const AttrDef& attr, const Scope& scope);
 
 // Throws kInvalidDefinition with "<file>:<line>: <cause>".
 Definition parse_definition(const std::string& file, std::string_view yaml);

@@ -12,7 +12,7 @@ Json text_or_null(const std::optional<Expression>& expression) {
   return expression ? Json(expression->text()) : Json();
 }
 
-Json tensor_json(const TensorDef& tensor) {
+Json tensor_json(const TensorDef& tensor, const Definition& def) {
   constexpr std::array kStrides{"contiguous", "rows", "any"};
   Json dims = Json::array();
   for (const Dim& dim : tensor.dims)
@@ -27,6 +27,8 @@ Json tensor_json(const TensorDef& tensor) {
       {"written", tensor.written},
       {"optional", tensor.presence >= 0},
       {"when", text_or_null(tensor.when)},
+      {"in_place", tensor.in_place < 0 ? Json() : Json(def.tensors[tensor.in_place].name)},
+      {"since", tensor.since},
   };
 }
 
@@ -49,23 +51,30 @@ Json default_json(const AttrDef& attr, const Scope& scope) {
 }  // namespace
 
 std::string describe(const Definition& def) {
-  Json op{{"name", def.name}, {"summary", def.summary}, {"doc", def.doc}};
+  Json op{{"name", def.name}, {"summary", def.summary}, {"doc", def.doc}, {"version", def.version}};
   for (const char* map : {"types", "let"}) op[map] = Json::object();
   for (const char* list : {"inputs", "attrs", "outputs", "require", "keys"})
     op[list] = Json::array();
+
+  // Callers size their arrays by the three lists, so those stay as version 1 had them.
+  for (const char* list : {"inputs", "attrs", "outputs"}) op["later"][list] = Json::array();
+  const auto add = [&](const char* list, const Json& argument) {
+    (argument["since"] == 1 ? op : op["later"])[list].push_back(argument);
+  };
 
   for (const TypeVariable& type : def.types) {
     for (const DType dtype : type.allowed) op["types"][type.name].push_back(name(dtype));
   }
   for (size_t i = 0; i < def.tensors.size(); ++i) {
-    op[i < def.input_count ? "inputs" : "outputs"].push_back(tensor_json(def.tensors[i]));
+    add(i < def.input_count ? "inputs" : "outputs", tensor_json(def.tensors[i], def));
   }
   for (const AttrDef& attr : def.attrs) {
-    op["attrs"].push_back({{"name", attr.name},
-                           {"doc", attr.doc},
-                           {"type", kAttrTypeNames[static_cast<size_t>(attr.type)]},
-                           {"choices", attr.choices},
-                           {"default", default_json(attr, def.scope)}});
+    add("attrs", {{"name", attr.name},
+                  {"doc", attr.doc},
+                  {"type", kAttrTypeNames[static_cast<size_t>(attr.type)]},
+                  {"choices", attr.choices},
+                  {"default", default_json(attr, def.scope)},
+                  {"since", attr.since}});
   }
   for (const Let& let : def.lets) op["let"][let.name] = let.value.text();
   for (const Requirement& rule : def.requirements) {

@@ -2,6 +2,7 @@
 //
 // Checks the definitions and writes all the code that derives from them:
 //   generated/<op>.h  the structs that the op's tiling and kernels receive
+//   collectives.h     a number for each op that has a group, by which ranks compare their calls
 //   tilemoe/ops.h     the typed C entry points
 //   ops.cpp           their bodies, and the table of ops with each definition's text
 #include <algorithm>
@@ -132,57 +133,102 @@ CAttr c_attr(const AttrDef& attr) {
   }
 }
 
-std::string plan_prototype(const Definition& def) {
-  std::ostringstream out;
-  out << "tilemoeStatus tilemoe" << camel(def.name) << "GetWorkspaceSize(\n";
-  const auto tensors = [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      const TensorDef& tensor = def.tensors[i];
-      out << "    const tilemoeTensor* " << tensor.name << ", /* "
-          << (i < def.input_count ? "in " : "out ") << tensor.type
-          << (tensor.presence >= 0 ? ", or null" : "")
-          << (tensor.when ? " if " + tensor.when->text() : "") << " */\n";
-    }
-  };
-  tensors(0, def.input_count);
-  for (const AttrDef& attr : def.attrs) {
-    out << "    " << c_attr(attr).type << ' ' << attr.name << ", /* " << attr.doc
-        << (attr.choices.empty() ? "" : " One of: " + join(attr.choices)) << " */\n";
-  }
-  tensors(def.input_count, def.tensors.size());
-  out << "    uint64_t* workspace_bytes, tilemoeExecutor** executor)";
-  return out.str();
-}
+// The pair of C functions for one version of an op: tilemoeOp…, tilemoeOpV2… and so on.
+class EntryPoints {
+ public:
+  EntryPoints(const Definition& def, int version) : def_(def), version_(version) {}
 
-std::string launch_prototype(const Definition& def) {
-  return concat("tilemoeStatus tilemoe", camel(def.name),
-                "(\n    void* workspace, uint64_t workspace_bytes, tilemoeExecutor* executor, "
-                "tilemoeStream stream)");
+  void declare(std::ostream& out) const {
+    out << "\n/* " << def_.summary << " */\nTILEMOE_API " << plan_prototype() << ";\nTILEMOE_API "
+        << launch_prototype() << ";\n";
+  }
+
+  void define(std::ostream& out) const {
+    out << '\n' << plan_prototype() << " {\n  const tilemoeTensor* const _tensors[] = {";
+    for (const TensorDef& tensor : def_.tensors) {
+      if (tensor.since <= version_) out << tensor.name << ", ";
+    }
+    out << "};\n  const tilemoeAttr _attrs[] = {";
+    for (const AttrDef& attr : def_.attrs) {
+      if (attr.since <= version_) out << "{." << c_attr(attr).member << " = " << attr.name << "}, ";
+    }
+    out << "{}};\n  return tilemoeGetWorkspaceSize(\"" << def_.name << suffix(".v")
+        << "\", _tensors, _attrs, workspace_bytes, executor);\n}\n\n"
+        << launch_prototype() << " {\n  return tilemoeLaunch(\"" << def_.name
+        << "\", workspace, workspace_bytes, executor, stream);\n}\n";
+  }
+
+ private:
+  std::string suffix(const char* mark) const { return version_ == 1 ? "" : concat(mark, version_); }
+
+  std::string function() const {
+    return concat("tilemoeStatus tilemoe", camel(def_.name), suffix("V"));
+  }
+
+  void write_tensors(std::ostream& out, size_t begin, size_t end) const {
+    for (size_t i = begin; i < end; ++i) {
+      const TensorDef& tensor = def_.tensors[i];
+      if (tensor.since > version_) continue;
+      out << "    const tilemoeTensor* " << tensor.name << ", /* "
+          << (i < def_.input_count ? "in " : "out ") << tensor.type
+          << (tensor.when ? " if " + tensor.when->text() : "")
+          << (tensor.presence >= 0 || tensor.since > 1 ? ", or null" : "") << " */\n";
+    }
+  }
+
+  std::string plan_prototype() const {
+    std::ostringstream out;
+    out << function() << "GetWorkspaceSize(\n";
+    write_tensors(out, 0, def_.input_count);
+    for (const AttrDef& attr : def_.attrs) {
+      if (attr.since > version_) continue;
+      out << "    " << c_attr(attr).type << ' ' << attr.name << ", /* " << attr.doc
+          << (attr.choices.empty() ? "" : " One of: " + join(attr.choices)) << " */\n";
+    }
+    write_tensors(out, def_.input_count, def_.tensors.size());
+    out << "    uint64_t* workspace_bytes, tilemoeExecutor** executor)";
+    return out.str();
+  }
+
+  std::string launch_prototype() const {
+    return function() +
+           "(\n    void* workspace, uint64_t workspace_bytes, tilemoeExecutor* executor, "
+           "tilemoeStream stream)";
+  }
+
+  const Definition& def_;
+  int version_;
+};
+
+std::vector<EntryPoints> entry_points(const std::vector<Source>& sources) {
+  std::vector<EntryPoints> all;
+  for (const auto& [def, yaml] : sources) {
+    for (int version = 1; version <= def.version; ++version) all.emplace_back(def, version);
+  }
+  return all;
 }
 
 std::string c_header(const std::vector<Source>& sources) {
   std::ostringstream out;
   out << kBanner
       << "#ifndef TILEMOE_OPS_H_\n#define TILEMOE_OPS_H_\n\n#include \"tilemoe/core.h\"\n";
-  for (const auto& [def, yaml] : sources) {
-    out << "\n/* " << def.summary << " */\nTILEMOE_API " << plan_prototype(def) << ";\nTILEMOE_API "
-        << launch_prototype(def) << ";\n";
-  }
+  for (const EntryPoints& pair : entry_points(sources)) pair.declare(out);
   out << "\n#endif\n";
   return out.str();
 }
 
-void write_entry_points(const Definition& def, std::ostream& out) {
-  out << '\n'
-      << plan_prototype(def) << " {\n  const tilemoeTensor* const _tensors[] = {"
-      << join(def.tensors, [](const TensorDef& tensor) { return tensor.name; })
-      << "};\n  const tilemoeAttr _attrs[] = {";
-  for (const AttrDef& attr : def.attrs)
-    out << "{." << c_attr(attr).member << " = " << attr.name << "}, ";
-  out << "{}};\n  return tilemoeGetWorkspaceSize(\"" << def.name
-      << "\", _tensors, _attrs, workspace_bytes, executor);\n}\n\n"
-      << launch_prototype(def) << " {\n  return tilemoeLaunch(\"" << def.name
-      << "\", workspace, workspace_bytes, executor, stream);\n}\n";
+std::string collectives_header(const std::vector<Source>& sources) {
+  std::string values = "kNone";
+  std::string names = "\"\"";
+  for (const auto& [def, yaml] : sources) {
+    if (def.group_attr < 0) continue;
+    values += ", k" + camel(def.name);
+    names += concat(", \"", def.name, '"');
+  }
+  return concat(kBanner, "#pragma once\n\n#include <array>\n#include <cstdint>\n\n",
+                "namespace tilemoe {\n\nenum class Collective : int32_t {", values,
+                "};\n\ninline constexpr std::array kCollectiveNames{", names,
+                "};\n\n}  // namespace tilemoe\n");
 }
 
 void write_table_row(const Source& source, std::ostream& out) {
@@ -205,7 +251,7 @@ std::string c_source(const std::vector<Source>& sources) {
       << "#include \"tilemoe/ops.h\"\n\n#include <bit>\n\n#include \"op_host/registry.h\"\n";
   for (const Source& source : sources)
     out << "#include \"generated/" << source.def.name << ".h\"\n";
-  for (const Source& source : sources) write_entry_points(source.def, out);
+  for (const EntryPoints& pair : entry_points(sources)) pair.define(out);
   out << "\nstd::span<const tilemoe::EmbeddedOp> tilemoe::embedded_ops() {\n  static const "
          "EmbeddedOp kOps[] = {\n";
   for (const Source& source : sources) write_table_row(source, out);
@@ -226,6 +272,7 @@ void generate(const fs::path& directory, const std::vector<std::string>& files) 
   }
   for (const auto& [def, yaml] : sources)
     write_file(directory / "generated" / (def.name + ".h"), op_header(def));
+  write_file(directory / "collectives.h", collectives_header(sources));
   write_file(directory / "tilemoe/ops.h", c_header(sources));
   write_file(directory / "ops.cpp", c_source(sources));
 }

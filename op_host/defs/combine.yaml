@@ -31,7 +31,7 @@ require:
   - {that: 1 <= K <= 32, else: "top-k is {K}, outside 1 to 32"}
 
 outputs:
-  y: {type: "Row[T, H]", strided: rows, doc: The sum for each of this rank's tokens.}
+  y: {type: "Row[T, H]", strided: rows, in_place: x, doc: The sum for each of this rank's tokens.}
 
 tiling_keys:
   40: {name: pull_float16, when: Row == float16, doc: Origins read their rows from the owners.}

@@ -33,7 +33,7 @@ require:
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
 
 outputs:
-  y: {type: "bfloat16[T, D]", strided: rows, doc: "The weighted sums. It is overwritten, and need not start at zero."}
+  y: {type: "bfloat16[T, D]", strided: rows, in_place: input, doc: "The weighted sums. It is overwritten, and need not start at zero."}
 
 tiling_keys:
   500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}

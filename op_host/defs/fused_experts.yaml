@@ -86,7 +86,7 @@ let:
     I * itemsize(Weight) % 16 == 0 and E * max(N, D) < 2147483648 and Weight != int8 and Weight != float8_e4m3fnuz
 
 outputs:
-  y: {type: "Out[T, D]", strided: rows, doc: The sums.}
+  y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}
 
 tiling_keys:
   500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}

@@ -77,7 +77,7 @@ let:
     I * itemsize(Weight) % 16 == 0 and E * max(N, D) < 2147483648 and Weight != int8 and Weight != float8_e4m3fnuz
 
 outputs:
-  y: {type: "Out[G, C, D]", strided: rows, doc: A row for each row in use.}
+  y: {type: "Out[G, C, D]", strided: rows, in_place: x, doc: A row for each row in use.}
 
 tiling_keys:
   500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}

@@ -182,7 +182,7 @@ class CallSpec:
         text = ctypes.c_char_p()
         _native.check(
             _native.lib.tilemoeDescribeTiling(
-                op.name.encode(),
+                op.c_name,
                 _native.tensor_pointers([native(s) if s else None for s in specs.values()]),
                 op.native_attrs(attrs),
                 ctypes.byref(target),

@@ -10,6 +10,7 @@ import torch
 
 from tilemoe import _native, onnx
 from tilemoe._arguments import require_tensor
+from tilemoe._graphs import count_writes
 from tilemoe._outputs import Outputs, allocate
 from tilemoe._window import refuse_spanning
 from tilemoe.definitions import DTYPES_BY_NAME, Definition
@@ -27,7 +28,7 @@ def {name}({signature}, *, out=None, tiling_key=-1):
         try:
             if out is not None:
                 return _fill(({arguments},), tiling_key, out, _filling)
-            return {wrap}(_returning({arguments}, tiling_key))
+            return {wrap}(_returning({returning}))
         finally:
             del guard
     except RuntimeError as error:
@@ -61,9 +62,17 @@ def _in_order(op: Definition, out: Any) -> Outputs:
     elif not isinstance(out, Sequence):
         require_tensor(op.name, "out", out)
     given = list(out)
-    if len(given) != len(names):
-        raise InvalidArgumentError(f"{op.name}: out has {len(given)} tensors, for outputs {names}")
-    return given
+    if len(given) != len(names) and len(given) != len(op.returned):
+        raise InvalidArgumentError(
+            f"{op.name}: out has {len(given)} tensors, for outputs {op.returned}"
+        )
+    return given + [None] * (len(names) - len(given))
+
+
+def _places(op: Definition, overload: Any) -> list[int]:
+    """Where each argument of a schema lies among the parameters, the tiling key and the outputs."""
+    names = [*op.parameters, "tiling_key", *(output["name"] for output in op.outputs)]
+    return [names.index(argument.name) for argument in overload._schema.arguments]
 
 
 def _may_be_real(op: Definition, dtype: str) -> bool:
@@ -82,7 +91,8 @@ def describe(op: Definition) -> str:
     def tensor(t: dict[str, Any]) -> str:
         optional = ", optional" if t["optional"] else ""
         when = f", if {t['when']}" if t["when"] else ""
-        return entry(t["name"], t["type"] + optional + when, t["doc"])
+        asked = ", only if given in out" if t["written"] and t["since"] > 1 else ""
+        return entry(t["name"], t["type"] + optional + when + asked, t["doc"])
 
     def attr(a: dict[str, Any]) -> str:
         default = "" if a["default"] is None else f" = {a['default']}"
@@ -108,30 +118,43 @@ def describe(op: Definition) -> str:
 
 def make_function(op: Definition) -> Callable[..., Any]:
     overloads = getattr(torch.ops.tilemoe, op.name)
-    single = len(op.outputs) == 1
-    result: Any = collections.namedtuple(op.name, [o["name"] for o in op.outputs])  # type: ignore[misc]
+    returned = len(op.returned)
+    single = returned == 1
+    result: Any = collections.namedtuple(op.name, op.returned)  # type: ignore[misc]
+    returning, filling = _places(op, overloads.default), _places(op, overloads.out)
+    written = [i for i, argument in enumerate(overloads.out._schema.arguments) if argument.is_write]
+    fill_directly = getattr(overloads.out, "_op", overloads.out)
+
+    def in_order(places: list[int], *values: Any) -> list[Any]:
+        return [values[place] for place in places]
+
+    def fill_and_count(*arguments: Any) -> None:
+        fill_directly(*arguments)
+        count_writes(arguments, written)
 
     def fill(arguments: tuple[Any, ...], tiling_key: int, out: Any, overload: Any) -> Any:
         outputs = _in_order(op, out)
-        if any(output is None for output in outputs):
+        if any(output is None for output in outputs[:returned]):
             try:
-                outputs = allocate(op, arguments, outputs)
+                outputs[:returned] = allocate(op, arguments, outputs[:returned])
             except (ArithmeticError, AttributeError, LookupError, TypeError, RuntimeError):
-                overloads.default(*arguments, tiling_key)  # It names the bad argument.
+                # The op names the bad argument.
+                overloads.default(*in_order(returning, *arguments, tiling_key))
                 raise
-        overload(*arguments, tiling_key, *outputs)
-        return outputs[0] if single else result._make(outputs)
+        overload(*in_order(filling, *arguments, tiling_key, *outputs))
+        return outputs[0] if single else result._make(outputs[:returned])
 
     def trace(arguments: tuple[Any, ...], tiling_key: int, out: Any) -> Any:
         if onnx.is_exporting():
-            made = onnx.add_node(op, arguments, tiling_key)
-            given = zip(_in_order(op, {} if out is None else out), made, strict=True)
-            outputs = [new if old is None or new is None else old.copy_(new) for old, new in given]
-            return outputs[0] if single else result._make(outputs)
+            given = _in_order(op, {} if out is None else out)
+            later = any(output is not None for output in given[returned:])
+            pairs = zip(given, onnx.add_node(op, arguments, tiling_key, later), strict=False)
+            outputs = [new if old is None or new is None else old.copy_(new) for old, new in pairs]
+            return outputs[0] if single else result._make(outputs[:returned])
         if out is not None:
             return fill(arguments, tiling_key, out, overloads.out)
-        returned = overloads.default(*arguments, tiling_key)
-        return returned if single else result._make(returned)
+        made = overloads.default(*in_order(returning, *arguments, tiling_key))
+        return made if single else result._make(made)
 
     def typed(error: RuntimeError, arguments: tuple[Any, ...], out: Any) -> Exception:
         for name, argument in zip(op.parameters, arguments, strict=True):
@@ -171,18 +194,21 @@ def make_function(op: Definition) -> Callable[..., Any]:
         arguments=", ".join(passed.values()),
         traced=", ".join((passed | literals).values()),
         requires_grad=" or ".join(f"getattr({t}, 'requires_grad', 0)" for t in real) or "False",
+        returning=", ".join([*passed.values(), "tiling_key"][i] for i in returning),
         wrap="" if single else "_make",
     )
+    # With a mutable input, even the usual form must count the write.
+    below = "Autograd" if overloads.default._schema.is_mutable else "ADInplaceOrView"
     # It has no __name__, or PyTorch 2.11 would look for all this in the module of that name.
     scope: dict[str, Any] = {
         "_defaults": defaults,
         "_Default": _Default,
-        # These three save a Python frame each. torch.compile cannot follow them.
+        # These two save a Python frame each. torch.compile cannot follow them.
         "_returning": getattr(overloads.default, "_op", overloads.default),
-        "_filling": getattr(overloads.out, "_op", overloads.out),
+        "_filling": fill_and_count,
         "_make": functools.partial(tuple.__new__, result),
         "_compiling": torch.compiler.is_compiling,
-        "_BelowAutograd": torch._C._AutoDispatchBelowAutograd,
+        "_BelowAutograd": getattr(torch._C, f"_AutoDispatchBelow{below}"),
         "_fill": fill,
         "_trace": trace,
         "_typed": typed,

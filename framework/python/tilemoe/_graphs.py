@@ -1,4 +1,5 @@
-"""What PyTorch's tracers must know of an op: its shapes, its order, and that it has no gradient."""
+"""What PyTorch's tracers must know of an op: its shapes, writes and order, and its lack of a
+gradient."""
 
 import re
 from collections.abc import Sequence
@@ -25,9 +26,10 @@ def register(op: Definition) -> None:
     # The dispatcher leaves out trailing arguments that have their default.
     def returning(*arguments: Any) -> Any:
         _refuse_partly_meta(op.name, overloads.default, arguments)
-        given = arguments[: len(op.parameters)]
-        full = [*given, *(defaults[name] for name in op.parameters[len(given) :])]
-        outputs = allocate(op, full, [None] * len(op.outputs))
+        named = zip(overloads.default._schema.arguments, arguments, strict=False)
+        values = defaults | {a.name: value for a, value in named if value is not None}
+        full = [values[name] for name in op.parameters]
+        outputs = allocate(op, full, [None] * len(op.returned))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def filling(*arguments: Any) -> None:
@@ -36,10 +38,30 @@ def register(op: Definition) -> None:
     for overload, fake in (overloads.default, returning), (overloads.out, filling):
         torch.library.register_fake(overload, fake, lib=_DEFINED)
         refuse_gradient(overload, op.name, _DEFINED)
+        if overload._schema.is_mutable:
+            _count_writes_of(overload)
         if op.is_collective:
             keep_in_order(overload)
         elif overload is overloads.default and overload._schema.is_mutable:
             _run_on_copies(overload)
+
+
+def count_writes(arguments: Sequence[Any], written: Sequence[int]) -> None:
+    """Bumps the versions, by which autograd learns that a tensor it has saved was overwritten."""
+    tensors = [arguments[i] for i in written if i < len(arguments) and arguments[i] is not None]
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _count_writes_of(overload: OpOverload) -> None:
+    written = [i for i, argument in enumerate(overload._schema.arguments) if argument.is_write]
+
+    def in_place(keys: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            result = overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+        count_writes(arguments, written)
+        return result
+
+    _DEFINED.impl(overload, in_place, "ADInplaceOrView", with_keyset=True)
 
 
 def _refuse_partly_meta(op: str, overload: OpOverload, arguments: Sequence[Any]) -> None:

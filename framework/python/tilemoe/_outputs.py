@@ -18,18 +18,20 @@ _group_symbols = operator.attrgetter(*GROUP_SYMBOLS)
 # Eager calls repeat their shapes, and inferring takes Python longer than all the rest of a call.
 _inferred: dict[tuple[Any, ...], list[TensorSpec | None]] = {}
 _MAX_INFERRED = 1024
+_PLAIN = {type(None), int, str, bool}  # Quicker to recognise than a tensor is to rule out.
 
 
 def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[TensorSpec | None]:
+    """`arguments` are in the order of the op's parameters."""
     values = list(arguments)
-    for index, attr in enumerate(op.attrs, len(op.inputs)):
+    for attr in op.attrs:
         if attr["type"] == "group":
+            index = op.parameters.index(attr["name"])
             values[index] = _GroupShape._make(_group_symbols(group_info(values[index])))
     if not remember:
         return op.infer(dict(zip(op.parameters, values, strict=True)))
 
-    tensors, attrs = values[: len(op.inputs)], values[len(op.inputs) :]
-    key = (op.name, *[t if t is None else (t.shape, t.dtype) for t in tensors], *attrs)
+    key = (op.name, *[v if type(v) in _PLAIN else _kind_of(v) for v in values])
     if (specs := _inferred.get(key)) is None:
         if len(_inferred) >= _MAX_INFERRED:
             _inferred.clear()
@@ -37,12 +39,16 @@ def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[Tens
     return specs
 
 
+def _kind_of(value: Any) -> Any:
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+
+
 def allocate(op: Definition, arguments: Sequence[Any], given: Outputs) -> Outputs:
-    """The outputs that the call has: those given, and new tensors for the rest."""
+    """The op's first outputs: those given, and new tensors for the rest that the call has."""
     like: Any = next((given for given in arguments if isinstance(given, torch.Tensor)), None)
     # Sizes that are being traced may be symbolic.
     eager = type(like) is torch.Tensor and not torch.compiler.is_dynamo_compiling()
     return [
         like.new_empty(spec.shape, dtype=spec.dtype) if spec and tensor is None else tensor
-        for tensor, spec in zip(given, infer(op, arguments, remember=eager), strict=True)
+        for tensor, spec in zip(given, infer(op, arguments, remember=eager), strict=False)
     ]

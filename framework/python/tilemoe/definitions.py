@@ -60,6 +60,7 @@ class Definition:
     name: str
     summary: str
     doc: str
+    version: int
     types: dict[str, list[str]]
     let: dict[str, str]
     inputs: list[dict[str, Any]]
@@ -67,10 +68,24 @@ class Definition:
     outputs: list[dict[str, Any]]
     require: list[dict[str, str]]
     keys: list[dict[str, Any]]
+    parameters: list[str]  # The inputs and attributes, version after version.
+
+    @classmethod
+    def from_json(cls, op: dict[str, Any]) -> "Definition":
+        for kind, later in op.pop("later").items():
+            op[kind] += later
+        ordered = sorted(op["inputs"] + op["attrs"], key=lambda argument: argument["since"])
+        return cls(**op, parameters=[argument["name"] for argument in ordered])
 
     @property
-    def parameters(self) -> list[str]:
-        return [parameter["name"] for parameter in self.inputs + self.attrs]
+    def c_name(self) -> bytes:
+        """The name under which the C API takes every argument."""
+        return f"{self.name}.v{self.version}".encode()
+
+    @property
+    def returned(self) -> list[str]:
+        """The outputs that a call returns. Those of later versions are written only if given."""
+        return [output["name"] for output in self.outputs if output["since"] == 1]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -143,7 +158,7 @@ class Definition:
 def _load() -> dict[str, Definition]:
     text = ctypes.c_char_p()
     _native.check(_native.lib.tilemoeDescribeOps(ctypes.byref(text)))
-    return {op["name"]: Definition(**op) for op in json.loads(text.value or b"")}
+    return {op["name"]: Definition.from_json(op) for op in json.loads(text.value or b"")}
 
 
 DEFINITIONS = _load()

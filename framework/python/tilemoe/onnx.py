@@ -41,16 +41,17 @@ def is_exporting() -> bool:
     return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
-def add_node(op: Definition, arguments: Sequence[Any], tiling_key: int) -> Outputs:
-    """The node's outputs are those that the call has, then the inputs that the op writes."""
-    inputs, values = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
-    attrs = {
-        attr["name"]: _attribute(attr["type"], value)
-        for attr, value in zip(op.attrs, values, strict=True)
-    }
-    specs = infer(op, arguments, remember=False)
+def add_node(op: Definition, arguments: Sequence[Any], tiling_key: int, later: bool) -> Outputs:
+    """The node's outputs are the returned ones that the call has, the inputs that the op writes,
+    and with `later` the outputs of later versions."""
+    values = dict(zip(op.parameters, arguments, strict=True))
+    inputs = [values[tensor["name"]] for tensor in op.inputs]
+    attrs = {attr["name"]: _attribute(attr["type"], values[attr["name"]]) for attr in op.attrs}
+    specs, returned = infer(op, arguments, remember=False), len(op.returned)
+    first, last = specs[:returned], specs[returned:] if later else []
     written = [t for t, d in zip(inputs, op.inputs, strict=True) if d["written"] and t is not None]
-    made = [spec for spec in specs if spec] + [TensorSpec(t.shape, t.dtype) for t in written]
+    copies = [TensorSpec(t.shape, t.dtype) for t in written]
+    made = [spec for spec in (*first, *copies, *last) if spec]
     results = iter(
         torch.onnx.ops.symbolic_multi_out(
             f"{DOMAIN}::{op.name}",
@@ -61,10 +62,10 @@ def add_node(op: Definition, arguments: Sequence[Any], tiling_key: int) -> Outpu
             version=VERSION,
         )
     )
-    outputs = [next(results) if spec else None for spec in specs]
+    outputs = [next(results) if spec else None for spec in first]
     for tensor in written:
         tensor.copy_(next(results))
-    return outputs
+    return outputs + [next(results) if spec else None for spec in last]
 
 
 def _attribute(kind: str, value: Any) -> Any:

@@ -4,6 +4,7 @@
 
 An op returns its one output, or a named tuple in which those that the call lacks are None. `out`
 gives tensors to fill: one, a sequence in order, or a mapping by name; any left out are allocated.
+An output that a later version of the op brought is never returned: name it in `out` to have it.
 `tiling_key` forces a variant. `help(tilemoe.ops.<op>)` and `tilemoe ops <op>` describe each.
 """
 

@@ -111,7 +111,8 @@ TILEMOE_API tilemoeStatus tilemoeExecutorSetTensor(tilemoeExecutor* executor, co
                                                    const tilemoeTensor* tensor);
 TILEMOE_API void tilemoeExecutorDestroy(tilemoeExecutor* executor);
 
-/* Any op, by name. Tensors and attributes are in the order of the definition. */
+/* Any op, by name. Tensors and attributes are in the order of the definition. A plain name takes
+ * the arguments of the op's version 1, and "<op>.v2" also those that version 2 appended. */
 
 typedef union {
   int64_t i;     /* int, bool and dtype */
@@ -120,7 +121,8 @@ typedef union {
   tilemoeGroup* group;
 } tilemoeAttr;
 
-/* A JSON array with every op's definition. The text lives as long as the library. */
+/* A JSON array with every op's definition. "inputs", "attrs" and "outputs" are version 1's, and
+ * "later" has the rest. The text lives as long as the library. */
 TILEMOE_API tilemoeStatus tilemoeDescribeOps(const char** json);
 
 /* A key that is written for one chip has no kernel on the others. */

@@ -25,8 +25,9 @@ def _preference(case):
 
 @contextlib.contextmanager
 def sample(name):
-    """Arguments in the order of the op's parameters. A collective gets a group of one rank."""
+    """Version 1's arguments, in order. A collective gets a group of one rank."""
     op = DEFINITIONS[name]
+    released = [a["name"] for a in op.inputs + op.attrs if a["since"] == 1]
     cases = [
         case
         for path in CASES.glob(f"{name}.*")
@@ -41,7 +42,7 @@ def sample(name):
                 values = dict.fromkeys(op.parameters) | op.defaults | alone.calls[0].attrs
                 values |= run.inputs[0]
                 values |= {a["name"]: run.ranks[0].name for a in op.attrs if a["type"] == "group"}
-                arguments = tuple(values[parameter] for parameter in op.parameters)
+                arguments = tuple(values[parameter] for parameter in released)
                 getattr(tilemoe.ops, name)(*arguments)
                 if run.ranks:
                     run.ranks.check()

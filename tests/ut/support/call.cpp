@@ -33,8 +33,7 @@ tilemoeAttr to_attr(const Op& op, const AttrDef& def, const Call::Attrs& attrs) 
   const auto given = attrs.find(def.name);
   if (given == attrs.end()) {
     if (!def.fallback) refuse("the test gave no ", def.name);
-    if (def.type == AttrType::kChoice) return {.s = op.scope.choices[*def.fallback].c_str()};
-    return {.i = *def.fallback};
+    return default_of(def, op.scope);
   }
   return std::visit([](auto value) { return std::bit_cast<tilemoeAttr>(value); }, given->second);
 }
@@ -170,8 +169,9 @@ Call::Call(std::string op, Tensors tensors, Attrs attrs, int32_t key)
     return all;
   };
 
+  const std::string latest = concat(op_, ".v", def.version);
   std::vector<tilemoeTensor> outputs(def.tensors.size() - def.input_count);
-  check(tilemoeInferOutputs(op_.c_str(), pointers().data(), values.data(), outputs.data()));
+  check(tilemoeInferOutputs(latest.c_str(), pointers().data(), values.data(), outputs.data()));
   for (size_t i = def.input_count; const tilemoeTensor& output : outputs) {
     const std::string& name = def.tensors[i++].name;
     if (output.ndim >= 0 && !tensors_.contains(name))
@@ -180,7 +180,8 @@ Call::Call(std::string op, Tensors tensors, Attrs attrs, int32_t key)
 
   uint64_t bytes = 0;
   tilemoeExecutor* executor = nullptr;
-  check(tilemoeGetWorkspaceSize(op_.c_str(), pointers().data(), values.data(), &bytes, &executor));
+  check(
+      tilemoeGetWorkspaceSize(latest.c_str(), pointers().data(), values.data(), &bytes, &executor));
   executor_.reset(executor, tilemoeExecutorDestroy);
   if (key != TILEMOE_ANY_KEY) check(tilemoeExecutorSetTilingKey(executor, key, &bytes));
   workspace_ = Tensor(TILEMOE_UINT8, {1, static_cast<int64_t>(bytes)});

@@ -78,11 +78,12 @@ class Harness:
         inferred = (_native.Tensor * len(op.outputs))()
         _native.check(
             _native.lib.tilemoeInferOutputs(
-                op.name.encode(), self._pointers(), op.native_attrs(attrs), inferred
+                op.c_name, self._pointers(), op.native_attrs(attrs), inferred
             )
         )
         for output, like in zip(op.outputs, inferred, strict=True):
-            self._add_output(output["name"], call.outputs.get(output["name"], TensorDesc()), like)
+            unless_named = TensorDesc() if output["since"] == 1 else None
+            self._add_output(output["name"], call.outputs.get(output["name"], unless_named), like)
 
     def _add_output(self, name: str, desc: TensorDesc | None, like: _native.Tensor) -> None:
         """It is made as the case describes it, so that the op itself refuses a wrong one."""
@@ -105,7 +106,7 @@ class Harness:
         for change in [{"phase": phase} for phase in phases] or [{}]:
             attrs = {**self.attrs, **change}
             executor, size = ctypes.c_void_p(), ctypes.c_uint64()
-            arguments = (self.op.name.encode(), self._pointers(), self.op.native_attrs(attrs))
+            arguments = (self.op.c_name, self._pointers(), self.op.native_attrs(attrs))
             _native.check(
                 lib.tilemoeGetWorkspaceSize(*arguments, ctypes.byref(size), ctypes.byref(executor))
             )

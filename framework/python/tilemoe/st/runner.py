@@ -172,7 +172,8 @@ class _Run:
         present = [name for name in declared if name in written]
         if not isinstance(returned, Mapping):
             arrays = returned if isinstance(returned, list | tuple) else [returned]
-            names = declared if len(arrays) == len(declared) else present
+            whole = len(arrays) in (len(declared), len(self.case.op.returned))
+            names = declared[: len(arrays)] if whole else present
             if len(arrays) != len(names):
                 count = len(arrays)
                 raise _BrokenCaseError(f"{self.case.golden} returned {count} arrays for {present}")
