@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from importlib.util import resolve_name
 from pathlib import Path
 
 import tilemoe
@@ -34,9 +35,9 @@ def imported_by(path):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            inner = (f"{node.module}.{alias.name}" for alias in node.names)
-            names |= {name if name in MODULES else node.module for name in inner}
+            module = resolve_name("." * node.level + (node.module or ""), name_of(path.parent))
+            inner = (f"{module}.{alias.name}" for alias in node.names)
+            names |= {name if name in MODULES else module for name in inner}
     return names & MODULES.keys()
 
 

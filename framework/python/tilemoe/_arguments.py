@@ -3,7 +3,7 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -12,6 +12,8 @@ from tilemoe.errors import InvalidArgumentError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+NOT_A_TENSOR = (AttributeError, LookupError, TypeError, ValueError)  # How using one as such fails.
 
 
 def require_tensor(call: str, name: str, value: object, *, optional: bool = False) -> None:
@@ -45,6 +47,15 @@ def _check(call: str, name: str, value: object, hint: Any) -> None:
         require_tensor(call, name, value, optional=type(None) in kinds)
 
 
+def name_non_tensor(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> None:
+    hints = typing.get_type_hints(function)
+    given = dict(zip(inspect.signature(function).parameters, arguments, strict=False))
+    for name, value in {**given, **keywords}.items():
+        _check(function.__name__, name, value, hints.get(name))
+
+
 def takes_tensors(function: Callable[P, T]) -> Callable[P, T]:
     """A list or a NumPy array fails wherever it is first used. Only then is anything looked at."""
 
@@ -52,11 +63,8 @@ def takes_tensors(function: Callable[P, T]) -> Callable[P, T]:
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         try:
             return function(*arguments, **keywords)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            hints = typing.get_type_hints(function)
-            given = dict(zip(inspect.signature(function).parameters, arguments, strict=False))
-            for name, value in (given | keywords).items():
-                _check(function.__name__, name, value, hints.get(name))
+        except NOT_A_TENSOR:
+            name_non_tensor(function, arguments, keywords)
             raise
 
     return call

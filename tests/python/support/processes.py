@@ -4,8 +4,11 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
+import signal
+import threading
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -41,6 +44,22 @@ def running(work, ranks, device, tmp_path):
     finally:
         for process in processes:
             process.kill()
+
+
+@contextlib.contextmanager
+def interrupted(after_s=0.5):
+    """Presses Ctrl-C, which must end the block long before any deadline."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    press = threading.Timer(after_s, os.kill, (os.getpid(), signal.SIGINT))
+    start = time.monotonic()
+    try:
+        press.start()
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        press.cancel()
+        signal.signal(signal.SIGINT, before)
+    assert time.monotonic() - start < after_s + 5
 
 
 def ends_of(processes):

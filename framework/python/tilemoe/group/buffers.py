@@ -17,7 +17,8 @@ class Buffers:
 
     def bytes(self, name: str) -> Tensor:
         if name not in self._bytes:
-            self._bytes[name] = self._find(name)
+            with torch.inference_mode(False):  # What is kept must stay writable after a warm-up.
+                self._bytes[name] = self._find(name)
         return self._bytes[name]
 
     def view(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
@@ -27,5 +28,6 @@ class Buffers:
             memory, size = self.bytes(name), math.prod(shape) * dtype.itemsize
             if min(shape, default=0) < 0 or size > memory.numel():
                 return None
-            latest = self._views[name] = memory[:size].view(dtype).view(shape)
+            with torch._C._InferenceMode(False):
+                latest = self._views[name] = memory[:size].view(dtype).view(shape)
         return latest.detach()  # A new tensor object, which the caller may reshape in place.

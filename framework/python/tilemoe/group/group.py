@@ -1,7 +1,9 @@
 """Dispatch and combine between ranks."""
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -24,6 +26,7 @@ from tilemoe.group.results import (
     Regrouped,
     RegroupedHandle,
 )
+from tilemoe.group.turns import busy, exclusive
 
 T = TypeVar("T")
 
@@ -55,6 +58,7 @@ class _Closed:
     def __init__(self, exchange: Exchange) -> None:
         self.name, self.network_bytes = exchange.name, exchange.network_bytes
 
+    @exclusive
     def close(self) -> None:
         """Closing again is no error."""
 
@@ -76,6 +80,7 @@ class Group:
         joined = isinstance(process_group, IntraNode)  # A LocalGroup makes all its ranks at once.
         exchange: Exchange = process_group if joined else join(process_group, settings)
         self._exchange = exchange
+        self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._deferred: Receive | None = None  # The receive that is due.
         self._bad_data: str | None = None  # What `_despite_bad_data` has held back.
 
@@ -96,12 +101,12 @@ class Group:
 
     # The normal mode.
 
-    @takes_tensors
+    @exclusive
     def count(self, tokens_per_expert: Tensor, tokens_per_rank: Tensor, tokens: int) -> Counts:
         """Exchanges the counts that `ops.dispatch_layout` gives for this rank's `tokens`."""
         return self._exchange.count(tokens_per_expert, tokens_per_rank, tokens)
 
-    @takes_tensors
+    @exclusive
     def dispatch(
         self,
         x: Tensor,
@@ -129,7 +134,7 @@ class Group:
         tokens = x, topk_ids, topk_weights, scales
         return self._exchange.dispatch(tokens, handle, rows, copy, blocks)
 
-    @takes_tensors
+    @exclusive
     def combine(
         self,
         x: Tensor,
@@ -150,7 +155,7 @@ class Group:
         _check_handle("combine", handle)
         return self._exchange.combine(x, handle, topk_weights, push, blocks, out)
 
-    @takes_tensors
+    @exclusive
     def dispatch_by_expert(
         self,
         x: Tensor,
@@ -177,7 +182,7 @@ class Group:
             scales = scales.mT
         return Regrouped(out.packed_x, scales, out.count, out.src_info, out.layout_range, handle)
 
-    @takes_tensors
+    @exclusive
     def combine_by_expert(
         self,
         x: Tensor,
@@ -203,7 +208,7 @@ class Group:
 
     # The low-latency mode.
 
-    @takes_tensors
+    @exclusive
     def ll_dispatch(
         self,
         x: Tensor,
@@ -252,7 +257,7 @@ class Group:
         )
         return got
 
-    @takes_tensors
+    @exclusive
     def ll_combine(
         self,
         x: Tensor,
@@ -307,6 +312,7 @@ class Group:
         )
         return y
 
+    @exclusive
     def receive(self) -> None:
         """Launches the second half of the call that was deferred, if there is one."""
         if self._deferred is not None:
@@ -366,6 +372,17 @@ class Group:
         """Begins a call of several collectives. Only now can it be refused and then repeated."""
         faults.admit(self.check, call)
 
+    @contextlib.contextmanager
+    def _round_trip(self, call: str) -> Iterator[None]:
+        """Admits such a call, and keeps other threads from coming between its collectives."""
+        if not self._turn.acquire(False):
+            raise busy(call, self.rank)
+        try:
+            self._admit(call)
+            yield
+        finally:
+            self._turn.release()
+
     def _despite_bad_data(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """One of those collectives. What would refuse it is kept for the next `check`."""
         return faults.despite_bad_data(self._hold_back, call, *arguments, **keywords)
@@ -377,6 +394,7 @@ class Group:
         """What the device is doing. Any thread may ask, while kernels run and graphs replay."""
         return self._exchange.status()
 
+    @exclusive
     def recover(self, wait_s: float | None = None) -> tuple[int, ...]:
         """Goes on after a fault, without the ranks that have failed, and returns all of those.
 
@@ -400,6 +418,7 @@ class Group:
             affected |= (owners == rank).any(1)
         return affected
 
+    @exclusive
     def close(self) -> None:
         """Leaves the group. The name is free at once, and the window with the last view of it.
 

@@ -2,16 +2,37 @@
 
 from typing import Any
 
+from tilemoe.errors import Error, MismatchError, RankTimeoutError
 from tilemoe.group.interface import Exchange
 from tilemoe.group.internode.exchange import InterNode
 from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.rendezvous import Rendezvous
 from tilemoe.group.settings import Settings
 from tilemoe.group.topology import Topology
 
 
 def join(process_group: Any, keywords: dict[str, Any]) -> Exchange:
-    settings = Settings(**keywords)
-    topology = Topology(process_group, settings)
-    if topology.node_size == topology.ranks:
+    """If it fails on one rank, it fails on all."""
+    with Rendezvous("group", process_group) as rendezvous:
+        settings = Settings(**keywords)
+        topology = Topology(rendezvous, settings)
+        exchange = _make(topology, settings)
+        try:
+            topology.gather(None)
+        except BaseException:
+            exchange.close()
+            raise
+    return exchange
+
+
+def _make(topology: Topology, settings: Settings) -> Exchange:
+    try:
+        if topology.node_size < topology.ranks:
+            return InterNode(topology, settings)
         return IntraNode.join(topology.ranks, topology.rank, topology.gather, settings)
-    return InterNode(topology, settings)
+    except (ValueError, MismatchError, RankTimeoutError):
+        raise
+    except Error as error:
+        if advice := topology.why_apart():
+            raise type(error)(f"{error}. {advice}") from None
+        raise

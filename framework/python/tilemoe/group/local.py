@@ -1,9 +1,10 @@
 """All the ranks of a group in one process: streams of one GPU, or threads on the CPU twin."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
 from tilemoe.group.group import Group
 from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.modes import in_callers_modes
 from tilemoe.group.settings import Settings
 
 T = TypeVar("T")
@@ -31,6 +33,16 @@ def _check_queues(ranks: int) -> None:
             f"group: {ranks} ranks on one GPU need a hardware queue each, but there are {queues}; "
             f"{variable} can raise that to {MAX_QUEUES} if set before the GPU is first used"
         )
+
+
+def _timed_out(future: "Future[Any]") -> bool:
+    return isinstance(future.exception(), RankTimeoutError)
+
+
+def _load_fill_kernels(device: torch.device) -> None:
+    """In deterministic mode PyTorch fills each new tensor, the outputs of ops too."""
+    for dtype in _native.DTYPES:
+        torch.empty(1, dtype=dtype, device=device)
 
 
 class LocalGroup:
@@ -61,7 +73,9 @@ class LocalGroup:
         )
         windows = [Window(pointer or 0, self.device) for pointer in pointers]
         self._groups = [Group(IntraNode(window, parsed)) for window in windows]
-        self._threads = [ThreadPoolExecutor(1) for _ in range(ranks)]
+        # A thread that chose no GPU would start a context on GPU 0.
+        choose = functools.partial(torch.cuda.set_device, self.device) if on_gpu else None
+        self._threads = [ThreadPoolExecutor(1, initializer=choose) for _ in range(ranks)]
         self._streams = [torch.cuda.Stream(self.device) for _ in range(ranks) if on_gpu]
 
     def __len__(self) -> int:
@@ -77,15 +91,18 @@ class LocalGroup:
         """Runs `work(group)` for all ranks at once, and returns their results in rank order.
 
         On a GPU each rank has a stream, which forks from the current stream and joins it again.
-        This can be captured in a graph. The caller's `no_grad` or `inference_mode` holds in `work`.
+        This can be captured in a graph. The caller's `no_grad`, `inference_mode`, autocast and
+        default device hold in `work`.
         """
         if not self._streams:
             return self._in_threads(work)
 
         def on_stream(group: Group) -> T:
-            with torch.cuda.stream(self._streams[group.rank]):
+            with torch.cuda.device(self.device), torch.cuda.stream(self._streams[group.rank]):
                 return work(group)
 
+        if torch.are_deterministic_algorithms_enabled():
+            _load_fill_kernels(self.device)
         current = torch.cuda.current_stream(self.device)
         for stream in self._streams:
             stream.wait_stream(current)
@@ -100,17 +117,16 @@ class LocalGroup:
     def _in_threads(self, work: Callable[[Group], T]) -> list[T]:
         if not self._threads:
             raise InvalidArgumentError("group: this LocalGroup is closed")
-        inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-
-        def run(group: Group) -> T:
-            with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-                return work(group)
-
+        run = in_callers_modes(work)
         futures = [thread.submit(run, g) for thread, g in zip(self._threads, self, strict=True)]
-        errors = [error for future in futures if (error := future.exception())]
-        if errors:  # A rank that fails before it launches makes the others time out.
-            raise min(errors, key=lambda error: isinstance(error, RankTimeoutError))
-        return [future.result() for future in futures]
+        try:
+            wait(futures)
+            # A rank that fails before it launches makes the others time out.
+            for future in sorted(futures, key=_timed_out):
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            futures = future = None  # type: ignore[assignment]  # Or an error would hold itself.
 
     def check(self) -> None:
         """Waits for the current stream, and raises what any rank has found."""

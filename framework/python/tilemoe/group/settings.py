@@ -1,11 +1,22 @@
 """What a group is made from."""
 
+import contextlib
+import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tilemoe import _native, devices
 from tilemoe.errors import InvalidArgumentError
+
+
+def default_timeout_s() -> float:
+    """For the waits before there is a group. A bad variable is the library's to refuse."""
+    with contextlib.suppress(KeyError, ValueError):
+        if (seconds := float(os.environ["TILEMOE_TIMEOUT_S"])) > 0:
+            return seconds
+    return 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +49,22 @@ class Settings:
             raise InvalidArgumentError(f"group: dtype is {self.dtype!r}, not a torch.dtype")
         if self.timeout_s is not None and not self.timeout_s > 0:
             raise InvalidArgumentError(f"group: timeout_s is {self.timeout_s}, not positive")
+
+    def timeout(self) -> float:
+        return self.timeout_s or default_timeout_s()
+
+    def scales_a_row(self) -> int:
+        return self.max_scales or -(-self.hidden // 128)
+
+    def shared(self, ranks: int) -> dict[str, Any]:
+        """What must be equal on all ranks. A default equals its value, spelled out."""
+        names = "num_experts", "max_tokens", "hidden", "dtype", "max_topk"
+        return {name: getattr(self, name) for name in names} | {
+            "max_scales": self.scales_a_row(),
+            "blocks": self.blocks or 0,
+            "ll_max_tokens": self.ll_max_tokens or 0,
+            "ll_combine_rows": self.combine_rows(ranks) if self.ll_max_tokens else 0,
+        }
 
     def experts_per_rank(self, ranks: int) -> int:
         return -(-self.num_experts // ranks)

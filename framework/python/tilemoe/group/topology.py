@@ -7,19 +7,22 @@ import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import Any
 
 from tilemoe import _native, devices
-from tilemoe.errors import Error, InvalidArgumentError, MismatchError
+from tilemoe.errors import InvalidArgumentError
+from tilemoe.group.rendezvous import Rendezvous, require_equal
 from tilemoe.group.settings import Settings
 
-T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_OWN_SETTINGS = ("device", "timeout_s", "name")
+# What containers on one machine may differ in, each known by a file's device and inode.
+_NAMESPACES = {
+    "PID namespaces": Path("/proc/self/ns/pid"),
+    "IPC namespaces": Path("/proc/self/ns/ipc"),
+    "mounts of /dev/shm": Path("/dev/shm"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,61 +30,55 @@ class _RankInfo:
     node: tuple[str, str | None]
     label: str = dataclasses.field(compare=False)
     settings: dict[str, Any] = dataclasses.field(compare=False)
+    container: dict[str, Any] = dataclasses.field(compare=False)
     key: str = dataclasses.field(compare=False)
 
 
 class Topology:
-    """Making it is collective. Every rank sees the same infos, and so raises the same error."""
+    """Making it is collective. Every rank hears the same, and so raises the same error."""
 
-    def __init__(self, process_group: Any, settings: Settings) -> None:
-        if not dist.is_initialized():
-            raise InvalidArgumentError(
-                "group: torch.distributed is not initialised; "
-                "for ranks in one process use LocalGroup"
-            )
-        self.process_group: Any = process_group or dist.group.WORLD
-        self.rank, self.ranks = dist.get_rank(process_group), dist.get_world_size(process_group)
+    def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
+        self.rendezvous, self.timeout_s = rendezvous, settings.timeout()
+        self.rank, self.ranks = rendezvous.rank, rendezvous.ranks
         self.device = devices.resolve(settings.device)
 
         named = os.environ.get("TILEMOE_NODE")
         boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
-        shared = {k: v for k, v in vars(settings).items() if k not in _OWN_SETTINGS}
-        shared["the platform"] = devices.platform_of(self.device)
+        shared = {"the platform": devices.platform_of(self.device)} | settings.shared(self.ranks)
         label = named or socket.gethostname()
-        infos = self.gather(_RankInfo((boot, named), label, shared, uuid.uuid4().hex))
+        infos = self.gather(_RankInfo((boot, named), label, shared, _container(), uuid.uuid4().hex))
 
         runs = [list(run) for _, run in itertools.groupby(infos)]
         self.key: str = infos[0].key  # No other group has it.
         self.node_size = len(runs[0])
         self.node, self.local_rank = divmod(self.rank, self.node_size)
-        if len(runs) > 1:
-            _check_nodes(runs)
-            _check_settings(infos)
+        _check_nodes(runs)
+        require_equal("group", [info.settings for info in infos])
+        self._containers = [info.container for info in runs[self.node]]
 
     def gather(self, mine: Any) -> list[Any]:
-        parts = [None] * self.ranks
-        dist.all_gather_object(parts, mine, group=self.process_group)
-        return parts
+        return self.rendezvous.gather(mine, self.timeout_s)
 
-    def on_each_node(self, make: Callable[[Gather], T]) -> T:
-        """Gives `make` an all-gather among this node's ranks. If it fails anywhere, all raise."""
-        heard: list[Error] = []
+    def gather_on_node(self, mine: Any) -> list[Any]:
+        """All nodes call it together."""
+        return self.gather(mine)[self.node * self.node_size :][: self.node_size]
 
-        def gather(mine: Any) -> list[Any]:
-            parts = self.gather(mine)
-            heard.extend(part for part in parts if isinstance(part, Error))
-            if heard:
-                raise heard[0]
-            return parts[self.node * self.node_size :][: self.node_size]
+    def why_apart(self) -> str | None:
+        """What may keep this node's ranks from mapping each other's windows, and the remedy."""
+        first = self.node * self.node_size
+        for rank, container in enumerate(self._containers, first):
+            if differing := [k for k, v in container.items() if v != self._containers[0].get(k)]:
+                return (
+                    f"Ranks {first} and {rank} share a machine, but have different "
+                    f"{' and '.join(differing)}. Share those, or give each container its own "
+                    "TILEMOE_NODE, so that they exchange over the network"
+                )
+        return None
 
-        try:
-            made = make(gather)
-        except Error as error:
-            if not heard:  # The other nodes are waiting in their next all-gather.
-                gather(type(error)(f"{error} (on node {self.node}, by its local ranks)"))
-            raise
-        gather(None)
-        return made
+
+def _container() -> dict[str, Any]:
+    files = {name: path.stat() for name, path in _NAMESPACES.items() if path.exists()}
+    return {"users": os.geteuid()} | {name: (f.st_dev, f.st_ino) for name, f in files.items()}
 
 
 def _check_nodes(runs: list[list[_RankInfo]]) -> None:
@@ -101,12 +98,3 @@ def _check_nodes(runs: list[list[_RankInfo]]) -> None:
                 f"group: nodes must be of equal size, but {nodes[0].label!r} has "
                 f"{len(runs[0])} ranks and {node.label!r} has {len(run)}"
             )
-
-
-def _check_settings(infos: list[_RankInfo]) -> None:
-    for rank, info in enumerate(infos):
-        for name, value in info.settings.items():
-            if value != (first := infos[0].settings[name]):
-                raise MismatchError(
-                    f"group: ranks disagree on {name}: rank 0 has {first}, rank {rank} has {value}"
-                )

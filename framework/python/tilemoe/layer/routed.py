@@ -173,8 +173,8 @@ def _checked(
             f"layer: {group.rank_size} ranks × {bound} tokens × top-{ids.shape[1]} need {rows} "
             f"rows, but the group's ll_combine_rows is {settings.ll_combine_rows}"
         )
-    group._admit("layer")
-    return _Exchange(compute, group, bound, views=True).run(x, weights, ids)
+    with group._round_trip("layer"):
+        return _Exchange(compute, group, bound, views=True).run(x, weights, ids)
 
 
 def on_group(

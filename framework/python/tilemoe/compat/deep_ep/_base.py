@@ -1,5 +1,6 @@
 """What both modes of a Buffer share: its settings, its groups and its pending receive."""
 
+import threading
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from tilemoe.compat.deep_ep._streams import (
     is_capturing,
 )
 from tilemoe.group import Group
+from tilemoe.group.rendezvous import Rendezvous, require_equal
+from tilemoe.group.settings import default_timeout_s
 
 Rows = Tensor | tuple[Tensor, Tensor]  # Alone, or with their scales.
 
@@ -34,11 +37,18 @@ class Base:
         comm: Any = None,
     ) -> None:
         require("Buffer", group is not None, "group is None, and tilemoe does not support comm")
-        require(
-            "Buffer",
-            allow_nvlink_for_low_latency_mode or not low_latency_mode,
-            "allow_nvlink_for_low_latency_mode is false, but tilemoe has no other link",
-        )
+        with Rendezvous("Buffer", group) as rendezvous:
+            require(
+                "Buffer",
+                allow_nvlink_for_low_latency_mode or not low_latency_mode,
+                "allow_nvlink_for_low_latency_mode is false, but tilemoe has no other link",
+            )
+            shared = {
+                "num_nvl_bytes": num_nvl_bytes,
+                "low_latency_mode": bool(low_latency_mode),
+                "enable_shrink": bool(enable_shrink),
+            }
+            require_equal("Buffer", rendezvous.gather(shared, default_timeout_s()))
         self.group = group
         self.rank: int = dist.get_rank(group)
         self.group_size: int = dist.get_world_size(group)
@@ -48,6 +58,7 @@ class Base:
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
 
+        self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._normal_groups: dict[tuple[Any, ...], Group] = {}
         self._low_latency_groups: dict[tuple[Any, ...], Group] = {}
         self._streams: dict[torch.device, SideStream] = {}

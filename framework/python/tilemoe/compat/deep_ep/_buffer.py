@@ -16,15 +16,17 @@ from tilemoe.compat.deep_ep._streams import (
     EventOverlap,
     current_device,
 )
+from tilemoe.group.turns import exclusive
 
 
 class Buffer(NormalCalls, LowLatencyCalls):
     """One rank's end of both modes. docs/deep_ep.md lists where it differs from DeepEP's.
 
-    A group is made by the first call that needs it, which is therefore collective over `group` on
-    the host, and cannot be captured.
+    Making it is collective over `group`. A window is made by the first call that needs it, which
+    is therefore collective on the host too, and cannot be captured.
     """
 
+    @exclusive
     def destroy(self) -> None:
         groups = [*self._normal_groups.values(), *self._low_latency_groups.values()]
         try:
@@ -65,6 +67,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
     def get_comm_stream(self) -> Any:
         return self._side_stream(current_device()).stream
 
+    @exclusive
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,

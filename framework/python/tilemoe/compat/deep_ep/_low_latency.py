@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tilemoe.group import Group, LowLatencyHandle
+from tilemoe.group.modes import may_finish_writing
 
 
 class Routing(tuple[torch.Tensor, torch.Tensor, int, int, int]):
@@ -27,6 +28,7 @@ class Hook:
         self._device = group.device
         self._module: Any = torch.get_device_module(group.device)
         self._stream = self._module.current_stream(group.device)
+        then = then and may_finish_writing(then)
         self._work: tuple[Group, Callable[[], None] | None] | None = group, then
 
     @property

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilemoe._arguments import takes_tensors
 from tilemoe.compat.deep_ep import _low_latency
 from tilemoe.compat.deep_ep._base import Base, Rows, as_given, synchronize
 from tilemoe.compat.deep_ep._checks import check_shape, known, refuse, require
@@ -19,6 +18,7 @@ from tilemoe.compat.deep_ep._streams import (
 )
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
+from tilemoe.group.turns import exclusive
 
 # Keywords of DeepEP's branches and forks, which engines pass to some builds.
 _DISPATCH_EXTRAS = {"use_nvfp4", "x_global_scale"}
@@ -32,7 +32,7 @@ class LowLatencyCalls(Base):
     ) -> None:
         """Flags carry an epoch, so there is nothing to clean."""
 
-    @takes_tensors
+    @exclusive
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -83,7 +83,7 @@ class LowLatencyCalls(Base):
         recv_x = as_given(got.x, got.scales)
         return recv_x, got.count, routing, *self._end(group, async_finish, return_recv_hook, then)
 
-    @takes_tensors
+    @exclusive
     def low_latency_combine(
         self,
         x: Tensor,
@@ -115,6 +115,7 @@ class LowLatencyCalls(Base):
         y = group.ll_combine(x, routing.handle, topk_weights, out=out, defer=return_recv_hook)
         return y, *self._end(group, async_finish, return_recv_hook)
 
+    @exclusive
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         routing = _low_latency_routing("get_next_low_latency_combine_buffer", handle)
         self._receive()  # Peers may be reading the buffer until then.
@@ -122,7 +123,7 @@ class LowLatencyCalls(Base):
 
     # Masks. A rank is masked once the survivors have agreed that it failed.
 
-    @takes_tensors
+    @exclusive
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Waits for the calls so far. If one timed out, the survivors agree here on who failed."""
         call = "low_latency_query_mask_buffer"
@@ -134,8 +135,10 @@ class LowLatencyCalls(Base):
             for group in groups:
                 group.recover()
         failed = self._failed_ranks()
-        mask_status.copy_(torch.tensor([rank in failed for rank in range(self.group_size)]))
+        masks = [rank in failed for rank in range(self.group_size)]
+        mask_status.copy_(torch.tensor(masks, device="cpu"))
 
+    @exclusive
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """All survivors mask a rank together, and recapture their graphs afterwards."""
         call, rank = "low_latency_update_mask_buffer", rank_to_mask
@@ -151,6 +154,7 @@ class LowLatencyCalls(Base):
         self._captured = False
         require(call, rank in self._failed_ranks(), f"rank {rank} is still taking part")
 
+    @exclusive
     def low_latency_clean_mask_buffer(self) -> None:
         call = "low_latency_clean_mask_buffer"
         for group in self._settled_groups(call):
@@ -183,7 +187,7 @@ class LowLatencyCalls(Base):
         self._hook = Hook(group, then) if hook else None
         if not hook and then is not None:
             then()
-        return EventOverlap(EventHandle() if async_finish else None), self._hook
+        return EventOverlap(EventHandle(group.device) if async_finish else None), self._hook
 
     def _low_latency_group(self, x: Tensor, tokens: int, experts: int) -> Group:
         key = x.device, experts, x.shape[1], x.dtype, tokens

@@ -16,6 +16,7 @@ from tilemoe.compat.deep_ep._streams import (
 )
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
+from tilemoe.group.turns import exclusive
 
 _WEIGHT_BYTES = 32 * 4  # A row of top-k weights goes through combine too.
 
@@ -44,7 +45,7 @@ class NormalCalls(Base):
             event,
         )
 
-    @takes_tensors
+    @exclusive
     def dispatch(
         self,
         x: Rows,
@@ -119,7 +120,7 @@ class NormalCalls(Base):
         recv_ids = None if topk_idx is None else out[2]
         return as_given(*out[:2]), recv_ids, out[3], counts, handle, event
 
-    @takes_tensors
+    @exclusive
     def combine(
         self,
         x: Tensor,

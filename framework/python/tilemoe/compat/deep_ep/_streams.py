@@ -23,14 +23,16 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class EventHandle:
-    """The work on the current stream so far."""
+    """The work so far on the current stream of `device`, by default the current one."""
 
-    def __init__(self) -> None:
-        self._event = torch.get_device_module(current_device()).Event()
-        self._event.record()
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device or current_device()
+        self._module: Any = torch.get_device_module(self._device)
+        self._event = self._module.Event()
+        self._event.record(self._module.current_stream(self._device))
 
     def current_stream_wait(self) -> None:
-        self._event.wait()
+        self._event.wait(self._module.current_stream(self._device))
 
 
 class EventOverlap:
@@ -75,7 +77,9 @@ class SideStream:
         could fill them after they have been written.
         """
         caller = self._module.current_stream(self._device)
-        with self._module.stream(self.stream), torch.no_grad():
+        # Leaving the stream would otherwise go back to GPU 0, and start a context there.
+        on_device = torch.cuda.device(-1 if self._device.type == "cpu" else self._device)
+        with on_device, self._module.stream(self.stream), torch.no_grad():
             if after is not None and after.event is not None:
                 after.current_stream_wait()
             else:
@@ -85,7 +89,7 @@ class SideStream:
             except BaseException:
                 caller.wait_stream(self.stream)  # What was launched may still read the inputs.
                 raise
-            event = EventHandle() if asynchronous else None
+            event = EventHandle(self._device) if asynchronous else None
 
         # The allocator knows only the stream that a tensor was made on.
         for tensor in _gpu_tensors(results):

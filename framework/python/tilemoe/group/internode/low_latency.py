@@ -126,7 +126,7 @@ def _padded(tensor: Tensor, rows: int, value: float) -> Tensor:
 
 def _places(relay: Relay, ids: Tensor) -> Tensor:
     """For each route, how many of this rank's routes to its expert come earlier."""
-    nothing = torch.empty(len(ids), 0, device=relay.device)
+    nothing = torch.empty(len(ids), 0, dtype=torch.float32, device=relay.device)
     origins = torch.zeros(len(ids), dtype=torch.int32, device=relay.device)
     experts = relay.settings.num_experts
     order = ops.convert_dispatch_output(nothing, None, ids, origins, None, experts, 1, 1, "packed")

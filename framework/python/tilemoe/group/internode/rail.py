@@ -1,5 +1,6 @@
 """The network: ranks of one local rank, one on each node, joined by torch.distributed."""
 
+import contextlib
 import math
 import time
 import weakref
@@ -10,12 +11,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tilemoe.errors import RankTimeoutError, UnavailableError
+from tilemoe.errors import Error, RankTimeoutError, UnavailableError
+from tilemoe.group import waiting
 from tilemoe.group.internode.watchdog import Watchdog, no_watchdog
+from tilemoe.group.rendezvous import LEAST_STEP_S
 from tilemoe.group.topology import Topology
 
-# PyTorch's own deadline covers connecting, and must come after ours.
+# PyTorch's own deadline for NCCL must come after ours.
 _GRACE = timedelta(seconds=100)
+_UNUSED_TAG = 1
 
 Message = tuple[int, torch.Tensor]  # A node, and what goes to it or comes from it.
 
@@ -28,7 +32,7 @@ class Transfer(NamedTuple):
 def _connect(topology: Topology, nodes: int, timeout: timedelta) -> Any:
     """A backend of its own. `new_group` would need the ranks outside the group to call too."""
     prefix = f"tilemoe/{topology.key}/{topology.local_rank}"
-    shared = topology.process_group.get_group_store()
+    shared = topology.rendezvous.process_group.get_group_store()
     store = dist.PrefixStore(prefix, shared)  # type: ignore[attr-defined]
     if topology.device.type == "cpu":
         return dist.ProcessGroupGloo(store, topology.node, nodes, timeout)
@@ -36,7 +40,7 @@ def _connect(topology: Topology, nodes: int, timeout: timedelta) -> Any:
         raise UnavailableError("group: GPUs on several nodes need a PyTorch with NCCL or RCCL")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
-    options.is_high_priority_stream, options._timeout = True, timeout
+    options.is_high_priority_stream, options._timeout = True, timeout + _GRACE
     # PyTorch's rewritten backend is bound to a device when it is made; the older one, at first use.
     where = [topology.device] if nccl.__name__ == "ProcessGroupNCCL2" else []
     with no_watchdog():
@@ -47,11 +51,15 @@ class Rail:
     def __init__(self, topology: Topology, timeout_s: float) -> None:
         self._topology, self._timeout_s = topology, timeout_s
         self._nodes = topology.ranks // topology.node_size
-        self._backend = _connect(topology, self._nodes, timedelta(seconds=timeout_s) + _GRACE)
+        self._backend = _connect(
+            topology, self._nodes, timedelta(seconds=max(timeout_s, LEAST_STEP_S))
+        )
         self._awaited: tuple[float, Sequence[int]] = (0.0, ())  # Since when, and which nodes.
         self.bytes_sent = 0
         self._watchdog = (
-            None if topology.device.type == "cpu" else Watchdog(self._backend, timeout_s)
+            None
+            if topology.device.type == "cpu"
+            else Watchdog(self._backend, topology.device, timeout_s)
         )
         if self._watchdog:
             weakref.finalize(self, self._watchdog.dismissed.set)
@@ -90,8 +98,8 @@ class Rail:
                     raise work
                 if self._watchdog:
                     self._watchdog.wait(work, deadline)
-                else:  # Whole milliseconds, of which 0 would mean for ever.
-                    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
+                else:
+                    _wait_for_gloo(work, deadline)
             except (RuntimeError, TimeoutError) as error:
                 raise self._lost(nodes, late=time.monotonic() >= deadline) from error
         self._awaited = start, ()
@@ -107,6 +115,16 @@ class Rail:
     def awaited(self) -> list[int]:
         since, nodes = self._awaited
         return [self._rank_on(node) for node in nodes if time.monotonic() - since > 1e-3]
+
+    def abort(self) -> None:
+        """Ends this rank's transfers, and so its peers' waits for them."""
+        if self._watchdog:
+            self._watchdog.abort()
+        elif self._backend is not None:  # gloo closes all its links when a wait times out.
+            for node in set(range(self._nodes)) - {self._topology.node}:
+                with contextlib.suppress(RuntimeError):
+                    nothing = torch.empty(1, dtype=torch.uint8, device="cpu")
+                    self._backend.recv([nothing], node, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         if self._watchdog:
@@ -126,6 +144,35 @@ class Rail:
         peers = " or ".join(f"rank {self._rank_on(node)} on node {node}" for node in nodes)
         what = f"timed out after {self._timeout_s:g} s waiting for" if late else "lost its link to"
         return RankTimeoutError(f"rank {self._topology.rank} {what} {peers}")
+
+
+def connect(topology: Topology, timeout_s: float) -> Rail:
+    """Collective on the rail. NCCL connects at first use, so that is here too."""
+    device, seconds = topology.device, max(timeout_s, LEAST_STEP_S)
+
+    def work() -> Rail:
+        if device.type != "cpu":
+            torch.cuda.set_device(device)  # A new thread would start a context on GPU 0.
+        rail = Rail(topology, timeout_s)
+        rail.swap(torch.zeros(1, dtype=torch.int32, device=device))
+        return rail
+
+    try:
+        return waiting.at_most(seconds + 1, work)
+    except Error:
+        raise
+    except (RuntimeError, TimeoutError) as error:
+        rail = range(topology.local_rank, topology.ranks, topology.node_size)
+        peers = " or ".join(f"rank {rank}" for rank in rail if rank != topology.rank)
+        raise RankTimeoutError(
+            f"group: rank {topology.rank} could not connect to {peers}: {error}"
+        ) from None
+
+
+def _wait_for_gloo(work: Any, deadline: float) -> None:
+    """gloo's wait cannot be cut into short ones, between which Ctrl-C could get through."""
+    seconds = max(deadline - time.monotonic(), 0) + 0.002  # 0 ms would mean for ever.
+    waiting.at_most(seconds + 1, lambda: work.wait(timedelta(seconds=seconds)))
 
 
 def _started(start: Callable[..., Any], *arguments: Any) -> Any:

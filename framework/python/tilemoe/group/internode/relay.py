@@ -22,8 +22,9 @@ from tilemoe.errors import (
 from tilemoe.group.buffers import Buffers
 from tilemoe.group.faults import despite_bad_data
 from tilemoe.group.interface import Receive
-from tilemoe.group.internode.rail import Rail, Transfer
+from tilemoe.group.internode.rail import Transfer, connect
 from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.modes import may_finish_writing
 from tilemoe.group.results import GroupStatus
 from tilemoe.group.settings import Settings
 from tilemoe.group.topology import Topology
@@ -52,9 +53,9 @@ class Relay:
         self.rank, self.ranks = topology.rank, topology.ranks
         self.node, self.nodes = topology.node, topology.ranks // topology.node_size
         self.local_rank, self.node_size = topology.local_rank, topology.node_size
-        self.experts_per_rank = -(-settings.num_experts // self.ranks)
+        self.experts_per_rank = settings.experts_per_rank(self.ranks)
         self.experts_per_node = self.experts_per_rank * self.node_size
-        self.max_scales = settings.max_scales or -(-settings.hidden // 128)
+        self.max_scales = settings.scales_a_row()
 
         within = dataclasses.replace(
             settings,
@@ -66,30 +67,23 @@ class Relay:
         )
         alone = dataclasses.replace(settings, max_tokens=1, ll_combine_rows=1, name=None)
 
-        def make(gather: Any) -> tuple[IntraNode, IntraNode | None]:
-            local = IntraNode.join(self.node_size, self.local_rank, gather, within)
-            if settings.ll_max_tokens is None:
-                return local, None
-            return local, IntraNode.join(1, 0, lambda mine: [mine], alone)
-
-        # A low-latency dispatch to oneself encodes tokens with the very kernel that one node uses.
-        self.local, self.encoder = topology.on_each_node(make)
+        self.local, self.encoder = _join_node(topology, within, alone)
         self.window = self.local.window
         self.name = settings.name or f"{self.local.name}.nodes"  # No op may take it for a node's.
         if self.name in SPANNING or is_open(self.name):
             raise InvalidArgumentError(
                 f"a group named {self.name!r} already exists in this process"
             )
-        SPANNING[self.name] = self
         self.buffers = Buffers(functools.partial(_buffer, self.local, self.ranks, settings))
-        self.rail = Rail(topology, self.window.info.timeout_s)
         self.op: str | None = None
         self.calls = 0
         self._deferred = False
         self._poison: Error | None = None
         self._bad_data: InvalidDataError | None = None
         self._header_words = _TERMS + self.ranks + self.nodes
-        self.rail.swap(self._header([]))  # NCCL connects at first use, with no deadline of ours.
+        topology.gather(None)  # No rank connects to one that has failed by now.
+        self.rail = connect(topology, self.window.info.timeout_s)
+        SPANNING[self.name] = self
 
     @property
     def network_bytes(self) -> int:
@@ -132,11 +126,11 @@ class Relay:
             if self._poison is not None:
                 raise self._poison
             self._deferred = False
-            with self.committed(str(self.op)):
+            with self.committed(str(self.op)), torch.no_grad():
                 receive()
 
         if defer:
-            return finish
+            return may_finish_writing(finish)
         finish()
         return None
 
@@ -161,8 +155,8 @@ class Relay:
         return self.gather_within(headers[:, _TERMS : _TERMS + sum(map(len, counts))])
 
     def _header(self, codes: list[int], *counts: Tensor) -> Tensor:
-        terms = torch.tensor(codes + [0] * (_TERMS - len(codes)), dtype=torch.int32)
-        header = torch.cat([terms.to(self.device), *counts])
+        codes = codes + [0] * (_TERMS - len(codes))
+        header = torch.cat([torch.tensor(codes, dtype=torch.int32, device=self.device), *counts])
         return torch.nn.functional.pad(header, (0, self._header_words - len(header)))
 
     def gather_within(self, by_node: Tensor) -> Tensor:
@@ -302,6 +296,22 @@ class Relay:
         self.local.close()
         if self.encoder is not None:
             self.encoder.close()
+
+
+def _join_node(
+    topology: Topology, within: Settings, alone: Settings
+) -> tuple[IntraNode, IntraNode | None]:
+    """Also a group of this rank alone, whose ll_dispatch encodes tokens just as one node does."""
+    try:
+        size, rank = topology.node_size, topology.local_rank
+        local = IntraNode.join(size, rank, topology.gather_on_node, within)
+        if within.ll_max_tokens is None:
+            return local, None
+        return local, IntraNode.join(1, 0, lambda mine: [mine], alone)
+    except Error as error:
+        if topology.rendezvous.failed:
+            raise
+        raise type(error)(f"{error} (on node {topology.node}, by its local ranks)") from None
 
 
 def _buffer(local: IntraNode, ranks: int, settings: Settings, name: str) -> Tensor:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 
 @contextlib.contextmanager
 def no_watchdog() -> Iterator[None]:
@@ -26,8 +28,8 @@ class Watchdog:
     """Aborts NCCL when a transfer is overdue. Its kernel spins until then, and meanwhile the
     caller's thread may be stuck in CUDA: loading a kernel, for one, waits for all that run."""
 
-    def __init__(self, backend: Any, timeout_s: float) -> None:
-        self._backend, self._timeout_s = backend, timeout_s
+    def __init__(self, backend: Any, device: torch.device, timeout_s: float) -> None:
+        self._backend, self._device, self._timeout_s = backend, device, timeout_s
         self._due: dict[Any, tuple[float, Sequence[int]]] = {}
         self.dismissed = threading.Event()
         self.gave_up_on: Sequence[int] = ()
@@ -56,8 +58,11 @@ class Watchdog:
             self.dismissed.set()
             with contextlib.suppress(RuntimeError):
                 self._backend.abort()
+            self._due.clear()  # A work holds its tensors.
 
     def _watch(self) -> None:
+        if self._device.index is not None:
+            torch.cuda.set_device(self._device)  # Or this thread would start a context on GPU 0.
         while not self.dismissed.wait(min(self._timeout_s / 8, 1)):
             for work, (deadline, nodes) in list(self._due.items()):
                 if time.monotonic() < deadline:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilemoe import _outputs, ops
@@ -96,4 +97,11 @@ def _launch(call: Callable[..., Any], out: Any, defer: bool) -> tuple[Any, Recei
     if not defer:
         return call(out=out), None
     results = call(phase="send", out=out)
-    return results, functools.partial(call, phase="receive", out=results)
+    receive = functools.partial(call, phase="receive", out=results)
+    return results, receive if torch.is_grad_enabled() else functools.partial(_no_grad, receive)
+
+
+def _no_grad(receive: Receive) -> None:
+    """As in the first half, the inputs may require a gradient."""
+    with torch.set_grad_enabled(False):
+        receive()

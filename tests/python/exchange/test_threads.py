@@ -1,0 +1,100 @@
+"""A rank makes one call at a time: a second thread is refused, and disturbs nothing."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from exchange_golden import Tokens
+from processes import exit_codes
+from spanning import group_in_nodes_of
+
+from tilemoe import InvalidArgumentError, LayerConfig, LocalGroup, MoELayer
+from tilemoe.compat.deep_ep import Buffer
+
+CPU = torch.device("cpu")
+TOKENS = Tokens([4, 3])
+SETTINGS = TOKENS.settings(CPU, ll_max_tokens=4, timeout_s=60)
+
+
+def refused(call):
+    return pytest.raises(InvalidArgumentError, match=f"^{call}: another thread is in a call")
+
+
+def until_waiting(group, first):
+    while group.status().awaited != (1,) and not first.done():
+        time.sleep(0.01)
+
+
+def _second_thread(group, let_peer_go):
+    x, ids, weights = TOKENS.of(0, CPU)
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(group.dispatch, x, ids, weights)
+        until_waiting(group, first)
+        for call in group.dispatch, group.dispatch_by_expert, group.ll_dispatch:
+            with refused(call.__name__):
+                call(-x, ids)
+        for call in group.receive, group.recover:
+            with refused(call.__name__):
+                call()
+        let_peer_go()
+        TOKENS.check_received(0, first.result())
+
+
+def _peer(group):
+    TOKENS.check_received(1, group.dispatch(*TOKENS.of(1, CPU)))
+
+
+def test_on_one_node():
+    with LocalGroup(2, **SETTINGS) as ranks:
+        _second_thread(ranks[0], lambda: _peer(ranks[1]))
+
+
+def test_between_the_collectives_of_a_layer():
+    config = LayerConfig(hidden=32, intermediate=16, num_experts=8, topk=2)
+    x, ids, _ = TOKENS.of(0, CPU)
+    with LocalGroup(1, **SETTINGS) as (group,), ThreadPoolExecutor(1) as thread:
+        layer = MoELayer.from_seed(config, group=group)
+        wanted, combine, tried = layer(x), group.ll_combine, []
+
+        def after_a_second_thread(*arguments, **keywords):
+            for call, given in ((group.dispatch, (x, ids)), (layer, (x,))):
+                tried.append(thread.submit(call, *given).exception())
+            return combine(*arguments, **keywords)
+
+        group.ll_combine = after_a_second_thread
+        assert torch.equal(layer(x), wanted)
+    assert [str(error).partition(" is in")[0] for error in tried] == [
+        "dispatch: another thread",
+        "layer: another thread",
+    ]
+
+
+def _in_processes(rank, _device):
+    with group_in_nodes_of(1, **SETTINGS) as group:
+        if rank == 0:
+            _second_thread(group, dist.barrier)
+        else:
+            dist.barrier()
+            _peer(group)
+
+    buffer, (x, ids, _) = Buffer(dist.group.WORLD, low_latency_mode=True), TOKENS.of(rank, CPU)
+    decode = x, ids, 4, TOKENS.experts
+    _, wanted, handle, _, _ = buffer.low_latency_dispatch(*decode)
+    with ThreadPoolExecutor(1) as thread:
+        if rank == 1:
+            dist.barrier()
+        first = thread.submit(buffer.low_latency_dispatch, *decode)
+        if rank == 0:
+            until_waiting(handle.group, first)
+            with refused("low_latency_dispatch"):  # It would make another window.
+                buffer.low_latency_dispatch(x, ids, 5, TOKENS.experts)
+            with refused("destroy"):
+                buffer.destroy()
+            dist.barrier()
+        assert torch.equal(first.result()[1], wanted)
+
+
+def test_between_nodes_and_in_deep_ep(tmp_path):
+    assert exit_codes(_in_processes, 2, CPU, tmp_path) == [0, 0]
