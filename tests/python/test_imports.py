@@ -9,16 +9,17 @@ import tilemoe
 
 ROOT = Path(tilemoe.__file__).parent
 
-# A folder may import from the rows above its own. "" is the package's own files.
+# A folder may import from the rows above its own. "" is the package's other files.
 FOLDERS = [
     {""},
     {"group", "routing"},
     {"layer"},
     {"compat", "integrations", "run", "st"},
+    {"__init__.py"},
     {"benchmarks"},
     {"cli"},
+    {"__main__.py"},
 ]
-ENTRIES = {"tilemoe", "tilemoe.__main__"}  # They gather the rest.
 
 
 def name_of(path):
@@ -46,12 +47,12 @@ IMPORTS = {name: imported_by(path) for name, path in MODULES.items()}
 
 def folder_of(name):
     folder, *inside = MODULES[name].relative_to(ROOT).parts
-    return folder if inside else ""
+    return folder if inside or folder.startswith("__") else ""
 
 
 def row_of(name):
     (row,) = (row for row, folders in enumerate(FOLDERS) if folder_of(name) in folders)
-    return len(FOLDERS) if name in ENTRIES else row
+    return row
 
 
 def test_there_is_no_circle():
@@ -63,7 +64,6 @@ def test_no_folder_imports_upward():
         f"{name} imports {other}"
         for name, others in IMPORTS.items()
         for other in sorted(others)
-        if (folder_of(other) != folder_of(name) or other in ENTRIES)
-        and row_of(other) >= row_of(name)
+        if folder_of(other) != folder_of(name) and row_of(other) >= row_of(name)
     ]
     assert upward == []
