@@ -91,11 +91,11 @@ def launch(monkeypatch):
             self.done |= other.done
 
     class Event:
-        def record(self):
-            self.done = set(torch.cpu.current_stream().done)
+        def record(self, stream):
+            self.done = set(stream.done)
 
-        def wait(self):
-            torch.cpu.current_stream().wait_stream(self)
+        def wait(self, stream):
+            stream.wait_stream(self)
 
     def on_current_stream(name):
         done = torch.cpu.current_stream().done
