@@ -20,7 +20,11 @@ function(tilemoe_add_gpu_library target)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${target})
   foreach(source IN LISTS TILEMOE_KERNELS)
     cmake_path(GET source STEM name)
-    set(object ${CMAKE_CURRENT_BINARY_DIR}/${target}/${name}.o)
+    # Sources of one name may lie in several folders.
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
+    string(MD5 hash ${path})
+    string(SUBSTRING ${hash} 0 6 hash)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/${target}/${name}.${hash}.o)
     tilemoe_include_flags(includes ${source})
     add_custom_command(
       OUTPUT ${object}

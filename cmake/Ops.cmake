@@ -20,7 +20,8 @@ function(tilemoe_find_op_files out pattern)
 endfunction()
 
 # Parsing the standard headers is most of a small source's time. With TILEMOE_UNITY, this tree's
-# sources in `list` become one for each folder. CMake's UNITY_BUILD would not reach the GPU compilers.
+# sources in `list` become one for each family's folder, with its subfolders. CMake's UNITY_BUILD
+# would not reach the GPU compilers.
 function(tilemoe_unite list)
   if(NOT TILEMOE_UNITY)
     return()
@@ -29,7 +30,7 @@ function(tilemoe_unite list)
   set(units)
   foreach(source IN LISTS ${list})
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE relative)
-    if(relative MATCHES "^((op_kernel|tiling)/[a-z_]+)/[a-z0-9_]+(\\.[a-z]+)$")
+    if(relative MATCHES "^((op_kernel|tiling)/[a-z_]+)/[a-z0-9_/]+(\\.[a-z]+)$")
       set(unit ${CMAKE_MATCH_1}${CMAKE_MATCH_3})
       list(APPEND units ${unit})
       string(APPEND text_${unit} "#include \"${relative}\"\n")

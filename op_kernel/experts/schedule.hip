@@ -1,5 +1,5 @@
 // The launches that cut each expert's routes into tiles.
-#include "op_kernel/experts/job.h"
+#include "op_kernel/gemm/args.h"
 #include "op_kernel/routing/router.h"
 #include "op_kernel/routing/sort.h"
 

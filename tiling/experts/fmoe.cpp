@@ -8,7 +8,7 @@
 #include "generated/fmoe_int8_g1u0.h"
 #include "generated/fmoe_int8_g1u0_a16.h"
 #include "generated/moe_stage1_g1u1.h"
-#include "tiling/experts/family.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe {
 namespace {

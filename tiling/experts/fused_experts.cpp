@@ -4,8 +4,8 @@
 #include "generated/fused_experts_by_expert.h"
 #include "generated/fused_topk_experts.h"
 #include "generated/linear.h"
-#include "tiling/experts/family.h"
-#include "tiling/routing/linear_split.h"
+#include "tiling/experts/launches.h"
+#include "tiling/gemm/split_k.h"
 
 namespace tilemoe {
 namespace {

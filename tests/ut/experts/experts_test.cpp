@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tests/ut/support/call.h"
-#include "tiling/experts/shapes.h"
+#include "tiling/gemm/configs.h"
 
 namespace tilemoe::test {
 namespace {

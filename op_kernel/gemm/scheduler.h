@@ -1,7 +1,7 @@
 // A product's work, cut into items.
 #pragma once
 
-#include "op_kernel/experts/job.h"
+#include "op_kernel/gemm/args.h"
 
 namespace tilemoe::experts {
 

@@ -1,8 +1,8 @@
 // The wave of a Hopper block that chooses its items, and has the copy engine fetch their weights.
 #pragma once
 
-#include "op_kernel/experts/hopper_maps.h"
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
+#include "op_kernel/gemm/sm90/tma.h"
 
 namespace tilemoe::experts {
 

@@ -7,8 +7,8 @@
 // second barrier.
 #pragma once
 
-#include "op_kernel/experts/stage.h"
-#include "op_kernel/experts/work.h"
+#include "op_kernel/gemm/scheduler.h"
+#include "op_kernel/gemm/stage.h"
 #include "op_kernel/platform/matrix.h"
 
 namespace tilemoe::experts {

@@ -1,7 +1,7 @@
 // Reading and writing eight neighbouring columns of a row, in a dtype that is known at run time.
 #pragma once
 
-#include "op_kernel/experts/job.h"
+#include "op_kernel/gemm/args.h"
 #include "op_kernel/vectors.h"
 
 namespace tilemoe::experts {

@@ -1,9 +1,9 @@
-#include "tiling/experts/family.h"
+#include "tiling/experts/launches.h"
 
 #include <algorithm>
 #include <tuple>
 
-#include "tiling/experts/keys.h"
+#include "tiling/gemm/heuristics.h"
 
 namespace tilemoe::experts {
 namespace {

@@ -1,4 +1,4 @@
-#include "tiling/experts/keys.h"
+#include "tiling/gemm/heuristics.h"
 
 #include <algorithm>
 #include <cmath>

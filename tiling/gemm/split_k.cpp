@@ -1,4 +1,4 @@
-#include "tiling/routing/linear_split.h"
+#include "tiling/gemm/split_k.h"
 
 #include <algorithm>
 

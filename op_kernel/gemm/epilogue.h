@@ -4,9 +4,9 @@
 // many options cost neither registers nor instantiations, and it writes whole words.
 #pragma once
 
-#include "op_kernel/experts/activation.h"
-#include "op_kernel/experts/columns.h"
-#include "op_kernel/experts/notes.h"
+#include "op_kernel/gemm/activation.h"
+#include "op_kernel/gemm/columns.h"
+#include "op_kernel/gemm/epilogue_params.h"
 
 namespace tilemoe::experts {
 

@@ -2,8 +2,8 @@
 // take the instruction's side of 64 rows, and the routes the side that can be short.
 #pragma once
 
-#include "op_kernel/experts/epilogue.h"
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/epilogue.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
 
 namespace tilemoe::experts {
 

@@ -2,7 +2,7 @@
 // each product. It has the bits that the launch would give it.
 #pragma once
 
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
 #include "op_kernel/vectors.h"
 
 namespace tilemoe::experts {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "tiling/experts/family.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
 

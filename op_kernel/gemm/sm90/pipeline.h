@@ -25,8 +25,8 @@
 // start in their order however the blocks drift, which keeps the operands that they share in L2.
 #pragma once
 
-#include "op_kernel/experts/notes.h"
-#include "op_kernel/experts/stage.h"
+#include "op_kernel/gemm/epilogue_params.h"
+#include "op_kernel/gemm/stage.h"
 #include "op_kernel/platform/hopper.h"
 
 namespace tilemoe::experts {

@@ -2,7 +2,7 @@
 // are on their way.
 #pragma once
 
-#include "op_kernel/experts/work.h"
+#include "op_kernel/gemm/scheduler.h"
 
 namespace tilemoe::experts {
 

@@ -6,7 +6,7 @@
 #include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/math.h"
 #include "tiling/arguments.h"
-#include "tiling/experts/family.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
 

@@ -3,8 +3,8 @@
 //
 // A sum runs along the depth in one order, whatever the shape and whichever rows share its tile. So
 // a row's bits do not depend on the batch.
-#include "op_kernel/experts/epilogue.h"
-#include "op_kernel/experts/ring.h"
+#include "op_kernel/gemm/epilogue.h"
+#include "op_kernel/gemm/portable/mainloop.h"
 
 namespace tilemoe::experts {
 namespace {

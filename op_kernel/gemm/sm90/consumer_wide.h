@@ -2,9 +2,9 @@
 // holds both the gate and the up of its columns, and the epilogue stays in registers.
 #pragma once
 
-#include "op_kernel/experts/activation.h"
-#include "op_kernel/experts/columns.h"
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/activation.h"
+#include "op_kernel/gemm/columns.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
 
 namespace tilemoe::experts {
 

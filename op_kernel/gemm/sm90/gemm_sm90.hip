@@ -1,12 +1,12 @@
-// The grouped product on Hopper's own instructions. hopper_pipe.h has the protocol.
+// The grouped product on Hopper's own instructions. pipeline.h has the protocol.
 #include "op_kernel/platform/has_hopper.h"
 
 #if TILEMOE_HAS_HOPPER
 
-#include "op_kernel/experts/hopper_narrow.h"
-#include "op_kernel/experts/hopper_rows.h"
-#include "op_kernel/experts/hopper_weights.h"
-#include "op_kernel/experts/hopper_wide.h"
+#include "op_kernel/gemm/sm90/consumer_narrow.h"
+#include "op_kernel/gemm/sm90/consumer_wide.h"
+#include "op_kernel/gemm/sm90/producer_rows.h"
+#include "op_kernel/gemm/sm90/producer_weights.h"
 
 namespace tilemoe::experts {
 namespace {

@@ -1,7 +1,7 @@
 // How a Hopper block describes the weights to its copy engine.
 #pragma once
 
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
 
 namespace tilemoe::experts {
 

@@ -1,6 +1,6 @@
 // A block has one tile of the result. Its waves take the columns of x and w in turns, straight from
 // memory into the matrix units, and their sums are then added in order.
-#include "tiling/routing/linear_split.h"
+#include "tiling/gemm/split_k.h"
 
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/loops.h"

@@ -1,8 +1,8 @@
 // The waves of a Hopper block that gather its items' rows and scales.
 #pragma once
 
-#include "op_kernel/experts/hopper_lone_row.h"
-#include "op_kernel/experts/hopper_pipe.h"
+#include "op_kernel/gemm/sm90/pipeline.h"
+#include "op_kernel/gemm/sm90/producer_single_token.h"
 
 namespace tilemoe::experts {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "op_kernel/platform/math.h"
-#include "tiling/experts/family.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
 

@@ -14,8 +14,8 @@
 
 #include <cstdint>
 
-#include "tiling/experts/operand.h"
-#include "tiling/experts/shapes.h"
+#include "tiling/gemm/configs.h"
+#include "tiling/gemm/operand.h"
 #include "tiling/routing/router.h"
 #include "tiling/routing/sort.h"
 #include "tiling/routing/stream.h"

@@ -1,7 +1,7 @@
 // How rows lie in a stage of shared memory, and where they come from.
 #pragma once
 
-#include "op_kernel/experts/job.h"
+#include "op_kernel/gemm/args.h"
 #include "op_kernel/platform/loops.h"
 
 namespace tilemoe::experts {
