@@ -14,36 +14,37 @@ class RowList {
     bool exists;
   };
 
-  __device__ RowList(const Job& job, const Schedule& schedule, const Quantization& what)
-      : job_(job), schedule_(schedule), what_(what) {}
+  __device__ RowList(const KernelArgs& args, const Schedule& schedule, const Quantization& what)
+      : args_(args), schedule_(schedule), what_(what) {}
 
   __device__ int count() const {
-    if (what_.by_tile) return job_.tile_count() * schedule_.tile_rows.value;
-    return schedule_.round_tokens * (what_.per_route ? schedule_.choices.value : 1);
+    if (what_.by_tile) return args_.tile_count() * schedule_.tile_rows.value;
+    return schedule_.chunk_tokens * (what_.per_route ? schedule_.choices.value : 1);
   }
 
   __device__ Row operator[](int i) const {
     if (!what_.per_route) return {{0, i, 0}, 0, true};
-    if (!what_.by_tile) return {job_.route(i), 0, true};
-    const Tile tile = job_.tile(schedule_.tile_rows.quotient(i));
+    if (!what_.by_tile) return {args_.route(i), 0, true};
+    const Tile tile = args_.tile(schedule_.tile_rows.quotient(i));
     const int row = schedule_.tile_rows.remainder(i);
     if (row >= tile.rows) return {{}, 0, false};
-    return {job_.route(tile, row), tile.expert, true};
+    return {args_.route(tile, row), tile.expert, true};
   }
 
  private:
-  const Job& job_;
+  const KernelArgs& args_;
   const Schedule& schedule_;
   const Quantization& what_;
 };
 
 // A wave converts a piece of a row.
 template <class In, class Out>
-__device__ void quantize_pieces(const Job& job, const Quantization& what, const RowList& rows) {
+__device__ void quantize_pieces(const KernelArgs& args, const Quantization& what,
+                                const RowList& rows) {
   using Pair = VectorPair<In>;
-  const View in = job.rows(what.in);
-  const View out = job.rows(what.out.values);
-  const View scales = job.rows(what.out.scales);
+  const View in = args.rows(what.in);
+  const View out = args.rows(what.out.values);
+  const View scales = args.rows(what.out.scales);
   grid::take_turn();
   for (const int i :
        Stride<int>{streaming::wave_index(), rows.count() * what.pieces.value, grid::waves()}) {
@@ -59,9 +60,10 @@ __device__ void quantize_pieces(const Job& job, const Quantization& what, const 
 }
 
 // A block converts one row.
-__device__ void quantize_row(const Job& job, const Quantization& what, Route route, int expert) {
-  const std::byte* in = job.rows(what.in).at(route.token, route.choice);
-  const View smooth = job.view(what.smooth);
+__device__ void quantize_row(const KernelArgs& args, const Quantization& what, Route route,
+                             int expert) {
+  const std::byte* in = args.rows(what.in).at(route.token, route.choice);
+  const View smooth = args.view(what.smooth);
   const auto read = [&](int column) {
     Float32x8 vector = read_floats(what.in.dtype, in, column, what.columns);
     if (!smooth) return vector;
@@ -84,8 +86,8 @@ __device__ void quantize_row(const Job& job, const Quantization& what, Route rou
     peak = wave_peak(wave::lane() < wave::count() ? peaks[wave::lane()] : 0.0F);
     block::sync();
   }
-  std::byte* out = job.rows(what.out.values).at(route.token, route.choice);
-  auto* scales = job.rows(what.out.scales).at<float>(route.token, route.choice);
+  std::byte* out = args.rows(what.out.values).at(route.token, route.choice);
+  auto* scales = args.rows(what.out.scales).at<float>(route.token, route.choice);
   for (const int column : columns) {
     const Float32x8 vector = read(column);
     if (what.per_group) peak = team_peak<kGroupLanes>(vector.peak());
@@ -99,14 +101,15 @@ void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
               TILEMOE_IN Context context) {
   // Out of turn: the second product leads with nothing that the first writes.
   if (context.part == 1) grid::admit_next();
-  const Job job(arguments, tiling, context);
+  const KernelArgs args(arguments, tiling, context);
   const Quantization& what = tiling.quantizations[context.part];
-  const RowList rows(job, tiling.schedule, what);
-  const uint64_t alignment = job.rows(what.in).alignment() | job.rows(what.out.values).alignment();
+  const RowList rows(args, tiling.schedule, what);
+  const uint64_t alignment =
+      args.rows(what.in).alignment() | args.rows(what.out.values).alignment();
   if (what.by_pieces && alignment % sizeof(Word) == 0) {
     with_float_type(what.in.dtype, [&](auto in) {
       with_eight_bit_type(what.out.values.dtype, [&](auto out) {
-        quantize_pieces<decltype(in), decltype(out)>(job, what, rows);
+        quantize_pieces<decltype(in), decltype(out)>(args, what, rows);
       });
     });
     return;
@@ -114,7 +117,7 @@ void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   grid::take_turn();
   for (const int i : Stride<int>{block::index(), rows.count(), block::count()}) {
     if (const RowList::Row row = rows[i]; row.exists)
-      quantize_row(job, what, row.route, row.expert);
+      quantize_row(args, what, row.route, row.expert);
   }
 }
 

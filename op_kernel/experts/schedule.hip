@@ -6,80 +6,82 @@
 namespace tilemoe::experts {
 namespace {
 
-__device__ sorting::Routes routes_of(const Job& job, const Routing& routing) {
-  const View ids = job.rows(routing.ids);
+__device__ sorting::Routes routes_of(const KernelArgs& args, const Routing& routing) {
+  const View ids = args.rows(routing.ids);
   const int shift = routing.ids.itemsize == 8 ? 3 : 2;
   return {.ids = {ids.data, ids.strides.outer >> shift, ids.strides.inner >> shift},
-          .map = reinterpret_cast<const int32_t*>(job.view(routing.map).data)};
+          .map = reinterpret_cast<const int32_t*>(args.view(routing.map).data)};
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
 void count(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::in_turn(arguments, tiling, context);
-  sorting::count_share(tiling.sort, routes_of(job, tiling.schedule.routing), context.workspace);
+  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+  sorting::count_share(tiling.sort, routes_of(args, tiling.schedule.routing), context.workspace);
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
 void scan(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  Job::in_turn(arguments, tiling, context);
+  KernelArgs::in_turn(arguments, tiling, context);
   sorting::scan_table(tiling.sort, context.workspace);
 }
 
 // Each expert's run starts at a multiple of a tile's rows, and a tile's first route describes it.
-__device__ inline void place_routes(const Job& job, const Tiling& tiling, const Context& context) {
+__device__ inline void place_routes(const KernelArgs& args, const Tiling& tiling,
+                                    const Context& context) {
   const Schedule& schedule = tiling.schedule;
   const Divisor& tile_rows = schedule.tile_rows;
-  const sorting::Sort sort(tiling.sort, routes_of(job, schedule.routing), context.workspace);
+  const sorting::Sort sort(tiling.sort, routes_of(args, schedule.routing), context.workspace);
   sort.place(
       [&](int32_t index, int expert, int32_t rank) {
-        const Route route = job.route(index);
+        const Route route = args.route(index);
         const auto [start, count] = sort.run(expert);
         const int32_t position = start + rank;
         const bool here = expert < schedule.experts;  // A map may name one that has no weights.
-        job.scratch(schedule.order)[position] = index;
-        job.share(index) = {job.weight(route), here};
+        args.scratch(schedule.order)[position] = index;
+        args.route_weight(index) = {args.weight(route), here};
         if (tile_rows.remainder(rank) != 0) return;
-        job.scratch(schedule.tiles)[tile_rows.quotient(position)] = {
+        args.scratch(schedule.tiles)[tile_rows.quotient(position)] = {
             expert, position, here ? least(count - rank, tile_rows.value) : 0};
       },
-      [&](int32_t index) { job.share(index) = {0, false}; });
-  if (grid::thread() == 0) job.close_list(tile_rows.quotient(sort.size()));
+      [&](int32_t index) { args.route_weight(index) = {0, false}; });
+  if (grid::thread() == 0) args.close_list(tile_rows.quotient(sort.size()));
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
 void place(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  place_routes(Job::in_turn(arguments, tiling, context), tiling, context);
+  place_routes(KernelArgs::in_turn(arguments, tiling, context), tiling, context);
 }
 
 // A wave takes a token, as in the routers' own ops, and gives it the same bits.
 template <class Bias>
-__device__ void choose_routes(const Job& job, const Choice& choice, const Routing& routing) {
+__device__ void choose_routes(const KernelArgs& args, const Choice& choice,
+                              const Routing& routing) {
   const router::Tiling& tiling = choice.router;
-  const View logits = job.view(choice.logits.values);
+  const View logits = args.view(choice.logits.values);
   const router::Router<float, Bias> router(
       tiling, {logits.at(0), logits.strides.outer / int64_t{sizeof(float)}},
-      job.view(choice.logits.bias).data);
+      args.view(choice.logits.bias).data);
   const bool few = tiling.groups == 1 && tiling.experts <= selection::kHandSize * wave::kSize;
   router.write(choice.small_groups ? router.choose_in_small_groups()
                : few               ? router.choose_of_few()
                                    : router.choose_in_any_groups(),
-               {job.view(routing.weights).at<float>(0), tiling.topk},
-               {job.view(routing.ids).at<int32_t>(0), tiling.topk});
+               {args.view(routing.weights).at<float>(0), tiling.topk},
+               {args.view(routing.ids).at<int32_t>(0), tiling.topk});
 }
 
 // The block that places must be the only one. The two jobs take turns with its shared memory.
 template <bool kPlaces>
 TILEMOE_KERNEL(kPlaces ? sorting::kThreads : router::kMaxThreads)
 void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::in_turn(arguments, tiling, context);
-  if (job.view(tiling.choice.logits.bias)) {
-    choose_routes<float>(job, tiling.choice, tiling.schedule.routing);
+  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+  if (args.view(tiling.choice.logits.bias)) {
+    choose_routes<float>(args, tiling.choice, tiling.schedule.routing);
   } else {
-    choose_routes<void>(job, tiling.choice, tiling.schedule.routing);
+    choose_routes<void>(args, tiling.choice, tiling.schedule.routing);
   }
   if constexpr (kPlaces) {
     block::sync();
-    place_routes(job, tiling, context);
+    place_routes(args, tiling, context);
   }
 }
 
@@ -87,26 +89,26 @@ void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
 // tiles from the lists' block size and padding, and shows which routes the lists leave out.
 TILEMOE_KERNEL(kHelperThreads)
 void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::in_turn(arguments, tiling, context);
+  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
   const Schedule& schedule = tiling.schedule;
   const Lists& lists = tiling.lists;
-  const View ids = job.view(schedule.routing.ids);
+  const View ids = args.view(schedule.routing.ids);
   if (context.part == 0) {
     for (const int i : grid::by_thread(schedule.tokens * schedule.choices.value))
       ids.at<int32_t>(0)[i] = sorting::kUnrouted;
     if (block::count() > 1) return;
     block::sync();
   }
-  const int32_t length = least(*job.view(lists.length).at<int32_t>(0), lists.capacity);
+  const int32_t length = least(*args.view(lists.length).at<int32_t>(0), lists.capacity);
   for (const int i : grid::by_thread(length)) {
-    const uint32_t name = *job.view(lists.routes).at<uint32_t>(i);
+    const uint32_t name = *args.view(lists.routes).at<uint32_t>(i);
     const int token = name & 0xffffff;
     const int choice = name >> 24;
     if (token >= schedule.tokens || choice >= schedule.choices.value) continue;
     *ids.at<int32_t>(token, choice) =
-        *job.view(lists.experts).at<int32_t>(lists.block_size.quotient(i));
-    *job.view(schedule.routing.weights).at<float>(token, choice) =
-        job.view(lists.weights).value(i, 0, 1);
+        *args.view(lists.experts).at<int32_t>(lists.block_size.quotient(i));
+    *args.view(schedule.routing.weights).at<float>(token, choice) =
+        args.view(lists.weights).value(i, 0, 1);
   }
 }
 
@@ -114,9 +116,9 @@ void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
 // its tiles. Counts are held to what fits.
 TILEMOE_KERNEL(kHelperThreads)
 void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job = Job::in_turn(arguments, tiling, context);
+  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
   const Schedule& schedule = tiling.schedule;
-  const View counts = job.view(schedule.routing.ids);
+  const View counts = args.view(schedule.routing.ids);
   const int32_t tile_rows = schedule.tile_rows.value;
   const int32_t capacity = schedule.choices.value;
   int64_t routes_before = 0;
@@ -136,12 +138,12 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
     const int32_t end = tiles_before + wave::inclusive_sum(tiles);
     tiles_before = wave::shuffle(end, wave::kSize - 1);
     for (const int i : block::by_wave(tiles)) {
-      job.scratch(schedule.tiles)[end - tiles + i] = {expert,
-                                                      static_cast<int32_t>(start) + i * tile_rows,
-                                                      least(count - i * tile_rows, tile_rows)};
+      args.scratch(schedule.tiles)[end - tiles + i] = {expert,
+                                                       static_cast<int32_t>(start) + i * tile_rows,
+                                                       least(count - i * tile_rows, tile_rows)};
     }
   }
-  if (block::thread() == 0) job.close_list(tiles_before);
+  if (block::thread() == 0) args.close_list(tiles_before);
 }
 
 const RegisterFamily kScheduleKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWide,

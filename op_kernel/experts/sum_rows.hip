@@ -9,20 +9,21 @@ namespace {
 template <class T, int kRows>
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Job job(arguments, tiling, context);
-  const View in = job.view(tiling.sum.in);
-  const View out = job.rows(tiling.sum.out);
+  const KernelArgs args(arguments, tiling, context);
+  const View in = args.view(tiling.sum.in);
+  const View out = args.rows(tiling.sum.out);
   // Tokens that are done stay so: the output may be where their input was.
-  const int done = job.repeated_tokens();
+  const int done = args.repeated_tokens();
   streaming::SumTiling rows = tiling.sum.rows;
   rows.tokens -= done;
   streaming::sum_rows<T, kRows, kManyRows / kRows>(
       rows, {out.at(done), out.strides.outer}, in.alignment(),
       [&](int64_t row, int choice) {
         const int32_t token = done + static_cast<int32_t>(row);
-        const Share share = job.share(token * rows.topk + choice);
-        if (!share.routed) return streaming::Addend{};
-        return streaming::Addend{in.at(token, choice), tiling.sum.weighted ? share.weight : 1};
+        const RouteWeight route_weight = args.route_weight(token * rows.topk + choice);
+        if (!route_weight.routed) return streaming::Addend{};
+        return streaming::Addend{in.at(token, choice),
+                                 tiling.sum.weighted ? route_weight.weight : 1};
       },
       [] { grid::take_turn(); });
   grid::await_previous();  // In lanes that had nothing to sum.
@@ -30,20 +31,20 @@ void sum(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
 
 // Routes that are not listed keep what they had.
 TILEMOE_KERNEL(streaming::kSumResidents)
-void add_slices(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
+void sum_splits(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                 TILEMOE_IN Context context) {
-  const Job job = Job::in_turn(arguments, tiling, context);
+  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
   const int64_t routes = tiling.sum.rows.tokens;
-  const int slices = tiling.sum.rows.topk;
+  const int splits = tiling.sum.rows.topk;
   const Pieces& pieces = tiling.sum.rows.pieces;
   streaming::for_each_piece(routes, pieces, [&](int64_t index, int piece) {
-    const Route route = job.route(static_cast<int32_t>(index));
-    if (!job.share(route.index).routed) return;
-    const std::byte* first = job.rows(tiling.sum.in).at(route.token, route.choice);
+    const Route route = args.route(static_cast<int32_t>(index));
+    if (!args.route_weight(route.index).routed) return;
+    const std::byte* first = args.rows(tiling.sum.in).at(route.token, route.choice);
     streaming::sum_piece<float, float, streaming::kSumRows, sizeof(Word) / sizeof(float)>(
-        slices,
+        splits,
         [&](int slice) { return streaming::Addend{first + int64_t{slice} * pieces.row_bytes, 1}; },
-        job.rows(tiling.sum.out).at(route.token, route.choice), pieces.offset(piece),
+        args.rows(tiling.sum.out).at(route.token, route.choice), pieces.offset(piece),
         pieces.bytes(piece));
   });
 }
@@ -54,7 +55,7 @@ const RegisterFamily kSumKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWi
                                      {kSumBf16, kernel_entry<sum<BFloat16, streaming::kSumRows>>()},
                                      {kSumManyFp16, kernel_entry<sum<Half, kManyRows>>()},
                                      {kSumManyBf16, kernel_entry<sum<BFloat16, kManyRows>>()},
-                                     {kAddSlices, kernel_entry<add_slices>()},
+                                     {kSumSplits, kernel_entry<sum_splits>()},
                                  });
 
 }  // namespace

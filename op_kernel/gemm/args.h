@@ -43,29 +43,29 @@ struct Route {
   int32_t choice;
 };
 
-class Job {
+class KernelArgs {
  public:
   // The family's kernels are early: each calls grid::await_previous() before it reads what the last
   // launch wrote, and only then grid::admit_next(). So when one starts, all but the last are over.
   // PTX promises their writes only to a grid that has waited; we rely on their being in L2 by then.
-  __device__ Job(const Arguments& arguments, const Tiling& tiling, const Context& context)
+  __device__ KernelArgs(const Arguments& arguments, const Tiling& tiling, const Context& context)
       : arguments_(arguments), schedule_(tiling.schedule), context_(context) {}
 
-  __device__ static Job in_turn(const Arguments& arguments, const Tiling& tiling,
-                                const Context& context) {
+  __device__ static KernelArgs in_turn(const Arguments& arguments, const Tiling& tiling,
+                                       const Context& context) {
     grid::take_turn();
     return {arguments, tiling, context};
   }
 
   __device__ View view(const Operand& operand) const {
     const int64_t* words = arguments_.words;
-    const int word = operand.home == Home::kArguments ? operand.offset / sizeof(int64_t) : 0;
+    const int word = operand.space == Space::kArguments ? operand.offset / sizeof(int64_t) : 0;
     const auto in_bytes = [&](int64_t stride) {
       return (stride < 0 ? words[word - stride] : stride) * operand.itemsize;
     };
     std::byte* data = nullptr;
-    if (operand.home == Home::kArguments) data = reinterpret_cast<std::byte*>(words[word]);
-    if (operand.home == Home::kWorkspace) data = context_.workspace + operand.offset;
+    if (operand.space == Space::kArguments) data = reinterpret_cast<std::byte*>(words[word]);
+    if (operand.space == Space::kWorkspace) data = context_.workspace + operand.offset;
     const Strides& strides = operand.strides;
     return {data,
             {in_bytes(strides.outer), in_bytes(strides.inner), in_bytes(strides.column)},
@@ -75,13 +75,13 @@ class Job {
   // An operand that is indexed by token, from this round's first. The workspace holds one round.
   __device__ View rows(const Operand& operand) const {
     View rows = view(operand);
-    if (rows && operand.home == Home::kArguments) rows.data += first_token() * rows.strides.outer;
+    if (rows && operand.space == Space::kArguments) rows.data += first_token() * rows.strides.outer;
     return rows;
   }
 
   // All rounds are of one size, so the last may begin with some tokens that are already done.
   __device__ int repeated_tokens() const {
-    return context_.round * schedule_.round_tokens - first_token();
+    return context_.round * schedule_.chunk_tokens - first_token();
   }
 
   template <class T>
@@ -91,38 +91,38 @@ class Job {
 
   __device__ int experts() const { return schedule_.experts; }
 
-  __device__ bool is_lone() const {
-    return allows_lone_routes(wave::kSize) && schedule_.lone_routes;
+  __device__ bool is_single_token() const {
+    return allows_single_token(wave::kSize) && schedule_.single_token;
   }
 
   // Whether an earlier launch wrote the tiles down.
-  __device__ bool listed() const { return !is_dense() && !is_lone(); }
+  __device__ bool listed() const { return !is_dense() && !is_single_token(); }
 
   __device__ int tile_count() const {
     if (listed()) return *scratch(schedule_.tile_count);
     const Divisor& rows = schedule_.tile_rows;
-    return is_lone() ? schedule_.choices.value
-                     : rows.quotient(schedule_.round_tokens + rows.value - 1);
+    return is_single_token() ? schedule_.choices.value
+                             : rows.quotient(schedule_.chunk_tokens + rows.value - 1);
   }
 
   // A lone route calls `await()` just before it reads its id, with all else worked out.
   template <class Await = NoWait>
   __device__ Tile tile(int index, Await await = {}) const {
     if (listed()) return scratch(schedule_.tiles)[index];
-    if (is_lone()) return lone_tile(index, await);
+    if (is_single_token()) return single_token_tile(index, await);
     const int32_t rows = schedule_.tile_rows.value;
-    return {0, index * rows, least(rows, schedule_.round_tokens - index * rows)};
+    return {0, index * rows, least(rows, schedule_.chunk_tokens - index * rows)};
   }
 
   // By one thread of the launch that lists the tiles.
   __device__ void close_list(int tiles) const {
     *scratch(schedule_.tile_count) = tiles;
-    scratch(schedule_.tickets)[0] = 0;
-    scratch(schedule_.tickets)[1] = 0;
+    scratch(schedule_.tile_counters)[0] = 0;
+    scratch(schedule_.tile_counters)[1] = 0;
   }
 
-  __device__ int draw_ticket() const {
-    return atomic::add(scratch(schedule_.tickets) + context_.part, 1);
+  __device__ int advance_tile_counter() const {
+    return atomic::add(scratch(schedule_.tile_counters) + context_.part, 1);
   }
 
   __device__ int part() const { return context_.part; }
@@ -136,22 +136,24 @@ class Job {
     return route(sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row);
   }
 
-  __device__ Share& share(int32_t route) const { return scratch(schedule_.shares)[route]; }
+  __device__ RouteWeight& route_weight(int32_t route) const {
+    return scratch(schedule_.route_weights)[route];
+  }
 
   __device__ float weight(Route route) const {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
   }
 
   // With no sort to write the shares, some threads of the first product do.
-  __device__ void share_lone_routes(int threads) const {
-    if (!is_lone() || context_.part != 0 || block::index() != 0) return;
+  __device__ void write_route_weights(int threads) const {
+    if (!is_single_token() || context_.part != 0 || block::index() != 0) return;
     for (const int i : Stride<int>{block::thread(), schedule_.choices.value, threads})
-      share(i) = {weight(route(i)), tile(i).rows > 0};
+      route_weight(i) = {weight(route(i)), tile(i).rows > 0};
   }
 
  private:
   template <class Await>
-  __device__ Tile lone_tile(int choice, Await await) const {
+  __device__ Tile single_token_tile(int choice, Await await) const {
     const Routing& routing = schedule_.routing;
     const std::byte* at = rows(routing.ids).at(0, choice);
     const View map = view(routing.map);
@@ -167,8 +169,8 @@ class Job {
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }
 
   __device__ int first_token() const {
-    return least(context_.round * schedule_.round_tokens,
-                 schedule_.tokens - schedule_.round_tokens);
+    return least(context_.round * schedule_.chunk_tokens,
+                 schedule_.tokens - schedule_.chunk_tokens);
   }
 
   const Arguments& arguments_;

@@ -21,9 +21,7 @@ constexpr int kHeld = 4 * kTile / wave::kSize;
 struct Step {
   Word words[kHeld];
 
-  __device__ static int row(int held) {
-    return matrix::quad_at(Side::kLeft, wave::lane(), held).row;
-  }
+  __device__ static int row(int held) { return matrix::quad_at(Side::kA, wave::lane(), held).row; }
   __device__ static int word() { return kHeld == 1 ? wave::lane() / kTile : wave::lane() % 4; }
 
   __device__ Word fragment(Side side, int index) const {
@@ -66,12 +64,13 @@ struct Operand {
 };
 
 template <class T, bool kWords>
-__device__ matrix::Sums<float> multiply(const Operand<T>& x, const Operand<T>& w, int columns) {
+__device__ matrix::Accumulators<float> multiply(const Operand<T>& x, const Operand<T>& w,
+                                                int columns) {
   struct Pair {
     Step x;
     Step w;
   };
-  matrix::Sums<float> sums[1][1]{};
+  matrix::Accumulators<float> acc[1][1]{};
   const auto load = [&](int step) {
     return Pair{x.template load<kWords>(step, columns), w.template load<kWords>(step, columns)};
   };
@@ -79,12 +78,12 @@ __device__ matrix::Sums<float> multiply(const Operand<T>& x, const Operand<T>& w
   load_ahead<kWords ? kDepth : 1>(block::by_wave(steps), load, [&](int /*step*/, const Pair& pair) {
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      const Word left[] = {pair.x.fragment(Side::kLeft, i)};
-      const Word right[] = {pair.w.fragment(Side::kRight, i)};
-      matrix::multiply<T>(sums, left, right);
+      const Word left[] = {pair.x.fragment(Side::kA, i)};
+      const Word right[] = {pair.w.fragment(Side::kB, i)};
+      matrix::mma<T>(acc, left, right);
     }
   });
-  return sums[0][0];
+  return acc[0][0];
 }
 
 __device__ float bias_of(const void* bias, DType dtype, int channel) {
@@ -109,13 +108,13 @@ void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /
     const int first_channel = tiling.channel_tiles.remainder(tile) * kTile;
     const Operand<T> x(t.x, first_token, tiling.tokens);
     const Operand<T> w(t.w, first_channel, tiling.channels);
-    const matrix::Sums<float> sums = has_words(t.x) && has_words(t.w)
-                                         ? multiply<T, true>(x, w, tiling.columns)
-                                         : multiply<T, false>(x, w, tiling.columns);
+    const matrix::Accumulators<float> acc = has_words(t.x) && has_words(t.w)
+                                                ? multiply<T, true>(x, w, tiling.columns)
+                                                : multiply<T, false>(x, w, tiling.columns);
     TILEMOE_UNROLL
-    for (int i = 0; i < matrix::kSums; ++i)
+    for (int i = 0; i < matrix::kAccumulators; ++i)
       partials[(wave::index() * kTile + matrix::row(i)) * kTile + matrix::column(i)] =
-          sums.values[i];
+          acc.values[i];
     block::sync();
 
     for (const int cell : block::by_thread(kTile * kTile)) {

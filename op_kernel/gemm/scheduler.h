@@ -7,38 +7,38 @@ namespace tilemoe::experts {
 
 // Items that are under way together should share their operands in L2. So they go through a band
 // of row tiles for each tile of columns in turn.
-class Items {
+class TileScheduler {
  public:
-  __device__ Items(const Job& job, const Product& product)
-      : job_(job), product_(product), tiles_(job.tile_count()) {}
+  __device__ TileScheduler(const KernelArgs& args, const GemmParams& params)
+      : args_(args), params_(params), tiles_(args.tile_count()) {}
 
-  __device__ int count() const { return tiles_ * product_.tile_items; }
+  __device__ int count() const { return tiles_ * params_.work_per_tile; }
 
   template <class Await = NoWait>
-  __device__ Item at(unsigned index, Await await = {}) const {
+  __device__ WorkTile at(unsigned index, Await await = {}) const {
     constexpr unsigned kBand = 16;
-    const unsigned first = index / (kBand * product_.tile_items) * kBand;
+    const unsigned first = index / (kBand * params_.work_per_tile) * kBand;
     const unsigned height = least(kBand, tiles_ - first);
-    const unsigned within = index - first * product_.tile_items;
-    const Layer& layer = product_.layer;
+    const unsigned within = index - first * params_.work_per_tile;
+    const GemmDesc& desc = params_.desc;
     const auto across = static_cast<int32_t>(within / height);
-    return {job_.tile(static_cast<int>(first + within % height), await),
-            (across >> layer.slice_bits) * product_.tile_columns, across & (layer.slices() - 1)};
+    return {args_.tile(static_cast<int>(first + within % height), await),
+            (across >> desc.split_bits) * params_.tile_columns, across & (desc.splits() - 1)};
   }
 
  private:
-  const Job job_;
-  const Product& product_;
+  const KernelArgs args_;
+  const GemmParams& params_;
   const int tiles_;
 };
 
 // The row of the weights that is a channel of an item. The gates of its columns come first, and
 // then their ups. Past the last column, that one is repeated.
-__device__ inline int weight_row(const Product& product, const Item& item, int channel) {
-  const Layer& layer = product.layer;
-  const int up = channel >= product.tile_columns ? 1 : 0;
-  const int column = least(item.column + channel - up * product.tile_columns, layer.columns - 1);
-  return layer.gate == Gate::kInterleaved ? 2 * column + up : column + up * layer.columns;
+__device__ inline int weight_row(const GemmParams& params, const WorkTile& work, int b_row) {
+  const GemmDesc& desc = params.desc;
+  const int up = b_row >= params.tile_columns ? 1 : 0;
+  const int column = least(work.column + b_row - up * params.tile_columns, desc.columns - 1);
+  return desc.gate == Gate::kInterleaved ? 2 * column + up : column + up * desc.columns;
 }
 
 }  // namespace tilemoe::experts

@@ -6,20 +6,20 @@
 
 namespace tilemoe::experts {
 
-inline constexpr int kStepWords = kStepBytes / sizeof(Word);
+inline constexpr int kKBlockWords = kKBlockBytes / sizeof(Word);
 
 // Where a word of a row lies in a stage. The same word of eight rows is in eight different banks.
 // It is also the layout that Hopper's copy engine and matrix units call the 128-byte swizzle.
 constexpr unsigned swizzled(unsigned row, unsigned word) {
-  return row * kStepWords + (word ^ (row % 8));
+  return row * kKBlockWords + (word ^ (row % 8));
 }
 
 // AITER's shuffle interleaves this many rows, word by word.
 inline constexpr int kShuffledRows = 16;
 
-__device__ inline const std::byte* weights_at(const View& weights, const Layer& layer, int expert,
+__device__ inline const std::byte* weights_at(const View& weights, const GemmDesc& desc, int expert,
                                               int row) {
-  const int within = layer.shuffled ? row % kShuffledRows : 0;
+  const int within = desc.shuffled ? row % kShuffledRows : 0;
   return weights.at(expert, row - within) + within * sizeof(Word);
 }
 

@@ -6,11 +6,11 @@
 
 namespace tilemoe::hopper {
 
-inline constexpr int kTeam = 128;  // Threads.
+inline constexpr int kWarpgroupThreads = 128;  // Threads.
 
-inline constexpr int kRowBytes = 128;   // In shared memory.
-inline constexpr int kSliceBytes = 32;  // The depth of one instruction.
-inline constexpr int kSlices = kRowBytes / kSliceBytes;
+inline constexpr int kRowBytes = 128;  // In shared memory.
+inline constexpr int kMmaKBytes = 32;  // The depth of one instruction.
+inline constexpr int kMmasPerRow = kRowBytes / kMmaKBytes;
 
 // In global memory. The address and the pitch are multiples of 16.
 struct Rows {
@@ -31,10 +31,10 @@ struct Swizzled {
   constexpr Swizzled from_row(int row) const { return {start + row * (kRowBytes / 16)}; }
 
   // PTX's matrix descriptor of one of their slices.
-  constexpr uint64_t describe(int slice) const {
+  constexpr uint64_t describe(int mma) const {
     constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kBetweenEights | (start + slice * kSliceBytes / 16);
+    return kSwizzle128 | kBetweenEights | (start + mma * kMmaKBytes / 16);
   }
 };
 

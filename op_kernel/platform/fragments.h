@@ -14,7 +14,7 @@ inline constexpr int kRows = 16;
 // A fragment is one Word in each lane, and so this many words of each row.
 inline constexpr int kWords = wave::kSize / kRows;
 
-enum class Side { kLeft, kRight };
+enum class Side { kA, kB };
 
 // Four bytes of an operand.
 struct Quad {
@@ -25,27 +25,27 @@ struct Quad {
 
 constexpr Quad quad_at(Side side, int lane, int part) {
   if (wave::kSize == 64) return {lane % 16, lane / 16, part};
-  if (side == Side::kLeft) return {lane / 4 + part % 2 * 8, part / 2, lane % 4};
+  if (side == Side::kA) return {lane / 4 + part % 2 * 8, part / 2, lane % 4};
   return {lane / 4 + part / 2 * 8, part % 2, lane % 4};
 }
 
-inline constexpr int kSums = kRows * kRows / wave::kSize;  // In a lane,
-inline constexpr int kRun = wave::kSize / 16;              // in runs of neighbours in a row.
+inline constexpr int kAccumulators = kRows * kRows / wave::kSize;  // In a lane,
+inline constexpr int kRun = wave::kSize / 16;  // in runs of neighbours in a row.
 
-template <class Sum>
-struct Sums {
-  Sum values[kSums];
+template <class Accumulator>
+struct Accumulators {
+  Accumulator values[kAccumulators];
 };
 
 template <class T>
-using SumOf = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
+using AccumulatorOf = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
 
 struct Cell {
   int row;
   int column;
 };
 
-constexpr Cell sum_at(int lane, int i) {
+constexpr Cell accumulator_at(int lane, int i) {
   if (wave::kSize == 64) return {lane % 16, lane / 16 * 4 + i};
   return {lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2};
 }

@@ -29,8 +29,8 @@
 namespace tilemoe::matrix {
 
 // Where this lane's i-th sum lies: in which row of the left operand, and of the right.
-__device__ inline int row(int i) { return sum_at(wave::lane(), i).row; }
-__device__ inline int column(int i) { return sum_at(wave::lane(), i).column; }
+__device__ inline int row(int i) { return accumulator_at(wave::lane(), i).row; }
+__device__ inline int column(int i) { return accumulator_at(wave::lane(), i).column; }
 
 // Half of a fragment's depth, as a fragment of Half.
 template <class T>
@@ -44,20 +44,20 @@ __device__ Word widened(const Word& fragment, int half) {
 
 // sums[m][n] += left[m] × right[n]ᵀ. A collective. A sum depends on its own two rows alone.
 template <class T, int kM, int kN>
-__device__ void multiply(Sums<SumOf<T>> (&sums)[kM][kN], const Word (&left)[kM],
-                         const Word (&right)[kN]) {
+__device__ void mma(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
+                    const Word (&b)[kN]) {
   if constexpr (kNative<T>) {
-    multiply_natively<T>(sums, left, right);
+    mma_natively<T>(acc, a, b);
   } else {
     TILEMOE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Word wide_left[kM];
-      Word wide_right[kN];
+      Word wide_a[kM];
+      Word wide_b[kN];
       TILEMOE_UNROLL
-      for (int m = 0; m < kM; ++m) wide_left[m] = widened<T>(left[m], half);
+      for (int m = 0; m < kM; ++m) wide_a[m] = widened<T>(a[m], half);
       TILEMOE_UNROLL
-      for (int n = 0; n < kN; ++n) wide_right[n] = widened<T>(right[n], half);
-      multiply_natively<Half>(sums, wide_left, wide_right);
+      for (int n = 0; n < kN; ++n) wide_b[n] = widened<T>(b[n], half);
+      mma_natively<Half>(acc, wide_a, wide_b);
     }
   }
 }

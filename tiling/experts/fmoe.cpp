@@ -44,7 +44,7 @@ Problem listed(const Call& call, int64_t block_size, DType input, Gate gate) {
       .x = {argument(&Tensors::input, input, kByToken)},
       .first =
           {
-              .depth = static_cast<int32_t>(call.D),
+              .k = static_cast<int32_t>(call.D),
               .columns = static_cast<int32_t>(call.I),
               .gate = gate,
               .activation = {call.activation == Choice::kSilu   ? Function::kSilu
@@ -57,14 +57,14 @@ Problem listed(const Call& call, int64_t block_size, DType input, Gate gate) {
 
 // An op that has no such scale in its definition has no such member.
 template <class Tensors, class Call>
-Problem two_layers(const Call& call, DType input, DType weight, Gate gate) {
+Problem two_gemms(const Call& call, DType input, DType weight, Gate gate) {
   const int64_t rows = gate == Gate::kNone ? call.I : 2 * call.I;
   Problem problem = listed<Tensors>(call, call.block_size, input, gate);
   problem.first.weights = argument(&Tensors::gate, weight, {rows * call.D, call.D});
   problem.second = {
       .weights = argument(&Tensors::down, weight, {call.D * call.I, call.I}),
-      .depth = problem.first.columns,
-      .columns = problem.first.depth,
+      .k = problem.first.columns,
+      .columns = problem.first.k,
       .shuffled = call.shuffled,
   };
   if constexpr (requires { &Tensors::fc1_scale; }) {
@@ -83,7 +83,7 @@ Problem two_layers(const Call& call, DType input, DType weight, Gate gate) {
 // With a row for each route, route (t, j) has row j × T + t.
 template <class Tensors, class Call>
 Problem quantised_rows(const Call& call, DType dtype, Gate gate, bool per_route) {
-  Problem problem = two_layers<Tensors>(call, dtype, dtype, gate);
+  Problem problem = two_gemms<Tensors>(call, dtype, dtype, gate);
   const int64_t per_choice = per_route ? call.T : 0;
   problem.x = {argument(&Tensors::input, dtype, {call.D, per_choice * call.D}),
                floats(&Tensors::input_scale, {1, per_choice, 0})};
@@ -98,7 +98,7 @@ Strides block_strides(int64_t rows, int64_t columns) {
 }  // namespace
 
 void ops::fmoe::tile(const Call& call, Plan& plan) {
-  experts::tile(two_layers<Tensors>(call, call.Row, call.Row, Gate::kNone), plan);
+  experts::tile(two_gemms<Tensors>(call, call.Row, call.Row, Gate::kNone), plan);
 }
 
 void ops::fmoe_int8_g1u0::tile(const Call& call, Plan& plan) {
@@ -111,22 +111,22 @@ void ops::fmoe_g1u1::tile(const Call& call, Plan& plan) {
 }
 
 void ops::fmoe_g1u1_tkw1::tile(const Call& call, Plan& plan) {
-  Problem problem = two_layers<Tensors>(call, call.Row, call.Row, Gate::kHalves);
+  Problem problem = two_gemms<Tensors>(call, call.Row, call.Row, Gate::kHalves);
   problem.x.scales = floats(&Tensors::input_scale, {1, 0, 0});
   problem.first.weighted = true;
   experts::tile(problem, plan);
 }
 
 void ops::fmoe_int8_g1u0_a16::tile(const Call& call, Plan& plan) {
-  experts::tile(two_layers<Tensors>(call, DType::kBFloat16, DType::kInt8, Gate::kNone), plan);
+  experts::tile(two_gemms<Tensors>(call, DType::kBFloat16, DType::kInt8, Gate::kNone), plan);
 }
 
 void ops::fmoe_g1u1_a16::tile(const Call& call, Plan& plan) {
-  experts::tile(two_layers<Tensors>(call, DType::kBFloat16, call.Weight, Gate::kHalves), plan);
+  experts::tile(two_gemms<Tensors>(call, DType::kBFloat16, call.Weight, Gate::kHalves), plan);
 }
 
 void ops::fmoe_fp8_blockscale_g1u1::tile(const Call& call, Plan& plan) {
-  Problem problem = two_layers<Tensors>(call, call.Row, call.Row, Gate::kHalves);
+  Problem problem = two_gemms<Tensors>(call, call.Row, call.Row, Gate::kHalves);
   problem.x.scales = floats(&Tensors::input_scale, kTransposed);
   problem.first.scales.strides = block_strides(2 * call.I, call.D);
   problem.second.scales.strides = block_strides(call.D, call.I);
@@ -139,21 +139,20 @@ void ops::moe_stage1_g1u1::tile(const Call& call, Plan& plan) {
   Problem problem = listed<Tensors>(call, call.block_m, call.Row, Gate::kHalves);
   problem.x.scales =
       floats(&Tensors::a1_scale, blocks ? kTransposed : Strides{kColumnStride, 0, 0});
-  Layer& layer = problem.first;
-  layer.weights = argument(&Tensors::w1, call.Row, {call.N * call.D, call.D});
-  layer.scales =
+  GemmDesc& desc = problem.first;
+  desc.weights = argument(&Tensors::w1, call.Row, {call.N * call.D, call.D});
+  desc.scales =
       floats(&Tensors::w1_scale, blocks ? block_strides(call.N, call.D) : Strides{call.N, 1, 0});
-  layer.block_scales = blocks;
-  layer.weighted = call.has_sorted_weights;
+  desc.block_scales = blocks;
+  desc.weighted = call.has_sorted_weights;
   if (call.ksplit > 0) {
-    layer.columns *= 2;
-    layer.gate = Gate::kNone;
-    layer.activation = {};
-    while (layer.slice_bits < call.ksplit && 2 * layer.slices() <= layer.steps())
-      ++layer.slice_bits;
+    desc.columns *= 2;
+    desc.gate = Gate::kNone;
+    desc.activation = {};
+    while (desc.split_bits < call.ksplit && 2 * desc.splits() <= desc.k_blocks()) ++desc.split_bits;
   }
   const int64_t groups = call.I / kGroupColumns;
-  problem.out = {argument(&Tensors::y, call.Out, {call.topk * layer.columns, layer.columns}),
+  problem.out = {argument(&Tensors::y, call.Out, {call.topk * desc.columns, desc.columns}),
                  floats(&Tensors::y_scale, {call.topk * groups, groups})};
   experts::tile(problem, plan);
 }

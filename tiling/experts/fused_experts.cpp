@@ -35,7 +35,7 @@ Strides scale_strides(int64_t rows, int64_t columns) {
 
 // What all forms have in common.
 template <class Tensors, class Call>
-Problem two_layers(const Call& call, bool shuffled) {
+Problem two_gemms(const Call& call, bool shuffled) {
   const auto hidden = static_cast<int32_t>(call.D);
   const auto intermediate = static_cast<int32_t>(call.I);
   const Gate gated = call.interleaved ? Gate::kInterleaved : Gate::kHalves;
@@ -47,7 +47,7 @@ Problem two_layers(const Call& call, bool shuffled) {
               .scales =
                   argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
               .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
-              .depth = hidden,
+              .k = hidden,
               .columns = intermediate,
               .gate = call.N == call.I ? Gate::kNone : gated,
               .activation = {function_of(call.activation), static_cast<float>(call.alpha),
@@ -61,7 +61,7 @@ Problem two_layers(const Call& call, bool shuffled) {
               .scales =
                   argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
               .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
-              .depth = intermediate,
+              .k = intermediate,
               .columns = hidden,
               .block_scales = call.w2_blocks != 0,
               .shuffled = shuffled,
@@ -75,7 +75,7 @@ constexpr Strides kByRoute{kRowStride, kColumnStride};
 // And those that take a row for each token, and give one.
 template <class Tensors, class Call>
 Problem by_token(const Call& call, bool shuffled) {
-  Problem problem = two_layers<Tensors>(call, shuffled);
+  Problem problem = two_gemms<Tensors>(call, shuffled);
   problem.tokens = call.T;
   problem.x = {argument(&Tensors::x, call.Row, kByToken),
                argument(&Tensors::x_scale, DType::kFloat32,
@@ -128,7 +128,7 @@ void ops::fused_topk_experts::tile(const Call& call, Plan& plan) {
 
 // A group of rows is a "token" whose choices are the rows.
 void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
-  Problem problem = two_layers<Tensors>(call, call.shuffled);
+  Problem problem = two_gemms<Tensors>(call, call.shuffled);
   problem.routing = {
       .source = call.G == call.E ? Source::kPadded : Source::kPacked,
       .ids = argument(&Tensors::count, DType::kInt32, {1, 0}),
@@ -156,7 +156,7 @@ void ops::linear::tile(const Call& call, Plan& plan) {
               {
                   .weights = argument(&Tensors::w, call.Row, {0, kRowStride}),
                   .bias = argument(&Tensors::bias, call.Bias, {0, 1}),
-                  .depth = static_cast<int32_t>(call.D),
+                  .k = static_cast<int32_t>(call.D),
                   .columns = static_cast<int32_t>(call.N),
               },
           .out = {argument(&Tensors::y, call.Out, {kRowStride, 0})},

@@ -8,12 +8,12 @@
 namespace tilemoe::experts {
 namespace {
 
-bool present(const Operand& operand) { return operand.home != Home::kNowhere; }
+bool present(const Operand& operand) { return operand.space != Space::kNowhere; }
 
 // The launches for `tokens` of a problem's tokens.
-class Round {
+class Chunk {
  public:
-  Round(const Problem& problem, int64_t tokens, Plan& plan)
+  Chunk(const Problem& problem, int64_t tokens, Plan& plan)
       : problem_(problem),
         tokens_(tokens),
         routes_(tokens * problem.choices),
@@ -27,15 +27,15 @@ class Round {
     schedule();
     shape_blocks();
 
-    const Layer& first = problem.first;
+    const GemmDesc& first = problem.first;
     const DType dtype = first.weights.dtype;
-    const bool two_layers = present(problem.second.weights);
+    const bool two_gemms = present(problem.second.weights);
     // Hopper's narrow blocks quantise a lone route's row themselves, by groups.
     const bool on_the_way =
-        itemsize(dtype) == 1 && plan.key() == kHopperNarrow && tiling_.schedule.lone_routes;
+        itemsize(dtype) == 1 && plan.key() == kHopperNarrow && tiling_.schedule.single_token;
     const Scaled h =
-        two_layers ? by_route(plan.workspace, on_the_way ? DType::kFloat32 : dtype, first.columns)
-                   : problem.out;
+        two_gemms ? by_route(plan.workspace, on_the_way ? DType::kFloat32 : dtype, first.columns)
+                  : problem.out;
 
     // What only the first product needs shares its place with y.
     Arena early = plan.workspace;
@@ -45,13 +45,13 @@ class Round {
       const Scaled exact = by_route(early, DType::kFloat32, first.columns);
       multiply(0, x, first, exact);
       // Rows of the workspace may be converted whether they are routed or not.
-      const bool by_tile = !two_layers || !has_ids(problem.routing.source);
+      const bool by_tile = !two_gemms || !has_ids(problem.routing.source);
       quantize(1, {exact.values, {}, h, first.columns, true, true, by_tile});
-    } else if (first.slices() > 1) {
-      const Scaled slices =
-          by_route(early, DType::kFloat32, int64_t{first.slices()} * first.columns);
-      multiply(0, x, first, slices);
-      add_slices(slices.values);
+    } else if (first.splits() > 1) {
+      const Scaled splits =
+          by_route(early, DType::kFloat32, int64_t{first.splits()} * first.columns);
+      multiply(0, x, first, splits);
+      sum_splits(splits.values);
     } else {
       multiply(0, x, first, h);
     }
@@ -60,16 +60,16 @@ class Round {
       const Scaled y = by_route(plan.workspace, problem.out.values.dtype, problem.second.columns);
       multiply(1, h, problem.second, y);
       sum(y.values);
-    } else if (two_layers) {
+    } else if (two_gemms) {
       multiply(1, h, problem.second, problem.out);
     }
     if (early.size() > plan.workspace.size()) plan.workspace = early;
   }
 
  private:
-  int32_t tile_columns(const Layer& layer) const { return shape_.channels / layer.parts(); }
-  int32_t tile_items(const Layer& layer) const {
-    return ceil_div(layer.columns, tile_columns(layer)) * layer.slices();
+  int32_t tile_columns(const GemmDesc& desc) const { return shape_.b_rows / desc.parts(); }
+  int32_t work_per_tile(const GemmDesc& desc) const {
+    return ceil_div(desc.columns, tile_columns(desc)) * desc.splits();
   }
 
   Scaled by_route(Arena& workspace, DType dtype, int64_t columns) const {
@@ -100,26 +100,26 @@ class Round {
   void schedule() {
     const Routing& routing = problem_.routing;
     // Without a sort the first product writes the shares, so it cannot also read them.
-    const bool lone = tokens_ == 1 && has_ids(routing.source) && !problem_.first.weighted &&
-                      allows_lone_routes(plan_.platform.wave);
-    const int64_t runs = lone ? routes_ : std::min(named_experts(), routes_);
+    const bool single_token = tokens_ == 1 && has_ids(routing.source) && !problem_.first.weighted &&
+                              allows_single_token(plan_.platform.wave);
+    const int64_t runs = single_token ? routes_ : std::min(named_experts(), routes_);
     most_tiles_ = (routes_ + runs * (shape_.rows - 1)) / shape_.rows;
-    const bool listed = routing.source != Source::kDense && !lone;
+    const bool listed = routing.source != Source::kDense && !single_token;
     const bool sorted = listed && has_ids(routing.source);
     tiling_.schedule = {
         .routing = routing,
         .experts = static_cast<int32_t>(problem_.experts),
         .named_experts = static_cast<int32_t>(named_experts()),
         .tokens = static_cast<int32_t>(problem_.tokens),
-        .round_tokens = static_cast<int32_t>(tokens_),
+        .chunk_tokens = static_cast<int32_t>(tokens_),
         .choices = Divisor::of(problem_.choices),
         .tile_rows = Divisor::of(shape_.rows),
-        .lone_routes = lone,
+        .single_token = single_token,
         .tile_count = plan_.workspace.add<int32_t>(listed ? 1 : 0),
-        .tickets = plan_.workspace.add<int32_t>(listed ? 2 : 0),
+        .tile_counters = plan_.workspace.add<int32_t>(listed ? 2 : 0),
         .tiles = plan_.workspace.add<Tile>(listed ? most_tiles_ : 0),
         .order = plan_.workspace.add<int32_t>(sorted ? most_tiles_ * shape_.rows : 0),
-        .shares = plan_.workspace.add<Share>(has_ids(routing.source) ? routes_ : 0),
+        .route_weights = plan_.workspace.add<RouteWeight>(has_ids(routing.source) ? routes_ : 0),
     };
     if (routing.source == Source::kLists) unsort();
     if (routing.source == Source::kLogits) {
@@ -145,8 +145,9 @@ class Round {
     tiling_.choice = {problem_.logits, router, problem_.router.small_groups};
     const int32_t threads = sorting::threads_on(platform);
     const int64_t choosing_bytes = int64_t{threads / platform.wave} * router.wave_bytes;
-    const bool lone = tiling_.schedule.lone_routes;
-    if (!lone && tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
+    const bool single_token = tiling_.schedule.single_token;
+    if (!single_token && tokens_ <= threads / platform.wave &&
+        choosing_bytes <= platform.shared_bytes) {
       Arena shared(16);
       tiling_.sort = sorting::tile_for_one_block(sort_problem(), platform, shared);
       plan_.launches.push_back(
@@ -156,7 +157,7 @@ class Round {
     Launch launch = router::launch_for(router, platform);
     launch.stage = kChoose;
     plan_.launches.push_back(launch);
-    if (!lone) sort();
+    if (!single_token) sort();
   }
 
   // Part 0 clears the ids and part 1 fills them. A lone block does both.
@@ -190,19 +191,18 @@ class Round {
 
   // Beside block scales x gets a scale for each group, and otherwise one for each row.
   Scaled quantize_x(Arena& workspace) {
-    const Layer& layer = problem_.first;
+    const GemmDesc& desc = problem_.first;
     const bool per_route = present(problem_.x_smooth) || !has_ids(problem_.routing.source);
-    const auto rows = [&](DType dtype, int64_t width, int64_t step) {
-      return scratch(
-          workspace, dtype, tokens_,
-          per_route ? Strides{problem_.choices * width, width, step} : Strides{width, 0, step});
+    const auto rows = [&](DType dtype, int64_t width, int64_t k_block) {
+      return scratch(workspace, dtype, tokens_,
+                     per_route ? Strides{problem_.choices * width, width, k_block}
+                               : Strides{width, 0, k_block});
     };
-    const Scaled x{rows(layer.weights.dtype, layer.depth, 1),
-                   layer.block_scales
-                       ? rows(DType::kFloat32, ceil_div(layer.depth, kGroupColumns), 1)
-                       : rows(DType::kFloat32, 1, 0)};
-    quantize(0, {problem_.x.values, problem_.x_smooth, x, layer.depth, per_route,
-                 layer.block_scales, per_route});
+    const Scaled x{rows(desc.weights.dtype, desc.k, 1),
+                   desc.block_scales ? rows(DType::kFloat32, ceil_div(desc.k, kGroupColumns), 1)
+                                     : rows(DType::kFloat32, 1, 0)};
+    quantize(0, {problem_.x.values, problem_.x_smooth, x, desc.k, per_route, desc.block_scales,
+                 per_route});
     return x;
   }
 
@@ -231,47 +231,48 @@ class Round {
     const int32_t key = plan_.key();
     const bool hopper = key >= kHopperNarrow;
     const int64_t items =
-        most_tiles_ * std::max(tile_items(problem_.first), tile_items(problem_.second));
-    const int32_t sharing =
-        key == kHopperNarrow ? narrow_blocks_a_core(items, problem_.second.steps(), platform) : 1;
-    std::tie(tiling_.staging, multiplying_.shared_bytes) = lay_out(key, platform, sharing);
+        most_tiles_ * std::max(work_per_tile(problem_.first), work_per_tile(problem_.second));
+    const int32_t sharing = key == kHopperNarrow
+                                ? narrow_blocks_a_core(items, problem_.second.k_blocks(), platform)
+                                : 1;
+    std::tie(tiling_.layout, gemm_launch_.shared_bytes) = lay_out(key, platform, sharing);
     const bool scaled = key == kHopperWide && problem_.first.weights.itemsize == 1;
-    multiplying_.stage = scaled ? kMultiplyScaled : kMultiply;
-    multiplying_.blocks = blocks_for(items, hopper ? sharing : 16);
-    multiplying_.threads = shape_.waves() * platform.wave + (hopper ? kFeeders : 0);
+    gemm_launch_.stage = scaled ? kGemmScaled : kGemm;
+    gemm_launch_.blocks = blocks_for(items, hopper ? sharing : 16);
+    gemm_launch_.threads = shape_.waves() * platform.wave + (hopper ? kProducerThreads : 0);
     if (!hopper) return;
-    tiling_.staging.maps =
-        plan_.workspace.add<std::byte>((4 * multiplying_.blocks + 1) * kMapBytes);
+    tiling_.layout.maps = plan_.workspace.add<std::byte>((4 * gemm_launch_.blocks + 1) * kMapBytes);
 
     // Weights that serve one tile come from memory in long reads, and need not stay in L2. But once
     // other rows fill that, they would leave it before they are used.
     constexpr int64_t kRoomyBytes = 12 << 20;
     if (expected_routes_ > problem_.experts * shape_.rows) return;
     const int64_t route_bytes = problem_.second.row_bytes() + 2 * problem_.second.columns;
-    tiling_.staging.blank_map = platform.streaming_map;
-    tiling_.staging.evict_first = expected_routes_ * route_bytes <= kRoomyBytes;
+    tiling_.layout.blank_map = platform.streaming_map;
+    tiling_.layout.evict_first = expected_routes_ * route_bytes <= kRoomyBytes;
   }
 
-  Lead lead() const {
-    if (plan_.launches.size() == 0) return Lead::kNothing;
+  PdlPrefetch prefetch() const {
+    if (plan_.launches.size() == 0) return PdlPrefetch::kNothing;
     const int32_t last = plan_.launches[plan_.launches.size() - 1].stage;
-    return last == kQuantize || last == multiplying_.stage ? Lead::kWeights : Lead::kMaps;
+    return last == kQuantize || last == gemm_launch_.stage ? PdlPrefetch::kWeights
+                                                           : PdlPrefetch::kTensorMaps;
   }
 
-  void multiply(int32_t part, const Scaled& in, const Layer& layer, const Scaled& out) {
-    tiling_.products[part] = {
+  void multiply(int32_t part, const Scaled& in, const GemmDesc& desc, const Scaled& out) {
+    tiling_.gemms[part] = {
         .in = in,
-        .layer = layer,
+        .desc = desc,
         .out = out,
-        .steps = layer.steps(),
-        .tile_columns = tile_columns(layer),
-        .tile_items = tile_items(layer),
-        .lead = lead(),
+        .k_blocks = desc.k_blocks(),
+        .tile_columns = tile_columns(desc),
+        .work_per_tile = work_per_tile(desc),
+        .prefetch = prefetch(),
     };
-    const int64_t items = most_tiles_ * tile_items(layer);
+    const int64_t items = most_tiles_ * work_per_tile(desc);
     if (items > INT32_MAX / 2)
-      refuse(routes_, " routes of ", layer.columns, " columns are too many for one call");
-    Launch launch = multiplying_;
+      refuse(routes_, " routes of ", desc.columns, " columns are too many for one call");
+    Launch launch = gemm_launch_;
     launch.blocks = std::min(launch.blocks, static_cast<int32_t>(items));
     launch.part = part;
     plan_.launches.push_back(launch);
@@ -291,13 +292,13 @@ class Round {
     plan_.launches.push_back(streaming::launch(stage, tokens_ * pieces.per_row, plan_.platform));
   }
 
-  void add_slices(const Operand& slices) {
-    const Layer& layer = problem_.first;
-    const Pieces pieces = Pieces::cut(layer.columns * slices.itemsize, plan_.platform, 1);
+  void sum_splits(const Operand& splits) {
+    const GemmDesc& desc = problem_.first;
+    const Pieces pieces = Pieces::cut(desc.columns * splits.itemsize, plan_.platform, 1);
     tiling_.sum = {
-        .in = slices, .out = problem_.out.values, .rows = {routes_, layer.slices(), pieces}};
+        .in = splits, .out = problem_.out.values, .rows = {routes_, desc.splits(), pieces}};
     plan_.launches.push_back(
-        streaming::launch(kAddSlices, routes_ * pieces.per_row, plan_.platform));
+        streaming::launch(kSumSplits, routes_ * pieces.per_row, plan_.platform));
   }
 
   const Problem& problem_;
@@ -307,15 +308,15 @@ class Round {
   Plan& plan_;
   Tiling& tiling_;
   Shape shape_{};
-  Launch multiplying_;  // With the most blocks that are of use.
+  Launch gemm_launch_;  // With the most blocks that are of use.
   int64_t most_tiles_ = 0;
 };
 
 // The tokens of a round, in the fewest rounds whose workspace is within the cap.
-int64_t round_tokens(const Problem& problem, const Plan& plan) {
+int64_t chunk_tokens(const Problem& problem, const Plan& plan) {
   const auto bytes = [&](int64_t rounds) {
     Plan trial = plan;
-    const Round round(problem, ceil_div(problem.tokens, rounds), trial);
+    const Chunk round(problem, ceil_div(problem.tokens, rounds), trial);
     return trial.workspace.size();
   };
   const int64_t cap = problem.max_workspace_bytes;
@@ -334,8 +335,8 @@ int64_t round_tokens(const Problem& problem, const Plan& plan) {
 }  // namespace
 
 void tile(const Problem& problem, Plan& plan) {
-  const int64_t tokens = round_tokens(problem, plan);
-  const Round round(problem, tokens, plan);
+  const int64_t tokens = chunk_tokens(problem, plan);
+  const Chunk round(problem, tokens, plan);
   if (tokens > 0) plan.rounds = static_cast<int32_t>(ceil_div(problem.tokens, tokens));
 }
 

@@ -28,13 +28,13 @@ enum Stage : int32_t {
   kChooseAndPlace,
   kCut,
   kQuantize,
-  kMultiply,
+  kGemm,
   kSumFp16,
   kSumBf16,
   kSumManyFp16,
   kSumManyBf16,
-  kMultiplyScaled,  // kHopperWide in 8 bits, which needs its registers laid out otherwise.
-  kAddSlices,
+  kGemmScaled,  // kHopperWide in 8 bits, which needs its registers laid out otherwise.
+  kSumSplits,
 };
 
 // The most in a block of kUnsort, kCut or kQuantize.
@@ -67,7 +67,7 @@ struct alignas(16) Tile {
   int32_t rows;
 };
 
-struct alignas(8) Share {
+struct alignas(8) RouteWeight {
   float weight;
   bool routed;
 };
@@ -102,24 +102,24 @@ struct Lists {
 };
 
 // AMD's kernels have no scalar registers to spare for reading ids.
-constexpr bool allows_lone_routes(int32_t wave) { return wave == 32; }
+constexpr bool allows_single_token(int32_t wave) { return wave == 32; }
 
 struct Schedule {
   Routing routing;
   int32_t experts;
   int32_t named_experts;  // By the ids, before any map.
   int32_t tokens;
-  int32_t round_tokens;  // Those that one round of the launches takes.
+  int32_t chunk_tokens;  // Those that one round of the launches takes.
   Divisor choices;
   Divisor tile_rows;
-  bool lone_routes;  // Whether each is a tile, with no sort. So it is for a single token.
+  bool single_token;  // Whether each is a tile, with no sort. So it is for a single token.
 
   // In the workspace.
   Region<int32_t> tile_count;
-  Region<int32_t> tickets;  // For each product, the items that Hopper's blocks have drawn.
+  Region<int32_t> tile_counters;  // For each product, the items that Hopper's blocks have drawn.
   Region<Tile> tiles;
-  Region<int32_t> order;  // The route at each position, if there are ids.
-  Region<Share> shares;   // By route, likewise.
+  Region<int32_t> order;              // The route at each position, if there are ids.
+  Region<RouteWeight> route_weights;  // By route, likewise.
 };
 
 // Rows by route. In 8 bits they have a scale for each kGroupColumns columns, or one for all.
@@ -152,12 +152,12 @@ struct Activation {
 enum class Gate : int32_t { kNone, kHalves, kInterleaved };
 
 // The weights of one product, and what follows it.
-struct Layer {
+struct GemmDesc {
   Operand weights;
   Operand scales;  // By row, or with block_scales by (row / kGroupColumns, column / kGroupColumns).
   Operand bias;
   Operand smooth;  // [expert, column] factors of the result
-  int32_t depth;
+  int32_t k;
   int32_t columns;  // Of the result.
   Gate gate = Gate::kNone;
   Activation activation;
@@ -168,31 +168,31 @@ struct Layer {
   // The depth is cut into 2^slice_bits slices of whole steps, for more blocks to share. Only a
   // problem's one layer can be, in 8 bits on the portable keys, with float32 results and no bias or
   // activation. The slices' results lie side by side in a row.
-  int32_t slice_bits = 0;
+  int32_t split_bits = 0;
 
   // The rows of the weights for each column.
   constexpr int32_t parts() const { return gate == Gate::kNone ? 1 : 2; }
-  constexpr int32_t row_bytes() const { return depth * weights.itemsize; }
-  constexpr int32_t steps() const { return ceil_div(row_bytes(), kStepBytes); }
-  constexpr int32_t slices() const { return 1 << slice_bits; }
+  constexpr int32_t row_bytes() const { return k * weights.itemsize; }
+  constexpr int32_t k_blocks() const { return ceil_div(row_bytes(), kKBlockBytes); }
+  constexpr int32_t splits() const { return 1 << split_bits; }
 };
 
 // What a product may start on while the launch before it still runs. It goes by how many launches
 // separate it from the caller's, and from the one that writes the schedule.
-enum class Lead : int32_t { kNothing, kMaps, kWeights };
+enum class PdlPrefetch : int32_t { kNothing, kTensorMaps, kWeights };
 
-struct Product {
+struct GemmParams {
   Scaled in;
-  Layer layer;
+  GemmDesc desc;
   Scaled out;
-  int32_t steps;  // Of kStepBytes along the depth.
+  int32_t k_blocks;  // Of kStepBytes along the depth.
   int32_t tile_columns;
-  int32_t tile_items;  // For each tile of routes: the tiles of columns, times the slices.
-  Lead lead;
+  int32_t work_per_tile;  // For each tile of routes: the tiles of columns, times the slices.
+  PdlPrefetch prefetch;
 };
 
 // A tile of routes by a tile of columns, over a slice of the depth.
-struct Item {
+struct WorkTile {
   Tile tile;
   int32_t column;  // The first.
   int32_t slice;
@@ -207,7 +207,7 @@ struct RowEntry {
 
 // A multiplying block's shared memory. It starts with the ring: [stages, rows + channels] steps. On
 // Hopper that has room to be aligned, and there are two sets of all from `rows` to `sums`.
-struct Staging {
+struct SharedLayout {
   int32_t stages;
   Region<float> scales;              // [stages, rows + channels / 16]
   Region<const std::byte*> sources;  // [rows + channels]
@@ -217,8 +217,8 @@ struct Staging {
   Region<float> smooth;              // [channels]
 
   // On Hopper.
-  Region<Item> items;
-  Region<float> sums;         // [rows, sums_pitch], if narrow
+  Region<WorkTile> items;
+  Region<float> acc;          // [rows, sums_pitch], if narrow
   Region<uint64_t> barriers;  // [2 × stages + 8]
   Region<std::byte> maps;     // [blocks, products, 2] in the workspace, with room to be aligned
   TensorMap blank_map;        // What each of those starts as.
@@ -238,8 +238,8 @@ struct Tiling {
   Lists lists;
   sorting::Tiling sort;
   Quantization quantizations[2];  // By the launch's part.
-  Product products[2];            // Likewise.
-  Staging staging;
+  GemmParams gemms[2];            // Likewise.
+  SharedLayout layout;
   Summation sum;
 };
 
@@ -257,8 +257,8 @@ struct Problem {
 
   Scaled x;
   Operand x_smooth;  // [expert, column] factors, applied as x is quantised
-  Layer first;
-  Layer second;  // It may have no weights.
+  GemmDesc first;
+  GemmDesc second;  // It may have no weights.
   Scaled out;
   bool summed = false;  // Whether `out` has a row for each token, and not each route.
 

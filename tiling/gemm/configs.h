@@ -11,24 +11,24 @@ namespace tilemoe::experts {
 enum Key : int32_t { kNarrow = 500, kMedium, kWide, kHopperNarrow, kHopperWide };
 
 // A step takes this much of each row. In 8 bits, that is what shares a scale.
-inline constexpr int32_t kStepBytes = 128;
-static_assert(kStepBytes == kGroupColumns);
+inline constexpr int32_t kKBlockBytes = 128;
+static_assert(kKBlockBytes == kGroupColumns);
 
 // Rows are routes. Channels are rows of the weights: a column of the result has one, or two if
 // gated.
 struct Shape {
   int32_t rows;
-  int32_t channels;
+  int32_t b_rows;
   int32_t wave_rows;
-  int32_t wave_channels;
+  int32_t wave_b_rows;
   int32_t most_stages;
 
-  constexpr int32_t waves() const { return rows / wave_rows * (channels / wave_channels); }
-  constexpr int32_t stage_bytes() const { return (rows + channels) * kStepBytes; }
-  constexpr int32_t stage_scales() const { return rows + channels / 16; }
+  constexpr int32_t waves() const { return rows / wave_rows * (b_rows / wave_b_rows); }
+  constexpr int32_t stage_bytes() const { return (rows + b_rows) * kKBlockBytes; }
+  constexpr int32_t stage_scales() const { return rows + b_rows / 16; }
 
   // Of a row of sums in shared memory, against bank conflicts.
-  constexpr int32_t sums_pitch() const { return channels + 8; }
+  constexpr int32_t acc_pitch() const { return b_rows + 8; }
 };
 
 constexpr Shape shape_of(int32_t key) {
@@ -43,7 +43,7 @@ constexpr Shape shape_of(int32_t key) {
 }
 
 // A Hopper block has this many more threads, which feed the waves of its shape.
-inline constexpr int32_t kFeeders = 128;
+inline constexpr int32_t kProducerThreads = 128;
 
 // Its stages start at multiples of this, the period of their swizzle.
 inline constexpr int32_t kStageAlignment = 1024;

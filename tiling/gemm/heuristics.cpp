@@ -7,25 +7,25 @@ namespace tilemoe::experts {
 namespace {
 
 // A block's shared memory with a ring of `stages`, and its size.
-std::pair<Staging, int64_t> with_stages(int32_t key, int32_t stages) {
+std::pair<SharedLayout, int64_t> with_stages(int32_t key, int32_t stages) {
   const Shape shape = shape_of(key);
   const bool hopper = key >= kHopperNarrow;
   const int32_t sets = hopper ? 2 : 1;
   Arena shared(16);
   shared.add<std::byte>(stages * shape.stage_bytes() + (hopper ? kStageAlignment + kMapBytes : 0));
-  const Staging staging{
+  const SharedLayout layout{
       .stages = stages,
       .scales = shared.add<float>(stages * shape.stage_scales()),
-      .sources = shared.add<const std::byte*>(shape.rows + shape.channels),
+      .sources = shared.add<const std::byte*>(shape.rows + shape.b_rows),
       .rows = shared.add<RowEntry>(sets * shape.rows),
-      .factors = shared.add<float>(sets * shape.channels),
-      .biases = shared.add<float>(sets * shape.channels),
-      .smooth = shared.add<float>(sets * shape.channels),
-      .items = shared.add<Item>(hopper ? sets : 0),
-      .sums = shared.add<float>(key == kHopperNarrow ? sets * shape.rows * shape.sums_pitch() : 0),
+      .factors = shared.add<float>(sets * shape.b_rows),
+      .biases = shared.add<float>(sets * shape.b_rows),
+      .smooth = shared.add<float>(sets * shape.b_rows),
+      .items = shared.add<WorkTile>(hopper ? sets : 0),
+      .acc = shared.add<float>(key == kHopperNarrow ? sets * shape.rows * shape.acc_pitch() : 0),
       .barriers = shared.add<uint64_t>(hopper ? 2 * stages + 8 : 0),
   };
-  return {staging, shared.size()};
+  return {layout, shared.size()};
 }
 
 int32_t most_stages(int32_t key, int32_t sharing) {
@@ -36,8 +36,8 @@ int32_t most_stages(int32_t key, int32_t sharing) {
 struct Load {
   int64_t routes;
   int64_t experts;
-  int64_t channels;
-  int64_t depth;
+  int64_t b_rows;
+  int64_t k;
   int32_t itemsize;
 };
 
@@ -53,7 +53,7 @@ double cost(int32_t key, const Load& load, const Platform& platform) {
   const Shape shape = shape_of(key);
   const bool hopper = key >= kHopperNarrow;
   const double multiply_adds = hopper ? 4096 : 1024;  // In 16 bits.
-  if (load.routes == 0 || load.channels == 0) return 0;
+  if (load.routes == 0 || load.b_rows == 0) return 0;
 
   // Routes fall at random, so some experts get none and the others a varying number.
   const auto experts = static_cast<double>(load.experts);
@@ -64,23 +64,23 @@ double cost(int32_t key, const Load& load, const Platform& platform) {
       active * (std::ceil((mean - spread) / shape.rows) + std::ceil((mean + spread) / shape.rows)) /
       2;
 
-  const double turns = std::ceil(tiles * ceil_div(load.channels, shape.channels) / platform.cores);
+  const double turns = std::ceil(tiles * ceil_div(load.b_rows, shape.b_rows) / platform.cores);
   const double fragment_bytes =
-      hopper ? 0 : shape.waves() * (shape.wave_rows + shape.wave_channels) * kStepBytes;
-  const double step = std::max(shape.rows * shape.channels * (kStepBytes / 2.0) / multiply_adds,
-                               shape.stage_bytes() / kCacheBytes) +
-                      fragment_bytes / kSharedBytes;
-  const double row_bytes = load.depth * load.itemsize;
+      hopper ? 0 : shape.waves() * (shape.wave_rows + shape.wave_b_rows) * kKBlockBytes;
+  const double k_block = std::max(shape.rows * shape.b_rows * (kKBlockBytes / 2.0) / multiply_adds,
+                                  shape.stage_bytes() / kCacheBytes) +
+                         fragment_bytes / kSharedBytes;
+  const double row_bytes = load.k * load.itemsize;
   const double rows_a_core =
-      (active + kRereading * (tiles - active)) * load.channels / platform.cores;
-  return std::max((rows_a_core + kTail * shape.channels) * row_bytes / kMemoryBytes,
-                  turns * (std::ceil(row_bytes / kStepBytes) + kStepsToStart) * step);
+      (active + kRereading * (tiles - active)) * load.b_rows / platform.cores;
+  return std::max((rows_a_core + kTail * shape.b_rows) * row_bytes / kMemoryBytes,
+                  turns * (std::ceil(row_bytes / kKBlockBytes) + kStepsToStart) * k_block);
 }
 
 }  // namespace
 
 // With a wave of 64, the step after the one in use waits in registers.
-std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform, int32_t sharing) {
+std::pair<SharedLayout, int64_t> lay_out(int32_t key, const Platform& platform, int32_t sharing) {
   if (platform.wave == 64) return with_stages(key, 1);
   int32_t stages = most_stages(key, sharing);
   while (key < kHopperNarrow && stages > 2 &&
@@ -91,10 +91,10 @@ std::pair<Staging, int64_t> lay_out(int32_t key, const Platform& platform, int32
 
 // Memory does best on few rows, each read far ahead. But few items should all start at once, or in
 // two even turns. And short items end so often that a block alone would leave memory idle.
-int32_t narrow_blocks_a_core(int64_t items, int32_t steps, const Platform& platform) {
+int32_t narrow_blocks_a_core(int64_t items, int32_t k_blocks, const Platform& platform) {
   const int64_t turns = ceil_div(items, platform.cores);
-  if (turns <= 3 || steps <= most_stages(kHopperNarrow, 3)) return 3;
-  return turns == 4 || steps <= most_stages(kHopperNarrow, 2) ? 2 : 1;
+  if (turns <= 3 || k_blocks <= most_stages(kHopperNarrow, 3)) return 3;
+  return turns == 4 || k_blocks <= most_stages(kHopperNarrow, 2) ? 2 : 1;
 }
 
 // The twin at a wave of 32 models Hopper's instructions.
@@ -111,10 +111,10 @@ int32_t best_key(const Problem& problem, int64_t routes, const Platform& platfor
   const auto cost_of = [&](int32_t key) {
     if (lay_out(key, platform).second > platform.shared_bytes) return HUGE_VAL;
     double total = 0;
-    for (const Layer* layer : {&problem.first, &problem.second}) {
+    for (const GemmDesc* desc : {&problem.first, &problem.second}) {
       const Load load{routes, problem.experts,
-                      int64_t{layer->columns} * layer->parts() * layer->slices(),
-                      layer->depth / layer->slices(), itemsize};
+                      int64_t{desc->columns} * desc->parts() * desc->splits(),
+                      desc->k / desc->splits(), itemsize};
       total += cost(key, load, platform);
     }
     return total;

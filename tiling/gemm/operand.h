@@ -17,7 +17,7 @@ struct Arguments {
   int64_t words[32];
 };
 
-enum class Home : int32_t { kNowhere, kArguments, kWorkspace };
+enum class Space : int32_t { kNowhere, kArguments, kWorkspace };
 
 // These stand for the two strides that a Strided tensor brings with it.
 inline constexpr int64_t kRowStride = -1;
@@ -34,7 +34,7 @@ struct Strides {
 inline constexpr Strides kByToken{kRowStride, 0};
 
 struct Operand {
-  Home home = Home::kNowhere;
+  Space space = Space::kNowhere;
   DType dtype = DType::kFloat32;
   int32_t itemsize = 4;
   int64_t offset = 0;  // In bytes: of its pointer in the arguments, or of itself in the workspace.
@@ -48,12 +48,12 @@ Operand argument(Member Tensors::* member, DType dtype, Strides strides) {
   const Tensors tensors{};
   const int64_t offset =
       reinterpret_cast<const char*>(&(tensors.*member)) - reinterpret_cast<const char*>(&tensors);
-  return {Home::kArguments, dtype, itemsize(dtype), offset, strides};
+  return {Space::kArguments, dtype, itemsize(dtype), offset, strides};
 }
 
 inline Operand scratch(Arena& workspace, DType dtype, int64_t outers, Strides strides) {
   const int64_t offset = workspace.add<std::byte>(outers * strides.outer * itemsize(dtype)).offset;
-  return {Home::kWorkspace, dtype, itemsize(dtype), offset, strides};
+  return {Space::kWorkspace, dtype, itemsize(dtype), offset, strides};
 }
 
 }  // namespace tilemoe::experts

@@ -7,15 +7,15 @@
 
 namespace tilemoe::experts {
 
-class NarrowTile {
+class NarrowConsumer {
  public:
-  using Feed = Pipe<kHopperNarrow>;
+  using Pipe = Pipeline<kHopperNarrow>;
 
-  __device__ NarrowTile(const Product& product, const Feed& pipe, int rows)
-      : product_(product), pipe_(pipe), rows_(rows) {}
+  __device__ NarrowConsumer(const GemmParams& params, const Pipe& pipeline, int rows)
+      : params_(params), pipeline_(pipeline), rows_(rows) {}
 
-  __device__ void accumulate(Turn& stage) {
-    const DType dtype = product_.layer.weights.dtype;
+  __device__ void accumulate(PipelineState& stage) {
+    const DType dtype = params_.desc.weights.dtype;
     if (dtype == DType::kBFloat16) {
       multiply<BFloat16>(stage);
     } else if (dtype == DType::kFloat16) {
@@ -27,55 +27,55 @@ class NarrowTile {
 
   // The sums are turned around in shared memory. Their set is free: to pass the last item's
   // meeting, every thread had finished the item before that.
-  __device__ void write(const Notes& notes, int set) const {
-    float* staged = block::shared(pipe_.staging().sums) + set * Feed::kRows * kPitch;
+  __device__ void write(const EpilogueParams& epilogue_params, int set) const {
+    float* staged = block::shared(pipeline_.layout().acc) + set * Pipe::kRows * kPitch;
     TILEMOE_UNROLL
-    for (int i = 0; i < kSums; ++i)
+    for (int i = 0; i < kAccumulators; ++i)
       staged[matrix::column(i) * kPitch + wave::index() * matrix::kRows + matrix::row(i)] =
-          sums_[0][i];
-    pipe_.meeting().arrive();
-    pipe_.meeting().wait(set);
+          acc_[0][i];
+    pipeline_.meeting().arrive();
+    pipeline_.meeting().wait(set);
 
-    const Epilogue epilogue(product_, notes, pipe_.item(set).column);
-    const int vector_bits = lowest_bit(static_cast<uint32_t>(product_.tile_columns / kVector));
+    const Epilogue epilogue(params_, epilogue_params, pipeline_.work(set).column);
+    const int vector_bits = lowest_bit(static_cast<uint32_t>(params_.tile_columns / kVector));
     const int vectors = round_up(rows_ << vector_bits, wave::kSize);
-    for (const int i : Stride<int>{block::thread(), vectors, Feed::kMultipliers}) {
+    for (const int i : Stride<int>{block::thread(), vectors, Pipe::kConsumerThreads}) {
       const int row = i >> vector_bits;
       epilogue.finish(staged + row * kPitch, row, i - (row << vector_bits));
     }
   }
 
  private:
-  static constexpr int kSums = Feed::kRows / 2;
-  static constexpr int kPitch = shape_of(kHopperNarrow).sums_pitch();
+  static constexpr int kAccumulators = Pipe::kRows / 2;
+  static constexpr int kPitch = shape_of(kHopperNarrow).acc_pitch();
 
   template <class T>
-  __device__ void multiply(Turn& stage) {
-    hopper::Multiplier<T> multiplier;
-    float partial[1][kSums] = {};
-    float(&target)[1][kSums] = Float8<T> ? partial : sums_;
-    for ([[maybe_unused]] const int step : one_by_one(agreed(product_.steps))) {
-      pipe_.full(stage.place).wait(stage.parity);
-      hopper::fence_products();
-      multiplier.start(target, Feed::operand(stage.place, Feed::kRows), Feed::operand(stage.place),
-                       !Float8<T>);
-      multiplier.template wait<0>(target);
+  __device__ void multiply(PipelineState& stage) {
+    hopper::Wgmma<T> wgmma;
+    float partial[1][kAccumulators] = {};
+    float(&target)[1][kAccumulators] = Float8<T> ? partial : acc_;
+    for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
+      pipeline_.full(stage.index).wait(stage.phase);
+      hopper::fence_async_proxy();
+      wgmma.start(target, Pipe::operand(stage.index, Pipe::kRows), Pipe::operand(stage.index),
+                  !Float8<T>);
+      wgmma.template wait<0>(target);
       if constexpr (Float8<T>) {
-        const float* scales = pipe_.scales(stage.place);
-        const float block_scale = scales[Feed::kRows + wave::index()];
+        const float* scales = pipeline_.scales(stage.index);
+        const float block_scale = scales[Pipe::kRows + wave::index()];
         TILEMOE_UNROLL
-        for (int i = 0; i < kSums; ++i)
-          sums_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * block_scale, sums_[0][i]);
+        for (int i = 0; i < kAccumulators; ++i)
+          acc_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * block_scale, acc_[0][i]);
       }
-      Feed::leave(pipe_.empty(stage.place));
+      Pipe::leave(pipeline_.empty(stage.index));
       stage.advance();
     }
   }
 
-  const Product& product_;
-  const Feed& pipe_;
+  const GemmParams& params_;
+  const Pipe& pipeline_;
   const int rows_;
-  float sums_[1][kSums] = {};
+  float acc_[1][kAccumulators] = {};
 };
 
 }  // namespace tilemoe::experts

@@ -12,35 +12,36 @@ namespace tilemoe::experts {
 namespace {
 
 template <int32_t kKey>
-__device__ void take_notes(const Job& job, const Product& product, const Pipe<kKey>& pipe) {
-  for (Turn set{pipe.kSets};; set.advance()) {
-    pipe.posted(set.place).wait(set.parity);
-    const Item item = pipe.item(set.place);
-    if (item.tile.rows == kNoRows) break;
-    const Notes notes = pipe.notes(job, product, set.place);
-    for (const int i : wave::by_lane(item.tile.rows > 0 ? notes.count() : 0))
-      notes.take(job, product, item, i);
-    pipe.noted(set.place).arrive();
+__device__ void prepare_epilogues(const KernelArgs& args, const GemmParams& params,
+                                  const Pipeline<kKey>& pipeline) {
+  for (PipelineState set{pipeline.kSets};; set.advance()) {
+    pipeline.posted(set.index).wait(set.phase);
+    const WorkTile work = pipeline.work(set.index);
+    if (work.tile.rows == kNoRows) break;
+    const EpilogueParams epilogue_params = pipeline.epilogue_params(args, params, set.index);
+    for (const int i : wave::by_lane(work.tile.rows > 0 ? epilogue_params.count() : 0))
+      epilogue_params.take(args, params, work, i);
+    pipeline.prepared(set.index).arrive();
   }
   grid::await_previous();
 }
 
 template <class Tile>
-__device__ void take_items(const Job& job, const Product& product,
-                           const typename Tile::Feed& pipe) {
+__device__ void consume(const KernelArgs& args, const GemmParams& params,
+                        const typename Tile::Pipe& pipeline) {
   grid::await_previous();
-  job.share_lone_routes(pipe.kMultipliers);
-  Turn stage{pipe.stages()};
-  for (Turn set{pipe.kSets};; set.advance()) {
-    const Notes notes = pipe.notes(job, product, set.place);
-    pipe.posted(set.place).wait(set.parity);
-    const int rows = agreed(pipe.item(set.place).tile.rows);
+  args.write_route_weights(pipeline.kConsumerThreads);
+  PipelineState stage{pipeline.stages()};
+  for (PipelineState set{pipeline.kSets};; set.advance()) {
+    const EpilogueParams epilogue_params = pipeline.epilogue_params(args, params, set.index);
+    pipeline.posted(set.index).wait(set.phase);
+    const int rows = uniform(pipeline.work(set.index).tile.rows);
     if (rows == kNoRows) return;
-    Tile tile(product, pipe, rows);
+    Tile tile(params, pipeline, rows);
     if (rows > 0) tile.accumulate(stage);
-    pipe.noted(set.place).wait(set.parity);
-    tile.write(notes, set.place);
-    pipe.leave(pipe.done(set.place));
+    pipeline.prepared(set.index).wait(set.phase);
+    tile.write(epilogue_params, set.index);
+    pipeline.leave(pipeline.done(set.index));
   }
 }
 
@@ -48,41 +49,43 @@ __device__ void take_items(const Job& job, const Product& product,
 // narrow one is compiled for four times its threads, so that the next launches find registers
 // beside it.
 template <int32_t kKey, class Tile>
-TILEMOE_KERNEL((Pipe<kKey>::kMultipliers + kFeeders) * (kKey == kHopperWide ? 1 : 4))
-void multiply(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
-              TILEMOE_IN Context context) {
+TILEMOE_KERNEL((Pipeline<kKey>::kConsumerThreads + kProducerThreads) *
+               (kKey == kHopperWide ? 1 : 4))
+void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
+               TILEMOE_IN Context context) {
   if constexpr (hopper::kInstructions) {
     constexpr int kAtLaunch = 168;
-    const Pipe<kKey> pipe(tiling.staging);
-    pipe.open();
-    const Job job(arguments, tiling, context);
-    const Product& product = tiling.products[context.part];
-    if (const int feeder = agreed(wave::index()) - pipe.kMultipliers / wave::kSize; feeder >= 0) {
+    const Pipeline<kKey> pipeline(tiling.layout);
+    pipeline.open();
+    const KernelArgs args(arguments, tiling, context);
+    const GemmParams& params = tiling.gemms[context.part];
+    if (const int producer = uniform(wave::index()) - pipeline.kConsumerThreads / wave::kSize;
+        producer >= 0) {
       if constexpr (kKey == kHopperWide) hopper::keep_registers<56, kAtLaunch>();
-      if (feeder < kGatherers / wave::kSize) {
-        Gatherer<kKey>(job, product, pipe).run();
-      } else if (feeder == kGatherers / wave::kSize) {
-        Driver<kKey>(job, product, pipe).run();
+      if (producer < kRowProducerThreads / wave::kSize) {
+        RowProducer<kKey>(args, params, pipeline).run();
+      } else if (producer == kRowProducerThreads / wave::kSize) {
+        WeightProducer<kKey>(args, params, pipeline).run();
       } else {
-        Maps<kKey>(job, product, pipe).write();
-        take_notes(job, product, pipe);
+        TensorMaps<kKey>(args, params, pipeline).write();
+        prepare_epilogues(args, params, pipeline);
       }
     } else {
       if constexpr (kKey == kHopperWide) hopper::keep_registers<224, kAtLaunch>();
-      take_items<Tile>(job, product, pipe);
+      consume<Tile>(args, params, pipeline);
     }
   } else {
     hopper::unavailable();
   }
 }
 
-const RegisterFamily kHopperNarrowKernel(kHopperNarrow, kHopperNarrow,
-                                         {{kMultiply,
-                                           kernel_entry<multiply<kHopperNarrow, NarrowTile>>()}});
+const RegisterFamily kHopperNarrowKernel(
+    kHopperNarrow, kHopperNarrow,
+    {{kGemm, kernel_entry<gemm_sm90<kHopperNarrow, NarrowConsumer>>()}});
 const RegisterFamily kHopperWideKernel(
     kHopperWide, kHopperWide,
-    {{kMultiply, kernel_entry<multiply<kHopperWide, WideTile<false>>>()},
-     {kMultiplyScaled, kernel_entry<multiply<kHopperWide, WideTile<true>>>()}});
+    {{kGemm, kernel_entry<gemm_sm90<kHopperWide, WideConsumer<false>>>()},
+     {kGemmScaled, kernel_entry<gemm_sm90<kHopperWide, WideConsumer<true>>>()}});
 
 }  // namespace
 }  // namespace tilemoe::experts

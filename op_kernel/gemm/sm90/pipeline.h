@@ -31,73 +31,73 @@
 
 namespace tilemoe::experts {
 
-inline constexpr int kGatherers = 2 * wave::kSize;
+inline constexpr int kRowProducerThreads = 2 * wave::kSize;
 
 // A value that all lanes have. Knowing that, the compiler keeps what follows from it in the
 // registers that a wave shares, where the matrix units want their descriptors. Nor can it work the
 // value out afresh in every step.
 template <class T>
-__device__ T agreed(T value) {
+__device__ T uniform(T value) {
   return wave::shuffle(value, 0);
 }
 
 // Planning cannot see that a view is unaligned, which the copy engine does not allow.
-__device__ inline bool is_aligned(const Job& job, const Product& product) {
+__device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& params) {
   const uint64_t bits =
-      job.rows(product.in.values).alignment() | job.view(product.layer.weights).alignment();
-  return agreed(static_cast<uint32_t>(bits)) % sizeof(Word) == 0;
+      args.rows(params.in.values).alignment() | args.view(params.desc.weights).alignment();
+  return uniform(static_cast<uint32_t>(bits)) % sizeof(Word) == 0;
 }
 
 inline constexpr int32_t kNoRows = -1;
 
 // A place in a ring, and the parity of the laps so far.
-struct Turn {
-  int places;
-  int place = 0;
-  uint32_t parity = 0;
+struct PipelineState {
+  int count;
+  int index = 0;
+  uint32_t phase = 0;
 
   __device__ void advance() {
-    if (++place < places) return;
-    place = 0;
-    parity ^= 1;
+    if (++index < count) return;
+    index = 0;
+    phase ^= 1;
   }
 };
 
 // The block's shared memory.
 template <int32_t kKey>
-class Pipe {
+class Pipeline {
  public:
   static constexpr int kRows = shape_of(kKey).rows;
-  static constexpr int kChannels = shape_of(kKey).channels;
-  static constexpr int kMultipliers = shape_of(kKey).waves() * wave::kSize;
+  static constexpr int kBRows = shape_of(kKey).b_rows;
+  static constexpr int kConsumerThreads = shape_of(kKey).waves() * wave::kSize;
   static constexpr int kSpans = 4;
-  static constexpr int kScaleSpan = kChannels / kSpans;  // Channels that share a block's scale.
+  static constexpr int kScaleSpan = kBRows / kSpans;  // Channels that share a block's scale.
   static constexpr int kSets = 2;
 
-  __device__ explicit Pipe(const Staging& staging) : staging_(staging) {}
+  __device__ explicit Pipeline(const SharedLayout& layout) : layout_(layout) {}
 
   __device__ int stages() const {
-    return kKey == kHopperWide ? shape_of(kKey).most_stages : staging_.stages;
+    return kKey == kHopperWide ? shape_of(kKey).most_stages : layout_.stages;
   }
 
   // By the whole block. A wave's lanes would make their barriers one after another, so all waves
   // take some.
   __device__ void open() const {
-    constexpr int kWaves = kMultipliers / wave::kSize;
+    constexpr int kWaves = kConsumerThreads / wave::kSize;
     if (const int i = block::thread(); i < kSpans * stages())
       scales(i / kSpans)[kRows + i % kSpans] = 1;
     if (wave::lane() == 0) {
       for (const int stage : block::by_wave(stages())) {
-        full(stage).init(kGatherers + 1);
+        full(stage).init(kRowProducerThreads + 1);
         empty(stage).init(kWaves);
       }
       if (const int set = wave::count() - 1 - wave::index(); set < kSets) {
         posted(set).init(1);
-        noted(set).init(wave::kSize);
-        done(set).init(kWaves + kGatherers / wave::kSize);
+        prepared(set).init(wave::kSize);
+        done(set).init(kWaves + kRowProducerThreads / wave::kSize);
       } else if (set == kSets) {
         mapped().init(1);
-        meeting().init(kMultipliers);
+        meeting().init(kConsumerThreads);
       }
       hopper::publish_barriers();
     }
@@ -105,7 +105,7 @@ class Pipe {
   }
 
   __device__ hopper::Barrier posted(int set) const { return barrier(set); }
-  __device__ hopper::Barrier noted(int set) const { return barrier(2 + set); }
+  __device__ hopper::Barrier prepared(int set) const { return barrier(2 + set); }
   __device__ hopper::Barrier done(int set) const { return barrier(4 + set); }
   __device__ hopper::Barrier meeting() const { return barrier(6); }  // Of the multipliers alone.
   __device__ hopper::Barrier mapped() const { return barrier(7); }
@@ -116,27 +116,28 @@ class Pipe {
   __device__ static std::byte* row(int stage, int row = 0) {
     auto* base = static_cast<std::byte*>(block::shared_base());
     const uint32_t slack = -shared_address(base) % kStageAlignment;
-    return base + slack + (stage * (kRows + kChannels) + row) * kStepBytes;
+    return base + slack + (stage * (kRows + kBRows) + row) * kKBlockBytes;
   }
 
   // The same, for the matrix units.
   __device__ static hopper::Swizzled operand(int stage, int first_row = 0) {
     return hopper::Swizzled::at(shared_address(row(0)))
-        .from_row(stage * (kRows + kChannels) + first_row);
+        .from_row(stage * (kRows + kBRows) + first_row);
   }
 
   __device__ std::byte* map_scratch() const { return row(stages()); }
 
   // Of each row, and then of each span of channels. Without block scales those stay 1.
   __device__ float* scales(int stage) const {
-    return block::shared(staging_.scales) + stage * (kRows + kSpans);
+    return block::shared(layout_.scales) + stage * (kRows + kSpans);
   }
 
-  __device__ Item& item(int set) const { return block::shared(staging_.items)[set]; }
-  __device__ const Staging& staging() const { return staging_; }
+  __device__ WorkTile& work(int set) const { return block::shared(layout_.items)[set]; }
+  __device__ const SharedLayout& layout() const { return layout_; }
 
-  __device__ Notes notes(const Job& job, const Product& product, int set) const {
-    return {job, product, staging_, {kRows, kChannels}, set};
+  __device__ EpilogueParams epilogue_params(const KernelArgs& args, const GemmParams& params,
+                                            int set) const {
+    return {args, params, layout_, {kRows, kBRows}, set};
   }
 
   // For the whole wave, once all its lanes are through.
@@ -147,10 +148,10 @@ class Pipe {
 
  private:
   __device__ hopper::Barrier barrier(int index) const {
-    return hopper::Barrier(block::shared(staging_.barriers) + index);
+    return hopper::Barrier(block::shared(layout_.barriers) + index);
   }
 
-  const Staging& staging_;
+  const SharedLayout& layout_;
 };
 
 }  // namespace tilemoe::experts

@@ -9,51 +9,51 @@ namespace tilemoe::experts {
 
 // Some steps of the row. Each lies with kStepWords neighbouring gatherers, a word in each.
 template <int32_t kKey>
-class LoneRow {
+class SingleTokenRow {
  public:
-  static constexpr int kSteps = kGatherers / kStepWords;
+  static constexpr int kKBlocks = kRowProducerThreads / kKBlockWords;
 
   // This reads only the weights' scales, so it need not wait for the row.
-  __device__ LoneRow(const Job& job, const Product& product, const Item& item)
-      : product_(product), row_(job.rows(product.in.values).at(0, item.tile.first)) {
-    const Layer& layer = product.layer;
-    if (layer.block_scales && word() < Pipe<kKey>::kSpans) {
-      const int row = weight_row(product, item, word() * Pipe<kKey>::kScaleSpan);
-      block_scales_ = job.view(layer.scales).at<float>(item.tile.expert, row / kGroupColumns);
+  __device__ SingleTokenRow(const KernelArgs& args, const GemmParams& params, const WorkTile& work)
+      : params_(params), row_(args.rows(params.in.values).at(0, work.tile.first)) {
+    const GemmDesc& desc = params.desc;
+    if (desc.block_scales && word() < Pipeline<kKey>::kSpans) {
+      const int row = weight_row(params, work, word() * Pipeline<kKey>::kScaleSpan);
+      block_scales_ = args.view(desc.scales).at<float>(work.tile.expert, row / kGroupColumns);
     }
-    next_block_scale_ = block_scale(thread() / kStepWords);
+    next_block_scale_ = block_scale(thread() / kKBlockWords);
   }
 
   // Takes the steps from `first` on, which follow the last ones. A wave collective.
   __device__ void take(int first) {
-    const int step = first + thread() / kStepWords;
+    const int k_block = first + thread() / kKBlockWords;
     block_scale_ = next_block_scale_;
-    next_block_scale_ = block_scale(step + kSteps);
-    with_float_type(product_.in.values.dtype, [&](auto type) {
+    next_block_scale_ = block_scale(k_block + kKBlocks);
+    with_float_type(params_.in.values.dtype, [&](auto type) {
       using Pair = VectorPair<decltype(type)>;
-      const Pair pair = Pair::load_anywhere(row_, step * kStepBytes + word() * Pair::kColumns,
-                                            product_.layer.depth);
+      const Pair pair = Pair::load_anywhere(row_, k_block * kKBlockBytes + word() * Pair::kColumns,
+                                            params_.desc.k);
       scale_ = scale_for<Float8Fn>(pair.group_peak());
       word_ = pair.template quantised<Float8Fn>(scale_);
     });
   }
 
-  __device__ void lay(const Pipe<kKey>& pipe, int step, int stage) const {
-    if (step % kSteps != thread() / kStepWords) return;
-    reinterpret_cast<Word*>(pipe.row(stage))[swizzled(0, word())] = word_;
-    if (word() == 0) pipe.scales(stage)[0] = scale_;
-    if (word() < pipe.kSpans) pipe.scales(stage)[pipe.kRows + word()] = block_scale_;
+  __device__ void lay(const Pipeline<kKey>& pipeline, int k_block, int stage) const {
+    if (k_block % kKBlocks != thread() / kKBlockWords) return;
+    reinterpret_cast<Word*>(pipeline.row(stage))[swizzled(0, word())] = word_;
+    if (word() == 0) pipeline.scales(stage)[0] = scale_;
+    if (word() < pipeline.kSpans) pipeline.scales(stage)[pipeline.kRows + word()] = block_scale_;
   }
 
  private:
-  __device__ static int thread() { return block::thread() % kGatherers; }
-  __device__ static int word() { return thread() % kStepWords; }
+  __device__ static int thread() { return block::thread() % kRowProducerThreads; }
+  __device__ static int word() { return thread() % kKBlockWords; }
 
-  __device__ float block_scale(int step) const {
-    return block_scales_ != nullptr && step < product_.steps ? block_scales_[step] : 1;
+  __device__ float block_scale(int k_block) const {
+    return block_scales_ != nullptr && k_block < params_.k_blocks ? block_scales_[k_block] : 1;
   }
 
-  const Product& product_;
+  const GemmParams& params_;
   const std::byte* const row_;
   const float* block_scales_ = nullptr;
   float next_block_scale_;

@@ -26,32 +26,32 @@ inline constexpr bool kNative<Float8Fnuz> = true;
 // Eight bytes from each lane. An instruction takes its depth from the four lanes that share a row,
 // and which bytes those bring does not matter, as both operands are treated alike.
 template <class T, class Four>
-__device__ Four mfma(int64_t a, int64_t b, Four sums) {
+__device__ Four mfma(int64_t a, int64_t b, Four acc) {
   if constexpr (std::is_same_v<T, Half>) {
     using Halves = Vector<_Float16, 4>;
-    return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(a), bit_cast<Halves>(b), sums, 0,
+    return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(a), bit_cast<Halves>(b), acc, 0,
                                                  0, 0);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     using Shorts = Vector<int16_t, 4>;
-    return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sums,
+    return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), acc,
                                                      0, 0, 0);
   } else if constexpr (Float8<T>) {
-    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, sums, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, acc, 0, 0, 0);
   } else {
 #if defined(__gfx90a__)
-    sums = __builtin_amdgcn_mfma_i32_16x16x16i8(static_cast<int>(a), static_cast<int>(b), sums, 0,
-                                                0, 0);
+    acc = __builtin_amdgcn_mfma_i32_16x16x16i8(static_cast<int>(a), static_cast<int>(b), acc, 0, 0,
+                                               0);
     return __builtin_amdgcn_mfma_i32_16x16x16i8(static_cast<int>(a >> 32),
-                                                static_cast<int>(b >> 32), sums, 0, 0, 0);
+                                                static_cast<int>(b >> 32), acc, 0, 0, 0);
 #else
-    return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, sums, 0, 0, 0);
+    return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, acc, 0, 0, 0);
 #endif
   }
 }
 
 template <class T, int kM, int kN>
-__device__ void multiply_natively(Sums<SumOf<T>> (&sums)[kM][kN], const Word (&left)[kM],
-                                  const Word (&right)[kN]) {
+__device__ void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
+                             const Word (&b)[kN]) {
   TILEMOE_UNROLL
   for (int half = 0; half < 2; ++half) {
     TILEMOE_UNROLL
@@ -60,9 +60,10 @@ __device__ void multiply_natively(Sums<SumOf<T>> (&sums)[kM][kN], const Word (&l
         return bit_cast<int64_t>(
             Vector<uint32_t, 2>{word.parts[2 * half], word.parts[2 * half + 1]});
       };
-      Sums<SumOf<T>>& tile = sums[i / kN][i % kN];
-      tile = bit_cast<Sums<SumOf<T>>>(mfma<T>(eight_bytes(right[i % kN]), eight_bytes(left[i / kN]),
-                                              bit_cast<Vector<SumOf<T>, 4>>(tile)));
+      Accumulators<AccumulatorOf<T>>& tile = acc[i / kN][i % kN];
+      tile = bit_cast<Accumulators<AccumulatorOf<T>>>(
+          mfma<T>(eight_bytes(b[i % kN]), eight_bytes(a[i / kN]),
+                  bit_cast<Vector<AccumulatorOf<T>, 4>>(tile)));
     }
   }
 }

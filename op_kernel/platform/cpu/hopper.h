@@ -24,7 +24,7 @@ inline void unavailable() {}
 template <int kCount, int kAtLaunch>
 void keep_registers() {}
 
-inline void fence_products() {}
+inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 
 // The chip swizzles addresses: bits 4 to 6 are flipped by bits 7 to 9.
@@ -73,7 +73,8 @@ class Barrier {
   State* state_;
 };
 
-inline void write_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/, const Rows& rows) {
+inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/,
+                             const Rows& rows) {
   assert((reinterpret_cast<uintptr_t>(rows.data) | rows.pitch) % 16 == 0 && rows.box_rows <= 256);
   assert((reinterpret_cast<uintptr_t>(to) | shared_address(scratch)) % 128 == 0);
   std::memset(scratch, 0xff, 128);
@@ -83,7 +84,7 @@ inline void write_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/, con
 
 inline bool elected() { return wave::lane() == 0; }
 
-inline void copy_box(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
+inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
                      bool /*evict_first*/) {
   Rows rows;
   std::memcpy(&rows, map, sizeof(rows));
@@ -99,67 +100,68 @@ inline void copy_box(std::byte* to, const std::byte* map, int byte, int row, Bar
 }
 
 template <class T>
-class Multiplier {
+class Wgmma {
  public:
   template <int kParts, int kCount>
-  void start(float (&sums)[kParts][kCount], Swizzled left, Swizzled right, bool add) {
+  void start(float (&acc)[kParts][kCount], Swizzled a, Swizzled b, bool add) {
     assert(started_ < 2);
-    products_[started_++] = {&sums[0][0], kParts * kCount, left, right, add};
+    groups_[started_++] = {&acc[0][0], kParts * kCount, a, b, add};
   }
 
-  template <int kPending, class Sums>
-  void wait(Sums& /*sums*/) {
+  template <int kPending, class Accumulators>
+  void wait(Accumulators& /*acc*/) {
     for (; started_ > kPending; --started_) {
-      twin::together(&products_[0], &multiply);
-      products_[0] = products_[1];
+      twin::together(&groups_[0], &multiply);
+      groups_[0] = groups_[1];
     }
   }
 
  private:
-  static constexpr int kPerSlice = kSliceBytes / sizeof(T);
-  static constexpr int kDepth = kRowBytes / sizeof(T);
+  static constexpr int kPerMma = kMmaKBytes / sizeof(T);
+  static constexpr int kK = kRowBytes / sizeof(T);
 
-  struct Product {
-    float* sums;
+  struct Group {
+    float* acc;
     int count;
-    Swizzled left;
-    Swizzled right;
+    Swizzled a;
+    Swizzled b;
     bool add;
   };
 
   // Rows `first` on, as their descriptors lead to them.
   template <int kRows>
-  static void read(Swizzled rows, int first, float (&values)[kDepth][kRows]) {
-    for (int k = 0; k < kDepth; ++k) {
-      const uint64_t descriptor = rows.describe(k / kPerSlice);
+  static void read(Swizzled rows, int first, float (&values)[kK][kRows]) {
+    for (int k = 0; k < kK; ++k) {
+      const uint64_t descriptor = rows.describe(k / kPerMma);
       const uint32_t start = (descriptor & 0x3fff) << 4;
       const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
       for (int row = first; row < first + kRows; ++row) {
         const uint32_t at =
-            start + row / 8 * between_eights + row % 8 * kRowBytes + k % kPerSlice * sizeof(T);
+            start + row / 8 * between_eights + row % 8 * kRowBytes + k % kPerMma * sizeof(T);
         values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at)));
       }
     }
   }
 
   static void multiply(void* const* lanes) {
-    const auto of = [&](int lane) -> const Product& { return *static_cast<Product*>(lanes[lane]); };
-    float left[kDepth][matrix::kRows];
-    read(of(0).left, wave::index() % 4 * matrix::kRows, left);
-    for (int first = 0; first < of(0).count; first += matrix::kSums) {
-      float right[kDepth][matrix::kRows];
-      read(of(0).right, 2 * first, right);
+    const auto of = [&](int lane) -> const Group& { return *static_cast<Group*>(lanes[lane]); };
+    float a[kK][matrix::kRows];
+    read(of(0).a, wave::index() % 4 * matrix::kRows, a);
+    for (int first = 0; first < of(0).count; first += matrix::kAccumulators) {
+      float b[kK][matrix::kRows];
+      read(of(0).b, 2 * first, b);
       float tile[matrix::kRows][matrix::kRows];
-      matrix::multiply_tile(tile, left, right);
-      for (int i = 0; i < wave::kSize * matrix::kSums; ++i) {
-        const matrix::Cell cell = matrix::sum_at(i / matrix::kSums, i % matrix::kSums);
-        float& sum = of(i / matrix::kSums).sums[first + i % matrix::kSums];
+      matrix::multiply_tile(tile, a, b);
+      for (int i = 0; i < wave::kSize * matrix::kAccumulators; ++i) {
+        const matrix::Cell cell =
+            matrix::accumulator_at(i / matrix::kAccumulators, i % matrix::kAccumulators);
+        float& sum = of(i / matrix::kAccumulators).acc[first + i % matrix::kAccumulators];
         sum = (of(0).add ? sum : 0) + tile[cell.row][cell.column];
       }
     }
   }
 
-  Product products_[2]{};
+  Group groups_[2]{};
   int started_ = 0;
 };
 

@@ -35,17 +35,16 @@ HalfPairs widen(uint32_t quad) {
   });
 }
 
-template <int kDepth>
-void multiply_tile(float (&tile)[kRows][kRows], const float (&left)[kDepth][kRows],
-                   const float (&right)[kDepth][kRows]) {
+template <int kK>
+void multiply_tile(float (&tile)[kRows][kRows], const float (&a)[kK][kRows],
+                   const float (&b)[kK][kRows]) {
   for (int row = 0; row < kRows; ++row) {
-    std::array<float, kRows> sums{};
-    for (int k = 0; k < kDepth; ++k) {
+    std::array<float, kRows> acc{};
+    for (int k = 0; k < kK; ++k) {
 #pragma GCC unroll 4
-      for (int column = 0; column < kRows; ++column)
-        sums[column] += left[k][row] * right[k][column];
+      for (int column = 0; column < kRows; ++column) acc[column] += a[k][row] * b[k][column];
     }
-    std::ranges::copy(sums, tile[row]);
+    std::ranges::copy(acc, tile[row]);
   }
 }
 
@@ -54,10 +53,10 @@ template <class T>
 struct Factors {
   static constexpr int kMost = 4;  // Fragments on a side.
   static constexpr int kPerQuad = 4 / sizeof(T);
-  static constexpr int kDepth = kWords * 4 * kPerQuad;
-  using Operand = float[kDepth][kRows];
+  static constexpr int kK = kWords * 4 * kPerQuad;
+  using Operand = float[kK][kRows];
 
-  Sums<SumOf<T>>* sums;
+  Accumulators<AccumulatorOf<T>>* acc;
   const Word* fragments[2];  // By side.
   int counts[2];
 
@@ -75,19 +74,19 @@ struct Factors {
 
   // A float holds these few products of int8 exactly.
   static void multiply(void* const* lanes) {
-    const auto [lefts, rights] = of(lanes[0]).counts;
-    Operand left;
-    Operand right[kMost];
-    for (int n = 0; n < rights; ++n) collect(lanes, Side::kRight, n, right[n]);
-    for (int m = 0; m < lefts; ++m) {
-      collect(lanes, Side::kLeft, m, left);
-      for (int n = 0; n < rights; ++n) {
+    const auto [a_count, b_count] = of(lanes[0]).counts;
+    Operand a;
+    Operand b[kMost];
+    for (int n = 0; n < b_count; ++n) collect(lanes, Side::kB, n, b[n]);
+    for (int m = 0; m < a_count; ++m) {
+      collect(lanes, Side::kA, m, a);
+      for (int n = 0; n < b_count; ++n) {
         float tile[kRows][kRows];
-        multiply_tile(tile, left, right[n]);
+        multiply_tile(tile, a, b[n]);
         for (int i = 0; i < kRows * kRows; ++i) {
-          const Cell cell = sum_at(i / kSums, i % kSums);
-          of(lanes[i / kSums]).sums[m * rights + n].values[i % kSums] +=
-              static_cast<SumOf<T>>(tile[cell.row][cell.column]);
+          const Cell cell = accumulator_at(i / kAccumulators, i % kAccumulators);
+          of(lanes[i / kAccumulators]).acc[m * b_count + n].values[i % kAccumulators] +=
+              static_cast<AccumulatorOf<T>>(tile[cell.row][cell.column]);
         }
       }
     }
@@ -95,10 +94,10 @@ struct Factors {
 };
 
 template <class T, int kM, int kN>
-void multiply_natively(Sums<SumOf<T>> (&sums)[kM][kN], const Word (&left)[kM],
-                       const Word (&right)[kN]) {
+void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
+                  const Word (&b)[kN]) {
   static_assert(kN <= Factors<T>::kMost);
-  Factors<T> mine{&sums[0][0], {left, right}, {kM, kN}};
+  Factors<T> mine{&acc[0][0], {a, b}, {kM, kN}};
   twin::together(&mine, &Factors<T>::multiply);
 }
 

@@ -62,20 +62,20 @@ class Barrier {
   uint32_t at_;
 };
 
-__device__ inline void fence_products() {
+__device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // The copy engine is behind the same proxy as the products.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  fence_products();
+  fence_async_proxy();
 }
 
 // Planning sees no addresses, so the map is made here and not by the driver. `to` and `scratch`, in
 // shared memory, are 128 aligned bytes. A map's bits are opaque, so every field is set by name.
-__device__ inline void write_map(std::byte* to, std::byte* scratch, uint32_t blank,
-                                 const Rows& rows) {
+__device__ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t blank,
+                                        const Rows& rows) {
   reinterpret_cast<uint32_t*>(scratch)[wave::lane()] = blank;
   wave::sync();
 #define TILEMOE_SET(field, width, operands) \
@@ -123,22 +123,22 @@ __device__ inline bool elected() {
 }
 
 // Even the policy evict_normal is slower than none.
-__device__ inline void copy_box(std::byte* to, const std::byte* map, int byte, int row,
+__device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, int row,
                                 Barrier barrier, bool evict_first) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#define TILEMOE_COPY_BOX(hint, last_operand)                                                  \
+#define TILEMOE_TMA_LOAD(hint, last_operand)                                                  \
   asm volatile(                                                                               \
       "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes" hint \
       " [%0], [%1, {%2, %3}], [%4]" last_operand ";" ::"r"(shared_address(to)),               \
       "l"(map), "r"(byte), "r"(row), "r"(barrier.address()), "l"(policy)                      \
       : "memory")
   if (evict_first) {
-    TILEMOE_COPY_BOX(".L2::cache_hint", ", %5");
+    TILEMOE_TMA_LOAD(".L2::cache_hint", ", %5");
   } else {
-    TILEMOE_COPY_BOX("", "");
+    TILEMOE_TMA_LOAD("", "");
   }
-#undef TILEMOE_COPY_BOX
+#undef TILEMOE_TMA_LOAD
 }
 
 // An instruction names each of its registers.
@@ -154,18 +154,18 @@ __device__ inline void copy_box(std::byte* to, const std::byte* map, int byte, i
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106" \
   ", %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
   ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TILEMOE_SUMS_4(s, i) "+f"((s)[i]), "+f"((s)[(i) + 1]), "+f"((s)[(i) + 2]), "+f"((s)[(i) + 3])
-#define TILEMOE_SUMS_16(s, i) \
-  TILEMOE_SUMS_4(s, i), TILEMOE_SUMS_4(s, (i) + 4), TILEMOE_SUMS_4(s, (i) + 8), TILEMOE_SUMS_4(s, (i) + 12)
-#define TILEMOE_SUMS_64(s) \
-  TILEMOE_SUMS_16(s, 0), TILEMOE_SUMS_16(s, 16), TILEMOE_SUMS_16(s, 32), TILEMOE_SUMS_16(s, 48)
+#define TILEMOE_ACC_4(s, i) "+f"((s)[i]), "+f"((s)[(i) + 1]), "+f"((s)[(i) + 2]), "+f"((s)[(i) + 3])
+#define TILEMOE_ACC_16(s, i) \
+  TILEMOE_ACC_4(s, i), TILEMOE_ACC_4(s, (i) + 4), TILEMOE_ACC_4(s, (i) + 8), TILEMOE_ACC_4(s, (i) + 12)
+#define TILEMOE_ACC_64(s) \
+  TILEMOE_ACC_16(s, 0), TILEMOE_ACC_16(s, 16), TILEMOE_ACC_16(s, 32), TILEMOE_ACC_16(s, 48)
 
 // The ones leave the operands' signs alone. In 16 bits, two zeros say that neither is transposed.
 #define TILEMOE_WGMMA(form, ending, names, descriptors, flag, ...)                        \
   asm volatile("{ .reg .pred more; setp.ne.b32 more, " flag ", 0;\n"                      \
                "wgmma.mma_async.sync.aligned." form " {" names "}, " descriptors          \
                ", more, 1, 1" ending "; }"                                                \
-               : __VA_ARGS__ : "l"(left), "l"(right), "r"(add) : "memory")
+               : __VA_ARGS__ : "l"(a), "l"(b), "r"(add) : "memory")
 #define TILEMOE_WGMMA_OF_T(shape, ...)                                                    \
   if constexpr (std::is_same_v<T, BFloat16>) {                                            \
     TILEMOE_WGMMA(shape "k16.f32.bf16.bf16", ", 0, 0", __VA_ARGS__);                      \
@@ -178,56 +178,56 @@ __device__ inline void copy_box(std::byte* to, const std::byte* map, int byte, i
 // clang-format on
 
 template <class T>
-class Multiplier {
+class Wgmma {
  public:
   template <int kParts, int kCount>
-  __device__ void start(float (&sums)[kParts][kCount], Swizzled left, Swizzled right, bool add) {
-    pin(sums);
+  __device__ void start(float (&acc)[kParts][kCount], Swizzled a, Swizzled b, bool add) {
+    pin(acc);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     TILEMOE_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      issue(sums, left.describe(slice), right.describe(slice), add || slice > 0 ? 1 : 0);
+    for (int mma = 0; mma < kMmasPerRow; ++mma) {
+      issue(acc, a.describe(mma), b.describe(mma), add || mma > 0 ? 1 : 0);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
   template <int kPending, int kParts, int kCount>
-  __device__ void wait(float (&sums)[kParts][kCount]) {
+  __device__ void wait(float (&acc)[kParts][kCount]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-    pin(sums);
+    pin(acc);
   }
 
  private:
   // The compiler may not move a use of the sums past this.
   template <int kParts, int kCount>
-  __device__ static void pin(float (&sums)[kParts][kCount]) {
+  __device__ static void pin(float (&acc)[kParts][kCount]) {
     TILEMOE_UNROLL
     for (int i = 0; i < kParts * kCount; ++i)
-      asm volatile("" : "+f"(sums[i / kCount][i % kCount])::"memory");
+      asm volatile("" : "+f"(acc[i / kCount][i % kCount])::"memory");
   }
 
   // clang-format off
-  __device__ static void issue(float (&sums)[1][8], uint64_t left, uint64_t right, int add) {
+  __device__ static void issue(float (&acc)[1][8], uint64_t a, uint64_t b, int add) {
     TILEMOE_WGMMA_OF_T("m64n16", TILEMOE_NAMES_8, "%8, %9", "%10",
-                       TILEMOE_SUMS_4(sums[0], 0), TILEMOE_SUMS_4(sums[0], 4))
+                       TILEMOE_ACC_4(acc[0], 0), TILEMOE_ACC_4(acc[0], 4))
   }
 
-  __device__ static void issue(float (&sums)[1][64], uint64_t left, uint64_t right, int add) {
-    TILEMOE_WGMMA_OF_T("m64n128", TILEMOE_NAMES_64, "%64, %65", "%66", TILEMOE_SUMS_64(sums[0]))
+  __device__ static void issue(float (&acc)[1][64], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n128", TILEMOE_NAMES_64, "%64, %65", "%66", TILEMOE_ACC_64(acc[0]))
   }
 
-  __device__ static void issue(float (&sums)[2][64], uint64_t left, uint64_t right, int add) {
+  __device__ static void issue(float (&acc)[2][64], uint64_t a, uint64_t b, int add) {
     TILEMOE_WGMMA_OF_T("m64n256", TILEMOE_NAMES_128, "%128, %129", "%130",
-                       TILEMOE_SUMS_64(sums[0]), TILEMOE_SUMS_64(sums[1]))
+                       TILEMOE_ACC_64(acc[0]), TILEMOE_ACC_64(acc[1]))
   }
   // clang-format on
 };
 
 #undef TILEMOE_WGMMA_OF_T
 #undef TILEMOE_WGMMA
-#undef TILEMOE_SUMS_64
-#undef TILEMOE_SUMS_16
-#undef TILEMOE_SUMS_4
+#undef TILEMOE_ACC_64
+#undef TILEMOE_ACC_16
+#undef TILEMOE_ACC_4
 #undef TILEMOE_NAMES_128
 #undef TILEMOE_NAMES_64
 #undef TILEMOE_NAMES_8

@@ -28,28 +28,27 @@ __device__ Word load(WordAt word_at) {
 template <class T>
 inline constexpr bool kNative = !Float8<T>;
 
-#define TILEMOE_MMA(form, kind, sums, left, right)                                                \
-  asm volatile("mma.sync.aligned." form                                                           \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-               : kind((sums)[0]), kind((sums)[1]), kind((sums)[2]), kind((sums)[3])               \
-               : "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3]), "r"((right)[0]), \
-                 "r"((right)[1]))
+#define TILEMOE_MMA(form, kind, acc, a, b)                                        \
+  asm volatile("mma.sync.aligned." form                                           \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : kind((acc)[0]), kind((acc)[1]), kind((acc)[2]), kind((acc)[3])   \
+               : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"((b)[0]), "r"((b)[1]))
 
 template <class T, int kM, int kN>
-__device__ void multiply_natively(Sums<SumOf<T>> (&sums)[kM][kN], const Word (&left)[kM],
-                                  const Word (&right)[kN]) {
+__device__ void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
+                             const Word (&b)[kN]) {
   TILEMOE_UNROLL
   for (int m = 0; m < kM; ++m) {
     TILEMOE_UNROLL
     for (int n = 0; n < 2 * kN; ++n) {
-      SumOf<T>* four = sums[m][n / 2].values + n % 2 * 4;
-      const uint32_t* two = right[n / 2].parts + n % 2 * 2;
+      AccumulatorOf<T>* four = acc[m][n / 2].values + n % 2 * 4;
+      const uint32_t* two = b[n / 2].parts + n % 2 * 2;
       if constexpr (std::is_same_v<T, Half>) {
-        TILEMOE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", four, left[m].parts, two);
+        TILEMOE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", four, a[m].parts, two);
       } else if constexpr (std::is_same_v<T, BFloat16>) {
-        TILEMOE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", four, left[m].parts, two);
+        TILEMOE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", four, a[m].parts, two);
       } else {
-        TILEMOE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", four, left[m].parts, two);
+        TILEMOE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", four, a[m].parts, two);
       }
     }
   }

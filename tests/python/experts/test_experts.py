@@ -101,7 +101,7 @@ def test_chunks_keep_within_the_cap_and_may_overwrite_x(device, run):
     words = ["tiling", "fused_experts", "T=23", "K=2", "E=3", "D=64", "N=64", "I=32", "--json"]
     plan = run(*words, "max_workspace=4000")
     assert plan["workspace_bytes"] <= 4000 < run(*words)["workspace_bytes"]
-    assert plan["rounds"] * plan["tiling"]["schedule"]["round_tokens"] > 23, "the last overlaps"
+    assert plan["rounds"] * plan["tiling"]["schedule"]["chunk_tokens"] > 23, "the last overlaps"
     y = experts.run()
     assert torch.equal(experts.run(max_workspace=4000, out=experts.x), y)
 

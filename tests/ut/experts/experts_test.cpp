@@ -109,7 +109,7 @@ TEST(Experts, EveryByteOfBothFp8FlavoursReachesTheMatrixUnits) {
 // The steps add 2²⁴, 0, 1 and 1. Float32 keeps the ones only if they meet in a slice of their own.
 TEST(Experts, SlicesOfTheDepthAreSummedApartAndAddedInOrder) {
   constexpr int kSteps = 4;
-  constexpr int kDepth = kSteps * experts::kStepBytes;
+  constexpr int kDepth = kSteps * experts::kKBlockBytes;
   constexpr int kRows = 256;
   constexpr double kLarge = 1 << 24;
   const Call::Tensors tensors{
