@@ -1,4 +1,4 @@
-// Host memory that processes on a node share, for the twin's windows and for a group's roll call.
+// Host memory that processes on a node share, for the twin's windows and for a group's rendezvous.
 //
 // It is an anonymous file that peers open through its owner's /proc entry. It has no name to leave
 // behind: the kernel frees it with its last mapping, however the processes end.

@@ -46,7 +46,7 @@ constexpr std::array<const char*, kSettingCount> kSettingNames{
     "max_scales", "blocks",       "first_epoch", "ll_max_tokens", "ll_combine_rows"};
 
 // What a rank tells the others. Each round adds to it.
-struct Card {
+struct RankInfo {
   Outcome outcome;
   int32_t rank = 0;
   Settings settings{};
@@ -138,80 +138,81 @@ GroupShape shape_of(const Settings& settings, int32_t rank, int32_t max_blocks) 
 }
 
 // One rank on its way into a group.
-class Applicant {
+class Bootstrap {
  public:
   static constexpr int kRounds = 3;
 
-  Applicant(const tilemoeGroupConfig& config, int32_t rank, int32_t rank_size) : config_(config) {
-    card_.rank = rank;
-    card_.settings[kRankSize] = rank_size;
+  Bootstrap(const tilemoeGroupConfig& config, int32_t rank, int32_t rank_size) : config_(config) {
+    info_.rank = rank;
+    info_.settings[kRankSize] = rank_size;
   }
 
-  // `cards` are those of the round before.
-  const Card& play(int round, std::span<const Card> cards) {
-    card_.outcome = Outcome::of([&] {
+  // `ranks` are those of the round before.
+  const RankInfo& play(int round, std::span<const RankInfo> ranks) {
+    info_.outcome = Outcome::of([&] {
       if (round == 0) introduce();
-      if (round == 1) allocate(cards);
-      if (round == 2) connect(cards);
+      if (round == 1) allocate(ranks);
+      if (round == 2) connect(ranks);
     });
-    return card_;
+    return info_;
   }
 
   std::unique_ptr<Membership> take_membership() { return std::move(membership_); }
 
  private:
   void introduce() {
-    card_.settings = settings_of(config_, card_.settings[kRankSize]);
+    info_.settings = settings_of(config_, info_.settings[kRankSize]);
     timeout_s_ = timeout_of(config_);
 
     device_ = &open_device(config_.device);
-    card_.node.assign(node_token());
-    card_.bus_id.assign(device_->info.bus_id);
-    card_.cores = device_->info.platform.cores;
+    info_.node.assign(node_token());
+    info_.bus_id.assign(device_->info.bus_id);
+    info_.cores = device_->info.platform.cores;
   }
 
   // Blocks that wait for each other must all be resident, so ranks on one device divide its cores.
-  static int32_t resident_blocks(std::span<const Card> cards) {
+  static int32_t resident_blocks(std::span<const RankInfo> ranks) {
     int64_t blocks = kMaxExchangeBlocks;
-    for (const Card& card : cards) {
-      const std::string_view bus = card.bus_id.view();
-      const int64_t sharing = bus.empty() ? 1 : std::ranges::count(cards, bus, [](const Card& c) {
-        return c.bus_id.view();
-      });
-      if (sharing > card.cores)
-        refuse(sharing, " ranks share a device that has ", card.cores, " cores");
-      blocks = std::min(blocks, card.cores / sharing);
+    for (const RankInfo& info : ranks) {
+      const std::string_view bus = info.bus_id.view();
+      const int64_t sharing =
+          bus.empty()
+              ? 1
+              : std::ranges::count(ranks, bus, [](const RankInfo& c) { return c.bus_id.view(); });
+      if (sharing > info.cores)
+        refuse(sharing, " ranks share a device that has ", info.cores, " cores");
+      blocks = std::min(blocks, info.cores / sharing);
     }
     return static_cast<int32_t>(blocks);
   }
 
-  void allocate(std::span<const Card> cards) {
-    const GroupShape shape = shape_of(card_.settings, card_.rank, resident_blocks(cards));
+  void allocate(std::span<const RankInfo> ranks) {
+    const GroupShape shape = shape_of(info_.settings, info_.rank, resident_blocks(ranks));
     group_ = std::make_shared<Group>(*device_, shape, timeout_s_);
-    card_.window = Address::offer(*group_);
-    if (card_.rank != 0) return;
+    info_.window = Address::offer(*group_);
+    if (info_.rank != 0) return;
     WindowHandle handle{};
-    board_ = SharedFile::create("tilemoe-board", RollCall::board_bytes(shape.rank_size), handle);
-    card_.board = Address::offer(board_, handle);
+    board_ = SharedFile::create("tilemoe-board", Rendezvous::board_bytes(shape.rank_size), handle);
+    info_.board = Address::offer(board_, handle);
   }
 
-  void connect(std::span<const Card> cards) {
+  void connect(std::span<const RankInfo> ranks) {
     std::vector<Memory> windows;
-    for (const Card& peer : cards) windows.push_back(peer.window.open_for(*group_));
+    for (const RankInfo& peer : ranks) windows.push_back(peer.window.open_for(*group_));
     group_->connect(std::move(windows), config_.first_epoch);
 
     // GPU ranks may be out of reach of each other's files. They can do all but recover.
-    std::shared_ptr<RollCall> roll_call;
-    const int32_t ranks = group_->shape().rank_size;
+    std::shared_ptr<Rendezvous> rendezvous;
+    const int32_t size = group_->shape().rank_size;
     Outcome::of([&] {
-      const Memory board = cards[0].board.open_file(RollCall::board_bytes(ranks));
-      roll_call = std::make_shared<RollCall>(board, card_.rank, ranks);
+      const Memory board = ranks[0].board.open_file(Rendezvous::board_bytes(size));
+      rendezvous = std::make_shared<Rendezvous>(board, info_.rank, size);
     });
-    membership_ = std::make_unique<Membership>(group_, config_.name, roll_call);
+    membership_ = std::make_unique<Membership>(group_, config_.name, rendezvous);
   }
 
   tilemoeGroupConfig config_;
-  Card card_;
+  RankInfo info_;
   double timeout_s_ = 0;
   const Device* device_ = nullptr;
   std::shared_ptr<Group> group_;
@@ -219,25 +220,25 @@ class Applicant {
   std::unique_ptr<Membership> membership_;
 };
 
-// Every rank sees the same cards, and so throws the same error.
-void check_cards(std::span<const Card> cards) {
-  for (int32_t rank = 0; const Card& card : cards) {
-    card.outcome.check(rank);
-    if (card.rank != rank) refuse("group: the all-gather put rank ", card.rank, " in place ", rank);
+// Every rank sees the same ranks, and so throws the same error.
+void check_ranks(std::span<const RankInfo> ranks) {
+  for (int32_t rank = 0; const RankInfo& info : ranks) {
+    info.outcome.check(rank);
+    if (info.rank != rank) refuse("group: the all-gather put rank ", info.rank, " in place ", rank);
     ++rank;
   }
-  for (const Card& card : cards) {
+  for (const RankInfo& info : ranks) {
     for (size_t i = 0; i < kSettingCount; ++i) {
-      const auto value = [i](const Card& c) {
+      const auto value = [i](const RankInfo& c) {
         return i == kDType ? concat(dtype_name(c.settings[i])) : concat(c.settings[i]);
       };
-      if (card.settings[i] != cards[0].settings[i]) {
+      if (info.settings[i] != ranks[0].settings[i]) {
         fail(Status::kMismatch, "group: ranks disagree on ", kSettingNames[i], ": rank 0 has ",
-             value(cards[0]), ", rank ", card.rank, " has ", value(card));
+             value(ranks[0]), ", rank ", info.rank, " has ", value(info));
       }
     }
-    if (card.node.view() != cards[0].node.view()) {
-      refuse("group: rank ", card.rank,
+    if (info.node.view() != ranks[0].node.view()) {
+      refuse("group: rank ", info.rank,
              " is on another node than rank 0, and a group serves one node");
     }
   }
@@ -248,10 +249,10 @@ void check_rank_size(int64_t rank_size) { in_range("group: rank_size", rank_size
 }  // namespace
 
 Membership::Membership(std::shared_ptr<Group> group, const char* name,
-                       std::shared_ptr<RollCall> roll_call)
+                       std::shared_ptr<Rendezvous> rendezvous)
     : group_(std::move(group)),
       name_(publish_group(group_, name == nullptr ? "" : name)),
-      roll_call_(std::move(roll_call)) {}
+      rendezvous_(std::move(rendezvous)) {}
 
 Membership::~Membership() { withdraw_group(*group_, name_); }
 
@@ -266,32 +267,32 @@ std::unique_ptr<Membership> join_group(const tilemoeGroupConfig& config, int32_t
                                        int32_t rank_size, const AllGather& all_gather) {
   check_rank_size(rank_size);
   in_range("group: rank", rank, 0, rank_size - 1);
-  Applicant applicant(config, rank, rank_size);
-  std::vector<Card> cards(rank_size);
-  for (int round = 0; round < Applicant::kRounds; ++round) {
-    all_gather(&applicant.play(round, cards), cards.data(), sizeof(Card));
-    check_cards(cards);
+  Bootstrap bootstrap(config, rank, rank_size);
+  std::vector<RankInfo> ranks(rank_size);
+  for (int round = 0; round < Bootstrap::kRounds; ++round) {
+    all_gather(&bootstrap.play(round, ranks), ranks.data(), sizeof(RankInfo));
+    check_ranks(ranks);
   }
-  return applicant.take_membership();
+  return bootstrap.take_membership();
 }
 
 std::vector<std::unique_ptr<Membership>> make_local_group(const tilemoeGroupConfig* configs,
                                                           int32_t rank_size) {
   check_rank_size(rank_size);
-  std::vector<Applicant> applicants;
-  applicants.reserve(rank_size);
+  std::vector<Bootstrap> bootstraps;
+  bootstraps.reserve(rank_size);
   for (int32_t rank = 0; rank < rank_size; ++rank)
-    applicants.emplace_back(configs[rank], rank, rank_size);
+    bootstraps.emplace_back(configs[rank], rank, rank_size);
 
-  std::vector<Card> cards(rank_size);
-  for (int round = 0; round < Applicant::kRounds; ++round) {
-    const std::vector<Card> before = cards;
-    std::ranges::transform(applicants, cards.begin(),
-                           [&](Applicant& applicant) { return applicant.play(round, before); });
-    check_cards(cards);
+  std::vector<RankInfo> ranks(rank_size);
+  for (int round = 0; round < Bootstrap::kRounds; ++round) {
+    const std::vector<RankInfo> before = ranks;
+    std::ranges::transform(bootstraps, ranks.begin(),
+                           [&](Bootstrap& bootstrap) { return bootstrap.play(round, before); });
+    check_ranks(ranks);
   }
   std::vector<std::unique_ptr<Membership>> members(rank_size);
-  std::ranges::transform(applicants, members.begin(), &Applicant::take_membership);
+  std::ranges::transform(bootstraps, members.begin(), &Bootstrap::take_membership);
   return members;
 }
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "op_host/exchange/group.h"
-#include "op_host/exchange/roll_call.h"
+#include "op_host/exchange/rendezvous.h"
 #include "tilemoe/group.h"
 
 namespace tilemoe {
@@ -19,19 +19,20 @@ inline constexpr double kMaxTimeoutS = 1e9;
 // A connected rank, published under its name for as long as this lives.
 class Membership {
  public:
-  Membership(std::shared_ptr<Group> group, const char* name, std::shared_ptr<RollCall> roll_call);
+  Membership(std::shared_ptr<Group> group, const char* name,
+             std::shared_ptr<Rendezvous> rendezvous);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
   ~Membership();
 
   const std::shared_ptr<Group>& group() const { return group_; }
   const std::string& name() const { return name_; }
-  const std::shared_ptr<RollCall>& roll_call() const { return roll_call_; }  // May be null.
+  const std::shared_ptr<Rendezvous>& rendezvous() const { return rendezvous_; }  // May be null.
 
  private:
   std::shared_ptr<Group> group_;
   std::string name_;
-  std::shared_ptr<RollCall> roll_call_;
+  std::shared_ptr<Rendezvous> rendezvous_;
 };
 
 // What tiling would know of a group whose ranks each had a device with so many cores.

@@ -8,13 +8,13 @@
 namespace tilemoe {
 namespace {
 
-std::string term_name(int64_t term, int32_t op) {
-  constexpr std::array<const char*, kTermCount> kNames{
+std::string field_name(int64_t field, int32_t op) {
+  constexpr std::array<const char*, kFieldCount> kNames{
       "the op", "the variant",           "dtype",        "hidden",       "num_experts",
       "top-k",  "the dtype of topk_ids", "topk_weights", "scales a row", "the dtype of scales",
       "blocks"};
-  if (term == kTermExperts && op == kLlCombine) return "the experts a rank";
-  return term == kTermWidth && op == kNotifyDispatch ? "send_count" : kNames.at(term);
+  if (field == kFieldExperts && op == kLlCombine) return "the experts a rank";
+  return field == kFieldWidth && op == kNotifyDispatch ? "send_count" : kNames.at(field);
 }
 
 std::string variant_name(int32_t op, int64_t variant) {
@@ -28,17 +28,17 @@ std::string variant_name(int32_t op, int64_t variant) {
   return kSends.at(variant);
 }
 
-std::string term_value(int64_t term, int32_t op, int64_t value) {
-  switch (term) {
-    case kTermOp:
+std::string field_value(int64_t field, int32_t op, int64_t value) {
+  switch (field) {
+    case kFieldOp:
       return collective_name(value);
-    case kTermVariant:
+    case kFieldVariant:
       return variant_name(op, value);
-    case kTermDType:
-    case kTermIdType:
-    case kTermScaleType:
+    case kFieldDType:
+    case kFieldIdType:
+    case kFieldScaleType:
       return std::string(value < 0 ? "none" : dtype_name(value));
-    case kTermWeights:
+    case kFieldWeights:
       return value != 0 ? "them" : "none";
     default:
       return std::to_string(value);
@@ -52,10 +52,10 @@ std::string cause(const Fault& f) {
     case FaultKind::kTimeout:
       return concat(reporter, " timed out after ", static_cast<double>(f.limit) / 1e3,
                     " s waiting for ", peer);
-    case FaultKind::kTerms:
-      return concat("ranks disagree on ", term_name(f.index, f.op), ": ", reporter, " has ",
-                    term_value(f.index, f.op, f.limit), ", ", peer, " has ",
-                    term_value(f.index, f.op, f.value));
+    case FaultKind::kSignature:
+      return concat("ranks disagree on ", field_name(f.index, f.op), ": ", reporter, " has ",
+                    field_value(f.index, f.op, f.limit), ", ", peer, " has ",
+                    field_value(f.index, f.op, f.value));
     case FaultKind::kHandle:
       return concat("ranks disagree on the handle: ", peer, " sends ", f.value, " rows to rank ",
                     f.index, ", but the handle of ", reporter, " says ", f.limit);

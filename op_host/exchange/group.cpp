@@ -61,9 +61,9 @@ void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
   void* base = image.data();
   layout_.control.in(base)->last_warning = before;
   std::fill_n(layout_.epochs.in(base), kMaxExchangeBlocks, first_epoch);
-  std::fill_n(layout_.gates.in(base), kGateCount * layout_.max_blocks, before);
+  std::fill_n(layout_.barriers.in(base), kBarrierCount * layout_.max_blocks, before);
   for (int32_t peer = 0; peer < ranks; ++peer) {
-    // A failed rank's flags are up for good, its letters are blank, and what is posted to it goes
+    // A failed rank's flags are up for good, its headers are blank, and what is posted to it goes
     // to a stand-in for the head of its window. So the protocol need not know of it.
     const Epoch raised = windows_[peer] ? before : forever;
     if (!windows_[peer]) {
@@ -71,7 +71,8 @@ void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
       windows_[peer] = device_->backend->allocate(device_->id.index, image.size());
     }
     layout_.peers.in(base)[peer] = windows_[peer].get();
-    std::fill_n(layout_.arrivals.in(base) + peer * layout_.max_blocks, layout_.max_blocks, raised);
+    std::fill_n(layout_.done_flags.in(base) + peer * layout_.max_blocks, layout_.max_blocks,
+                raised);
     for (const int64_t box : {peer, ranks + peer})
       *Region<Epoch>{layout_.mailboxes.offset + box * layout_.mailbox_bytes}.in(base) = raised;
   }

@@ -1,4 +1,4 @@
-// Two roll calls: the survivors offer fresh windows, and then confirm that they have mapped each
+// Two rendezvous: the survivors offer fresh windows, and then confirm that they have mapped each
 // other's. If one drops out in between, the rest start again. The old windows are never used again,
 // so a rank that was only slow can do no harm when it wakes.
 #include "op_host/exchange/recovery.h"
@@ -16,22 +16,22 @@ struct Answer {
   Address window;
 };
 
-static_assert(sizeof(Answer) <= RollCall::kMaxAnswerBytes);
+static_assert(sizeof(Answer) <= Rendezvous::kMaxAnswerBytes);
 
 class Recovery {
  public:
   Recovery(const Membership& member, double wait_s)
-      : old_(member.group()), roll_call_(*member.roll_call()), wait_s_(wait_s) {}
+      : old_(member.group()), rendezvous_(*member.rendezvous()), wait_s_(wait_s) {}
 
   std::shared_ptr<Group> run() {
-    // A rank that confirms and then dies cannot be mapped. Only the next roll call shows why.
+    // A rank that confirms and then dies cannot be mapped. Only the next rendezvous shows why.
     for (bool may_retry = true;;) {
-      const RankSet before = roll_call_.absent();
+      const RankSet before = rendezvous_.absent();
       const std::shared_ptr<Group> fresh = offer_window();
-      const RankSet agreed = roll_call_.absent();
-      call_roll({.outcome = Outcome::of([&] { connect(*fresh); }), .window = {}},
-                std::max(wait_s_, old_->timeout_s()));  // Mapping may be slow.
-      if (roll_call_.absent() != agreed) continue;
+      const RankSet agreed = rendezvous_.absent();
+      meet({.outcome = Outcome::of([&] { connect(*fresh); }), .window = {}},
+           std::max(wait_s_, old_->timeout_s()));  // Mapping may be slow.
+      if (rendezvous_.absent() != agreed) continue;
       if (first_failure() < 0) return fresh;
       if (!may_retry && agreed == before) throw_failure();
       may_retry = false;
@@ -46,7 +46,7 @@ class Recovery {
       fresh = std::make_shared<Group>(old_->device(), old_->shape(), old_->timeout_s());
       answer.window = Address::offer(*fresh);
     });
-    call_roll(answer, wait_s_);
+    meet(answer, wait_s_);
     throw_failure();
     return fresh;
   }
@@ -54,7 +54,7 @@ class Recovery {
   void connect(Group& fresh) const {
     std::vector<Memory> windows(answers_.size());
     for (size_t peer = 0; peer < windows.size(); ++peer) {
-      if (roll_call_.absent().contains(peer)) continue;
+      if (rendezvous_.absent().contains(peer)) continue;
       const Address& window = answers_[peer].window;
       windows[peer] = window.open_for(fresh);
       if (window.in_this_process() && windows[peer] != fresh.memory()) fresh.keep(old_);
@@ -62,10 +62,10 @@ class Recovery {
     fresh.connect(std::move(windows), 0);
   }
 
-  void call_roll(const Answer& mine, double wait_s) {
+  void meet(const Answer& mine, double wait_s) {
     answers_.assign(old_->shape().rank_size, {});
-    roll_call_.gather(std::as_bytes(std::span(&mine, 1)),
-                      reinterpret_cast<std::byte*>(answers_.data()), wait_s);
+    rendezvous_.gather(std::as_bytes(std::span(&mine, 1)),
+                       reinterpret_cast<std::byte*>(answers_.data()), wait_s);
   }
 
   int32_t first_failure() const {
@@ -81,9 +81,9 @@ class Recovery {
   }
 
   const std::shared_ptr<Group> old_;
-  RollCall& roll_call_;
+  Rendezvous& rendezvous_;
   const double wait_s_;
-  std::vector<Answer> answers_;  // Of the latest roll call; blank for the absent.
+  std::vector<Answer> answers_;  // Of the latest rendezvous; blank for the absent.
 };
 
 }  // namespace
@@ -92,7 +92,7 @@ std::unique_ptr<Membership> recover_group(const Membership& member, double wait_
   Group& old = *member.group();
   if (!(wait_s >= 0 && wait_s <= kMaxTimeoutS))
     refuse("group: wait_s is ", wait_s, ", but must be a positive number of seconds");
-  if (!member.roll_call()) {
+  if (!member.rendezvous()) {
     fail(Status::kUnavailable,
          "group: to recover, a rank must share a user and a PID namespace with rank 0");
   }
@@ -102,7 +102,7 @@ std::unique_ptr<Membership> recover_group(const Membership& member, double wait_
   old.retire();
   const std::shared_ptr<Group> fresh =
       Recovery(member, wait_s == 0 ? old.timeout_s() : wait_s).run();
-  return std::make_unique<Membership>(fresh, member.name().c_str(), member.roll_call());
+  return std::make_unique<Membership>(fresh, member.name().c_str(), member.rendezvous());
 }
 
 }  // namespace tilemoe

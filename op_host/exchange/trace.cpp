@@ -57,12 +57,12 @@ bool write_locked(const std::string& path, std::string_view events, bool begin) 
 }
 
 std::string activity(int32_t mark, int32_t ranks) {
-  constexpr std::array<const char*, kGotLetter> kNames{
-      "start",          "lay out tokens", "copy into the window", "post letters", "move rows",
-      "signal arrival", "finish"};
-  if (mark < kGotLetter) return kNames[mark];
-  const int32_t peer = (mark - kGotLetter) % ranks;
-  return concat("wait for rank ", peer, mark < kGotLetter + ranks ? " to start" : " to finish");
+  constexpr std::array<const char*, kGotHeader> kNames{
+      "start",       "lay out tokens", "copy into the window", "post headers", "move rows",
+      "signal done", "finish"};
+  if (mark < kGotHeader) return kNames[mark];
+  const int32_t peer = (mark - kGotHeader) % ranks;
+  return concat("wait for rank ", peer, mark < kGotHeader + ranks ? " to start" : " to finish");
 }
 
 class EventWriter {

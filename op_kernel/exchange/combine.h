@@ -1,13 +1,13 @@
-// Pull: a letter says that the sender's rows are in its combine buffer. Each origin then reads and
-// sums a token's rows in one pass, and its arrivals free the owners' buffers.
-// Push: a letter says that the sender's landing area is free. Each owner writes its rows there, and
-// after all arrivals the origin sums locally, with the same code and so the same bits.
+// Pull: a header says that the sender's rows are in its combine buffer. Each origin then reads and
+// sums a token's rows in one pass, and its done flags free the owners' buffers.
+// Push: a header says that the sender's landing area is free. Each owner writes its rows there, and
+// after all done flags the origin sums locally, with the same code and so the same bits.
 //
 // A payload is the sender's row of the handle's counts, which shows up handles that do not match.
 #pragma once
 
+#include "op_kernel/exchange/peer_counts.h"
 #include "op_kernel/exchange/sum.h"
-#include "op_kernel/exchange/traffic.h"
 #include "op_kernel/rows.h"
 #include "tiling/exchange/combine.h"
 
@@ -32,36 +32,36 @@ class Combine {
         tiling_(tiling),
         window_(tiling.link.window),
         link_(tiling.link, context),
-        traffic_(link_, tiling.shared_peers),
+        peers_(link_, tiling.shared_peers),
         answers_{of_answers...},
         y_(rows_of(tensors.y, sizeof(T))) {}
 
   __device__ void process() const {
     const bool staging = kWay == Way::kPull && !answers_.lie_in(link_.own(window_.combine_x));
-    traffic_.clear();
+    peers_.clear();
     block::sync();
     if (link_.runs(kAnnounce) && !staging && block::index() == 0) announce();
-    const Slot first_slot = slot_for(grid::wave());  // It loads while the letters travel.
+    const Slot first_slot = slot_for(grid::wave());  // It loads while the headers travel.
     bool ok = read_handle();
     if (link_.runs(kAnnounce) && staging && ok) {
       stage();
-      link_.reach(kFirstGate);
+      link_.barrier_arrive(kFirstBarrier);
       link_.mark(kStaged);
-      if (block::index() == 0 && link_.pass(kFirstGate)) announce();
+      if (block::index() == 0 && link_.barrier_wait(kFirstBarrier)) announce();
     }
 
     if (link_.runs(kTransfer)) {
       if (ok && kWay == Way::kPull && !staging) prefetch();
-      ok = ok && read_letters();
+      ok = ok && read_headers();
       if (ok && kWay == Way::kPush) push();
       if (ok && kWay == Way::kPull) sum(first_slot);
-      if (ok) link_.arrive<kWay == Way::kPush>();
+      if (ok) link_.signal_done<kWay == Way::kPush>();
     }
 
     if (link_.runs(kFinish)) {
-      // Launched apart, this step too must be on the terms that were posted.
-      if (!link_.runs(kTransfer)) ok = ok && read_letters();
-      if (kWay == Way::kPush || block::index() == 0) ok = ok && link_.await_arrivals();
+      // Launched apart, this step too must be on the signature that were posted.
+      if (!link_.runs(kTransfer)) ok = ok && read_headers();
+      if (kWay == Way::kPush || block::index() == 0) ok = ok && link_.await_done();
       if (ok && kWay == Way::kPush) sum(first_slot);
       if (ok) link_.close();
     }
@@ -84,28 +84,28 @@ class Combine {
   }
 
   __device__ bool read_handle() const {
-    traffic_.find_windows();
+    peers_.find_windows();
     bool ok = true;
     for (const int source : block::by_wave(link_.ranks()))
-      ok &= link_.accepts(source, traffic_.add(source, counts_of(source)));
+      ok &= link_.accepts(source, peers_.add(source, counts_of(source)));
     if (!block::all(ok)) return false;
-    if (traffic_.received() <= tiling_.rows) return true;
+    if (peers_.received() <= tiling_.rows) return true;
     if (block::thread() == 0)
-      watch::poison(link_, FaultKind::kFewRows, link_.rank(), 0, traffic_.received(), tiling_.rows);
+      faults::poison(link_, FaultKind::kFewRows, link_.rank(), 0, peers_.received(), tiling_.rows);
     return false;
   }
 
-  __device__ bool read_letters() const {
+  __device__ bool read_headers() const {
     return link_.receive_all([&](int source, const void* payload) {
-      return traffic_.compare(source, static_cast<const int32_t*>(payload), t_.rank_counts);
+      return peers_.compare(source, static_cast<const int32_t*>(payload), t_.rank_counts);
     });
   }
 
-  // While the letters travel, the owner fetches the rows that each origin will ask for first.
+  // While the headers travel, the owner fetches the rows that each origin will ask for first.
   // A quarter of the waves ask for about as much as memory delivers in that time.
   __device__ void prefetch() const {
     const Pieces& pieces = tiling_.copy_pieces;
-    const Peer& origin = traffic_[grid::wave() % link_.ranks()];
+    const Peer& origin = peers_[grid::wave() % link_.ranks()];
     const int item = grid::wave() / link_.ranks();
     const int row = item / pieces.per_row;
     const int piece = item % pieces.per_row;
@@ -116,17 +116,17 @@ class Combine {
 
   __device__ void stage() const {
     const Rows<std::byte> buffer{link_.own(window_.combine_x), row_bytes()};
-    answers_.write(traffic_.received(), tiling_.copy_pieces,
+    answers_.write(peers_.received(), tiling_.copy_pieces,
                    [&](int row) { return Return{answers_.from(row), buffer[row]}; });
   }
 
   // Each rank starts with its own rows and goes round, so that no origin is everyone's target.
   __device__ void push() const {
-    const int rows = traffic_.received();
-    const int start = traffic_[link_.rank()].first_received;
+    const int rows = peers_.received();
+    const int start = peers_[link_.rank()].first_received;
     answers_.write(rows, tiling_.copy_pieces, [&](int i) {
       const int row = (start + i) % rows;
-      const Peer& origin = traffic_[traffic_.source_of(row)];
+      const Peer& origin = peers_[peers_.source_of(row)];
       return Return{answers_.from(row),
                     landing(origin.window, {link_.rank(), row - origin.first_received})};
     });
@@ -138,8 +138,8 @@ class Combine {
 
   // Where the origin finds the row of one of its routes.
   __device__ const std::byte* row_of(Slot slot) const {
-    if constexpr (kWay == Way::kPush) return landing(traffic_[link_.rank()].window, slot);
-    return window_.combine_x.in(traffic_[slot.rank].window) + traffic_.row_of(slot) * row_bytes();
+    if constexpr (kWay == Way::kPush) return landing(peers_[link_.rank()].window, slot);
+    return window_.combine_x.in(peers_[slot.rank].window) + peers_.row_of(slot) * row_bytes();
   }
 
   __device__ float weight_of(int token, Slot slot) const {
@@ -169,9 +169,9 @@ class Combine {
       const int token = item / pieces.per_row;
       const int piece = item % pieces.per_row;
       const int offset = pieces.offset(piece);
-      if (piece == 0) traffic_.report_if_bad(token, slot);
-      const wave::Mask carriers = traffic_.carriers(slot);
-      const Addend addend{traffic_.covers(slot) ? row_of(slot) + offset : nullptr,
+      if (piece == 0) peers_.report_if_bad(token, slot);
+      const wave::Mask carriers = peers_.carriers(slot);
+      const Addend addend{peers_.covers(slot) ? row_of(slot) + offset : nullptr,
                           weight_of(token, slot)};
       sum_piece<T, kSumRows>(carriers, addend, y_[token] + offset, pieces.bytes(piece), alignment);
       item = following;
@@ -183,7 +183,7 @@ class Combine {
   const Tiling& tiling_;
   const WindowLayout& window_;
   const Link link_;
-  const Traffic traffic_;
+  const PeerCounts peers_;
   const Answers answers_;
   const Rows<std::byte> y_;
 };

@@ -1,11 +1,11 @@
 // Block 0 posts the rank's counts: a payload is its R row counts, then the counts of the reader's L
-// experts. From all letters every block knows where this rank's rows start on each peer, so a wave
+// experts. From all headers every block knows where this rank's rows start on each peer, so a wave
 // reads a piece of a token once and stores it straight into its final row on each of its ranks.
 #pragma once
 
 #include "op_kernel/exchange/dispatch_layout.h"
+#include "op_kernel/exchange/peer_counts.h"
 #include "op_kernel/exchange/received.h"
-#include "op_kernel/exchange/traffic.h"
 #include "op_kernel/rows.h"
 #include "tiling/exchange/dispatch.h"
 
@@ -21,7 +21,7 @@ class Dispatch {
         window_(tiling.link.window),
         workspace_(context.workspace),
         link_(tiling.link, context),
-        traffic_(link_, tiling.shared_peers),
+        peers_(link_, tiling.shared_peers),
         x_(rows_of(tensors.x, tiling.itemsize)),
         slots_(kKey == kReplay ? tensors.token_slots : tensors.token_slots_out) {}
 
@@ -35,19 +35,19 @@ class Dispatch {
     if (link_.runs(kAnnounce)) announce();
     if (!link_.runs(kTransfer) && !link_.runs(kFinish)) return;
 
-    bool ok = read_letters();
-    if (kKey == kAllLayOut && ok) ok = link_.pass(kSecondGate, 1);
+    bool ok = read_headers();
+    if (kKey == kAllLayOut && ok) ok = link_.barrier_wait(kSecondBarrier, 1);
     if (link_.runs(kTransfer) && ok) {
       if (block::index() == 0) write_counts(true);
       send_routing();
       with_widest_unit(alignment(), [&](auto unit) { scatter<decltype(unit)>(); });
-      link_.arrive();
+      link_.signal_done();
     }
     if (link_.runs(kFinish)) finish(ok);
   }
 
   __device__ const Link& link() const { return link_; }
-  __device__ int received() const { return traffic_.received(); }
+  __device__ int received() const { return peers_.received(); }
 
   // Zeros unless `ok`, so that what runs after a failed call finds nothing to do.
   __device__ void write_counts(bool ok) const {
@@ -56,9 +56,9 @@ class Dispatch {
       return ok ? static_cast<const int32_t*>(link_.payload(source))[i] : 0;
     };
     if (block::thread() == 0) {
-      const int rows = ok ? traffic_.received() : 0;
+      const int rows = ok ? peers_.received() : 0;
       if (rows > tiling_.capacity)
-        watch::warn(link_, FaultKind::kCapacity, link_.rank(), 0, rows, tiling_.capacity);
+        faults::warn(link_, FaultKind::kCapacity, link_.rank(), 0, rows, tiling_.capacity);
       *t_.recv_rows = least(rows, tiling_.capacity);
     }
     for (const int i : block::by_thread(kKey == kReplay ? 0 : ranks * ranks))
@@ -83,11 +83,11 @@ class Dispatch {
     const dispatch_layout::Layout layout(tiling_.layout, t_.topk_ids, t_.token_slots_out, nullptr);
     if constexpr (kKey == kAllLayOut) {
       layout.count_into(workspace_);
-      link_.reach(kFirstGate);
-      if (!link_.pass(kFirstGate)) return;
+      link_.barrier_arrive(kFirstBarrier);
+      if (!link_.barrier_wait(kFirstBarrier)) return;
       if (block::index() != 0) {
         layout.rebase(workspace_);
-        link_.reach(kSecondGate);
+        link_.barrier_arrive(kSecondBarrier);
         return;
       }
       int32_t* counts = block::shared(tiling_.layout.shared_counts);
@@ -100,7 +100,7 @@ class Dispatch {
     }
   }
 
-  // The letter to this rank itself hands block 0's slots, and the queue, to the other blocks.
+  // The header to this rank itself hands block 0's slots, and the queue, to the other blocks.
   __device__ void post(const int32_t* counts) const {
     const int ranks = link_.ranks();
     link_.mark(kLaidOut);
@@ -121,19 +121,19 @@ class Dispatch {
     wave::prefetch(x_[item / pieces.per_row] + pieces.offset(piece), pieces.bytes(piece));
   }
 
-  __device__ bool read_letters() const {
-    traffic_.clear();
-    traffic_.find_windows();
+  __device__ bool read_headers() const {
+    peers_.clear();
+    peers_.find_windows();
     block::sync();
-    // The first pieces travel while the letters do. Any earlier, they would hold up block 0's ids.
+    // The first pieces travel while the headers do. Any earlier, they would hold up block 0's ids.
     if (link_.runs(kTransfer)) {
       for (const int item :
            grid::by_wave((tiling_.lookahead > 0 ? tiling_.lookahead : 1) * grid::waves()))
         prefetch(item);
     }
     return link_.receive_all([&](int source, const void* payload) {
-      return traffic_.add(source, static_cast<const int32_t*>(payload),
-                          kKey == kReplay ? t_.rank_counts : nullptr);
+      return peers_.add(source, static_cast<const int32_t*>(payload),
+                        kKey == kReplay ? t_.rank_counts : nullptr);
     });
   }
 
@@ -148,7 +148,7 @@ class Dispatch {
       const Slot slot = Slot::by_lane(slots_, token, topk());
       copy_piece<Unit, kLargeDepth>(x_[token] + offset, pieces.bytes(piece), [&](auto store) {
         for_each_row(slot, [&](int peer, int64_t row) {
-          store(window_.recv_x.in(traffic_[peer].window) + row * pieces.row_bytes + offset);
+          store(window_.recv_x.in(peers_[peer].window) + row * pieces.row_bytes + offset);
         });
       });
       if (piece == 0 && tiling_.scales > 0) send_scales(token, slot);
@@ -161,15 +161,15 @@ class Dispatch {
   // Calls `visit(peer, row)` for each rank that the token goes to.
   template <class Visit>
   __device__ void for_each_row(Slot slot, Visit visit) const {
-    for (wave::Mask left = traffic_.carriers(slot); left != 0; left &= left - 1) {
+    for (wave::Mask left = peers_.carriers(slot); left != 0; left &= left - 1) {
       const Slot target = wave::shuffle(slot, wave::first(left));
-      visit(target.rank, traffic_.row_of(target));
+      visit(target.rank, peers_.row_of(target));
     }
   }
 
   __device__ void send_scales(int token, Slot slot) const {
     for_each_row(slot, [&](int peer, int64_t row) {
-      auto* to = reinterpret_cast<uint32_t*>(window_.recv_scales.in(traffic_[peer].window)) +
+      auto* to = reinterpret_cast<uint32_t*>(window_.recv_scales.in(peers_[peer].window)) +
                  row * tiling_.scales;
       for (const int i : wave::by_lane(tiling_.scales)) to[i] = t_.scales.as<uint32_t>()(token, i);
     });
@@ -212,7 +212,7 @@ class Dispatch {
   __device__ void send_batch(int token, int k, const Route& route) const {
     const bool valid = route.id >= -1 && route.id < tiling_.layout.experts;
     const int id = valid ? static_cast<int>(route.id) : -1;
-    const Slot slot = traffic_.covers(route.slot) ? route.slot : Slot{};
+    const Slot slot = peers_.covers(route.slot) ? route.slot : Slot{};
     const wave::Mask token_lanes = ~wave::Mask{0} >> (wave::kSize - topk()) << (wave::lane() - k);
     for (wave::Mask left = wave::ballot(slot.rank >= 0); left != 0;) {
       const int peer = wave::shuffle(slot.rank, wave::first(left));
@@ -222,8 +222,8 @@ class Dispatch {
       const int index = wave::shuffle(slot.index, of_token == 0 ? 0 : wave::first(of_token));
       if (of_token == 0) continue;
 
-      const int64_t row = traffic_.row_of({peer, index});
-      std::byte* window = as_global(traffic_[peer].window);
+      const int64_t row = peers_.row_of({peer, index});
+      std::byte* window = as_global(peers_[peer].window);
       const int local = id - peer * local_experts();
       const bool here = local >= 0 && local < local_experts();
       const int64_t at = row * topk() + k;
@@ -233,9 +233,9 @@ class Dispatch {
       if (tiling_.has_weights)
         window_.recv_topk_weights.in(window)[at] = here ? route.weight : 0.0F;
     }
-    if constexpr (kKey == kReplay) traffic_.report_if_bad(token, route.slot);
+    if constexpr (kKey == kReplay) peers_.report_if_bad(token, route.slot);
     if (!valid)
-      watch::warn(link_, FaultKind::kBadId, link_.rank(), token, route.id, tiling_.layout.experts);
+      faults::warn(link_, FaultKind::kBadId, link_.rank(), token, route.id, tiling_.layout.experts);
   }
 
   __device__ void clear_ids(Stride<int64_t> ids, int64_t first) const {
@@ -245,7 +245,7 @@ class Dispatch {
 
   // With every output in place only block 0 has to wait, and the others give up their cores.
   __device__ void finish(bool ok) const {
-    const int rows = ok ? least(traffic_.received(), tiling_.capacity) : 0;
+    const int rows = ok ? least(peers_.received(), tiling_.capacity) : 0;
     clear_ids(grid::by_thread(int64_t{tiling_.capacity - rows} * topk()), int64_t{rows} * topk());
 
     const Rows<const std::byte> arrived{link_.own(window_.recv_x), tiling_.pieces.row_bytes};
@@ -254,7 +254,7 @@ class Dispatch {
     const SideWords side{topk() * tiling_.id_bytes / 4, topk(), tiling_.scales};
     bool copying = copy_x;
     for_each_side_copy(link_, t_, window_, side, [&](auto...) { copying = true; });
-    if (ok && (copying || block::index() == 0)) ok = link_.await_arrivals();
+    if (ok && (copying || block::index() == 0)) ok = link_.await_done();
     if (!ok) {
       if (block::index() != 0) return;
       write_counts(false);
@@ -278,7 +278,7 @@ class Dispatch {
   const WindowLayout& window_;
   std::byte* workspace_;
   const Link link_;
-  const Traffic traffic_;
+  const PeerCounts peers_;
   const Rows<const std::byte> x_;
   const int32_t* slots_;
 };

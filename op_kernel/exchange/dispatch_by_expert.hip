@@ -1,7 +1,8 @@
 // A dispatch into the window, whose last step regroups what has arrived there.
 //
 // Only the device knows how many rows that is, so the blocks cut the sort's shares themselves. A
-// few routes each block counts alone. Of more, it counts its share and meets the others at a gate.
+// few routes each block counts alone. Of more, it counts its share and meets the others at a grid
+// barrier.
 #include "tiling/exchange/dispatch_by_expert.h"
 
 #include "op_kernel/exchange/convert_dispatch_output.h"
@@ -13,7 +14,7 @@ namespace {
 namespace convert = convert_dispatch_output;
 
 // Up to this many routes, each block counts them all.
-constexpr int32_t kUngatedRoutes = 8192;
+constexpr int32_t kRecountedRoutes = 8192;
 
 // With no outputs for the rows, they stay in the window.
 __device__ dispatch::Tensors for_dispatch(const Tensors& t) {
@@ -53,22 +54,22 @@ __device__ convert::Tiling narrowed(convert::Tiling tiling, int rows) {
   tiling.rows = rows;
   sort.routes = {rows * topk, ceil_div(rows, block::count()) * topk};
   sort.per_ranker = round_up(ceil_div(sort.routes.per_block, sort.rankers), wave::kSize);
-  if (sort.routes.total <= kUngatedRoutes) sort.way = sorting::Way::kRecount;
+  if (sort.routes.total <= kRecountedRoutes) sort.way = sorting::Way::kRecount;
   return tiling;
 }
 
-// Returns whether all blocks came to the gate.
+// Returns whether all blocks came to the grid barrier.
 __device__ bool regroup(const Tensors& t, const Tiling& whole, const Link& link, int rows) {
   const convert::Tensors arrived = for_convert(t, whole, link);
   const convert::Tiling tiling = narrowed(whole.regrouping, rows);
   std::byte* workspace = link.context.workspace;
   if (tiling.sort.way == sorting::Way::kTable) {
     sorting::count_share(tiling.sort, convert::Input(arrived, tiling), workspace);
-    link.reach(kThirdGate);
-    if (!link.pass(kThirdGate)) return false;
+    link.barrier_arrive(kThirdBarrier);
+    if (!link.barrier_wait(kThirdBarrier)) return false;
   }
   convert::assign_slots(arrived, tiling, workspace, [&](int expert, int routes, int kept) {
-    watch::warn(link, FaultKind::kOverflow, link.rank(), expert, routes, kept);
+    faults::warn(link, FaultKind::kOverflow, link.rank(), expert, routes, kept);
   });
   convert::scatter_share(arrived, tiling);
 
@@ -102,9 +103,9 @@ void dispatch_by_expert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling,
   const dispatch::Dispatch<kKey, false> exchange(by_rank, tiling.by_rank, context);
   const Link& link = exchange.link();
   exchange.process([&](bool ok) {
-    // Read before the barrier of await_arrivals, after which the sort takes all shared memory.
+    // Read before the barrier of await_done, after which the sort takes all shared memory.
     const int rows = exchange.received();
-    if (ok && link.await_arrivals() && regroup(t, tiling, link, rows)) {
+    if (ok && link.await_done() && regroup(t, tiling, link, rows)) {
       link.close();
     } else {
       if (block::index() == 0) exchange.write_counts(false);

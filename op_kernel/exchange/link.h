@@ -5,49 +5,49 @@
 // has one writer and lies in its reader's window, so polls stay local and links need no remote
 // atomics.
 //
-// Letters. Each rank posts one to every rank, itself included: the terms of the call and a payload,
-// then a release of the letter's flag. Whoever acquires that flag learns that the sender has
-// started this call. By stream order, all that the sender did before is then complete: its window's
-// buffers may be overwritten, and what it left in them may be read.
+// Headers. Each rank posts one to every rank, itself included: the signature of the call and a
+// payload, then a release of the header's flag. Whoever acquires that flag learns that the sender
+// has started this call. By stream order, all that the sender did before is then complete: its
+// window's buffers may be overwritten, and what it left in them may be read.
 //
-// Arrivals. Each block that moves rows ends with block::publish() and a release of a flag of its
+// Done flags. Each block that moves rows ends with block::publish() and a release of a flag of its
 // own on every rank. Whoever has acquired them all knows that every write to its window has landed,
 // and that every read of it is over. Short of a fault, no rank leaves the call before that. A block
 // that only pulls has nothing to land, and releases only its reads.
 //
-// Reuse. A rank can post for call e + 1 while a slow peer still reads its letter of call e, so
-// mailboxes alternate by parity. It cannot post for e + 2: ending e + 1 takes the peer's letter of
+// Reuse. A rank can post for call e + 1 while a slow peer still reads its header of call e, so
+// mailboxes alternate by parity. It cannot post for e + 2: ending e + 1 takes the peer's header of
 // e + 1, which follows all of the peer's e. The normal mode writes to a peer's buffers only after
-// it has read that peer's letter, so one of each is enough.
+// it has read that peer's header, so one of each is enough.
 //
-// Running ahead. The low-latency mode does not wait for letters before it moves rows, so a rank may
+// Running ahead. The low-latency mode does not wait for headers before it moves rows, so a rank may
 // be writing call e + 1 while a peer still reads e. Its outboxes and landings therefore alternate
-// as mailboxes do; ll_dispatch.hip explains the fixed slots, which cannot. An arrival flag may pass
+// as mailboxes do; ll_dispatch.hip explains the fixed slots, which cannot. A done flag may pass
 // to e + 1 before its reader has seen e, and says no less for that.
 //
 // Early starts. A collective's blocks may wait on the device for the previous kernel. They admit
 // the next only when they wait for nobody any more, as it could take the cores of a rank on this
 // device.
 //
-// Every wait has a deadline; see watch.h. tests/model/exchange.pml checks all this with Spin.
+// Every wait has a deadline; see faults.h. tests/model/exchange.pml checks all this with Spin.
 #pragma once
 
-#include "op_kernel/exchange/watch.h"
+#include "op_kernel/exchange/faults.h"
 
 namespace tilemoe {
 
-// Why a letter or a handle cannot be accepted, if it cannot. The fields are those of Fault.
-struct Objection {
+// Why a header or a handle cannot be accepted, if it cannot. The fields are those of Fault.
+struct FaultCause {
   FaultKind kind = FaultKind::kNone;
   int32_t index = 0;
   int32_t value = 0;
   int32_t limit = 0;
 };
 
-class Link : public Site {
+class Link : public CallState {
  public:
   __device__ Link(const LinkTiling& tiling, const Context& context)
-      : Site{tiling, context, begin(tiling, context)},
+      : CallState{tiling, context, begin(tiling, context)},
         poisoned_(load_relaxed(&control().poisoned) != 0) {
     if (runs(kAnnounce)) mark(kStarted);
   }
@@ -60,12 +60,12 @@ class Link : public Site {
   // As this thread found it. A poisoned rank must write nothing to its peers.
   __device__ bool poisoned() const { return poisoned_; }
 
-  // Whether the group's last call was of this op, as the letter that this rank sent itself shows.
+  // Whether the group's last call was of this op, as the header that this rank sent itself shows.
   __device__ bool follows(Collective op) const {
-    return mailbox(context.window, rank(), epoch - 1)->terms[kTermOp] == op;
+    return mailbox(context.window, rank(), epoch - 1)->signature[kFieldOp] == op;
   }
 
-  // A block posts to these peers. A wave writes each payload, in `write(peer, void*)`. The letters
+  // A block posts to these peers. A wave writes each payload, in `write(peer, void*)`. The headers
   // also vouch for all that the block has written before.
   template <class Write>
   __device__ void post(Range peers, Write write) const {
@@ -73,10 +73,11 @@ class Link : public Site {
     for (const int i : block::by_wave(count)) {
       // A poisoned rank writes to itself. Skipping it would put the loads behind a branch.
       std::byte* window = window_of(peers.begin + i);
-      Letter* letter =
+      Header* header =
           poisoned_ ? mailbox(context.window, peers.begin + i) : mailbox(window, rank());
-      write(peers.begin + i, static_cast<void*>(letter + 1));
-      if (wave::lane() < kTermCount) letter->terms[wave::lane()] = tiling.terms[wave::lane()];
+      write(peers.begin + i, static_cast<void*>(header + 1));
+      if (wave::lane() < kFieldCount)
+        header->signature[wave::lane()] = tiling.signature[wave::lane()];
     }
     const bool whole = block::all(!poisoned_);  // Threads may have found it at different moments.
     block::publish();
@@ -88,32 +89,33 @@ class Link : public Site {
       store_release(&mailbox(window_of(peers.begin + i), rank())->flag, epoch);
       if (peers.begin + i != rank()) continue;
       // After the release, which would otherwise wait for these to cross to the host.
-      store_relaxed(&context.status->op, tiling.terms[kTermOp]);
+      store_relaxed(&context.status->op, tiling.signature[kFieldOp]);
       store_relaxed(&context.status->epoch, epoch);
     }
     stamp(block::thread() == block::threads() - 1, kPosted, 0);
   }
 
-  // A wave waits for a letter. Returns whether all is well. Its lanes read the payload in
-  // `read(const void*)`, which returns an Objection. So that both load at once, that runs before
-  // the terms are compared, and must be safe on any bytes.
+  // A wave waits for a header. Returns whether all is well. Its lanes read the payload in
+  // `read(const void*)`, which returns an FaultCause. So that both load at once, that runs before
+  // the signature are compared, and must be safe on any bytes.
   template <class Read>
   __device__ bool receive(int peer, Read read) const {
-    const Letter* letter = mailbox(context.window, peer);
-    if (!await(peer, &letter->flag, 1)) return false;
-    mark_wait(kGotLetter, peer);
+    const Header* header = mailbox(context.window, peer);
+    if (!await(peer, &header->flag, 1)) return false;
+    mark_wait(kGotHeader, peer);
 
-    const int term = least(wave::lane(), kTermCount - 1);
-    const int32_t theirs = letter->terms[term];
-    Objection objection = read(static_cast<const void*>(letter + 1));
-    if (const bool differs = theirs != tiling.terms[term]; wave::any(differs) && !failed(peer)) {
-      objection = {differs ? FaultKind::kTerms : FaultKind::kNone, term, theirs,
-                   tiling.terms[term]};
+    const int field = least(wave::lane(), kFieldCount - 1);
+    const int32_t theirs = header->signature[field];
+    FaultCause cause = read(static_cast<const void*>(header + 1));
+    if (const bool differs = theirs != tiling.signature[field];
+        wave::any(differs) && !failed(peer)) {
+      cause = {differs ? FaultKind::kSignature : FaultKind::kNone, field, theirs,
+               tiling.signature[field]};
     }
-    return accepts(peer, objection);
+    return accepts(peer, cause);
   }
 
-  // A block waits for every rank's letter, and reads each in `read(peer, const void*)`.
+  // A block waits for every rank's header, and reads each in `read(peer, const void*)`.
   template <class Read>
   __device__ bool receive_all(Read read) const {
     bool ok = true;
@@ -122,71 +124,72 @@ class Link : public Site {
     return block::all(ok);
   }
 
-  // A block posts letters that have no payload, or waits for them all.
-  __device__ void post_terms() const {
+  // A block posts headers that have no payload, or waits for them all.
+  __device__ void post_header() const {
     post({0, ranks()}, [](int /*peer*/, void* /*payload*/) {});
   }
 
-  __device__ bool receive_terms() const {
-    return receive_all([](int /*peer*/, const void* /*payload*/) { return Objection{}; });
+  __device__ bool receive_headers() const {
+    return receive_all([](int /*peer*/, const void* /*payload*/) { return FaultCause{}; });
   }
 
   // Whether no lane of the wave objects. The lowest that does poisons the group.
-  __device__ bool accepts(int peer, const Objection& objection) const {
-    const wave::Mask objectors = wave::ballot(objection.kind != FaultKind::kNone);
-    if (objectors != 0 && wave::lane() == wave::first(objectors)) {
-      watch::poison(*this, objection.kind, peer, objection.index, objection.value, objection.limit);
+  __device__ bool accepts(int peer, const FaultCause& cause) const {
+    const wave::Mask faulty = wave::ballot(cause.kind != FaultKind::kNone);
+    if (faulty != 0 && wave::lane() == wave::first(faulty)) {
+      faults::poison(*this, cause.kind, peer, cause.index, cause.value, cause.limit);
     }
-    return objectors == 0;
+    return faulty == 0;
   }
 
-  // The payload of a letter that this block has received.
+  // The payload of a header that this block has received.
   __device__ const void* payload(int peer) const { return mailbox(context.window, peer) + 1; }
 
   // A block tells every rank that its reads and writes are done. Unless it `kWrote` something that
   // a peer will read, no fence waits for its stores.
   template <bool kWrote = true>
-  __device__ void arrive() const {
+  __device__ void signal_done() const {
     block::publish();
     mark(kMoved);
     const int flag = rank() * tiling.window.max_blocks + block::index();
     for (const int peer : block::by_thread(ranks())) {
-      Epoch* arrival = tiling.window.arrivals.in(window_of(peer)) + flag;
+      Epoch* done = tiling.window.done_flags.in(window_of(peer)) + flag;
       // A peer that gave up on this rank may have reused what the block has been reading. The look
-      // at its notice must precede the arrival, by the release or else by an acquire.
+      // at its notice must precede the done flag, by the release or else by an acquire.
       const uint32_t* notice = &notice_from(peer).posted;
       const uint32_t gave_up = kWrote ? load_relaxed(notice) : load_acquire(notice);
       if constexpr (kWrote) {
-        store_release(arrival, epoch);
+        store_release(done, epoch);
       } else {
-        store_after_reads(arrival, epoch);
+        store_after_reads(done, epoch);
       }
-      if (gave_up != 0) watch::take_over(*this, peer);
+      if (gave_up != 0) faults::take_over(*this, peer);
     }
     mark(kSignalled);
   }
 
   // A block waits for every block of every rank. Returns whether they came.
-  __device__ bool await_arrivals() const {
+  __device__ bool await_done() const {
     bool ok = true;
     for (const int peer : block::by_wave(ranks())) {
-      ok = ok && await(peer, own(tiling.window.arrivals) + peer * tiling.window.max_blocks,
+      ok = ok && await(peer, own(tiling.window.done_flags) + peer * tiling.window.max_blocks,
                        block::count());
-      if (ok) mark_wait(kGotArrival, peer);
+      if (ok) mark_wait(kGotDone, peer);
     }
     return block::all(ok);
   }
 
-  // A barrier among this rank's own blocks, in two halves. A call uses each gate once at most.
-  __device__ void reach(Gate gate) const {
+  // A barrier among this rank's own blocks, in two halves. A call uses each barrier once at most.
+  __device__ void barrier_arrive(GridBarrier barrier) const {
     block::publish();
-    if (block::thread() == 0) store_release_on_device(gate_flags(gate) + block::index(), epoch);
+    if (block::thread() == 0)
+      store_release_on_device(barrier_flags(barrier) + block::index(), epoch);
   }
 
   // Waits for the blocks from `first` on.
-  __device__ bool pass(Gate gate, int first = 0) const {
+  __device__ bool barrier_wait(GridBarrier barrier, int first = 0) const {
     return block::all(wave::index() != 0 ||
-                      await(rank(), gate_flags(gate) + first, block::count() - first));
+                      await(rank(), barrier_flags(barrier) + first, block::count() - first));
   }
 
   // After a barrier. Each block reads its own copy of the epoch, so it can advance that, and its
@@ -218,7 +221,7 @@ class Link : public Site {
         wave::prefetch(context.window, static_cast<int>(window.mailboxes.offset));
       for (const int box : block::by_wave(2 * tiling.rank_size))
         wave::prefetch(window.mailboxes.in(context.window) + box * window.mailbox_bytes,
-                       2 * sizeof(Letter));
+                       2 * sizeof(Header));
     }
     grid::await_previous();
     return window.epochs.in(context.window)[block::index()];
@@ -232,20 +235,20 @@ class Link : public Site {
     const TraceRing& ring = context.trace;
     if (ring.marks == nullptr || !this_thread) return;
     ring.marks[ring.index(epoch, block::index(), milestone, peer)] = {
-        clock_ns(), static_cast<uint32_t>(epoch), tiling.terms[kTermOp]};
+        clock_ns(), static_cast<uint32_t>(epoch), tiling.signature[kFieldOp]};
   }
 
-  __device__ Epoch* gate_flags(Gate gate) const {
-    return own(tiling.window.gates) + gate * tiling.window.max_blocks;
+  __device__ Epoch* barrier_flags(GridBarrier barrier) const {
+    return own(tiling.window.barriers) + barrier * tiling.window.max_blocks;
   }
 
-  __device__ Letter* mailbox(std::byte* window, int sender) const {
+  __device__ Header* mailbox(std::byte* window, int sender) const {
     return mailbox(window, sender, epoch);
   }
 
-  __device__ Letter* mailbox(std::byte* window, int sender, Epoch call) const {
+  __device__ Header* mailbox(std::byte* window, int sender, Epoch call) const {
     const int64_t box = static_cast<int64_t>(call % 2) * ranks() + sender;
-    return reinterpret_cast<Letter*>(tiling.window.mailboxes.in(window) +
+    return reinterpret_cast<Header*>(tiling.window.mailboxes.in(window) +
                                      box * tiling.window.mailbox_bytes);
   }
 
@@ -253,8 +256,8 @@ class Link : public Site {
   __device__ bool await(int peer, const Epoch* flags, int count) const {
     if (wave::any(poisoned_)) return false;
     for (int polls = 0; !poll(flags, count); keep_rolled(++polls)) {
-      if (polls == watch::kPolls) {
-        if (!watch::keep_waiting(*this, peer, flags, count)) return false;
+      if (polls == faults::kPolls) {
+        if (!faults::keep_waiting(*this, peer, flags, count)) return false;
         break;
       }
       relax();

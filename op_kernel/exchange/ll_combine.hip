@@ -1,9 +1,9 @@
 // Push: each owner writes its rows to their origins' landings at once, which is a single crossing
-// of the link. After all arrivals the origin sums locally.
-// Pull: as in combine, a letter says that the sender's rows are in its buffer, each origin reads
-// and sums them in one pass, and its arrivals free the buffers. That moves half as many bytes.
+// of the link. After all done flags the origin sums locally.
+// Pull: as in combine, a header says that the sender's rows are in its buffer, each origin reads
+// and sums them in one pass, and its done flags free the buffers. That moves half as many bytes.
 //
-// A letter's payload is the runs of rows that its sender holds for its reader.
+// A header's payload is the runs of rows that its sender holds for its reader.
 #include "tiling/exchange/ll_combine.h"
 
 #include "op_kernel/exchange/link.h"
@@ -40,24 +40,24 @@ class Combine {
       origins_[peer] = {link_.window_of(peer), link_.failed(peer) ? 0 : t_.recv_counts[peer]};
       sound &= accepts(peer, origins_[peer].entries, tiling_.slots + 1);
     }
-    const Route first_route = route_for(grid::wave());  // It loads while the letters travel.
+    const Route first_route = route_for(grid::wave());  // It loads while the headers travel.
     bool ok = block::all(sound);
     if (announces && ok && !staging) announce();
     if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
 
     if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
     if (link_.runs(returning) && ok && staging) {
-      link_.reach(kFirstGate);
+      link_.barrier_arrive(kFirstBarrier);
       link_.mark(kStaged);
-      if (announces && link_.pass(kFirstGate)) announce();
+      if (announces && link_.barrier_wait(kFirstBarrier)) announce();
     }
-    if (link_.runs(kTransfer) && ok && push) link_.arrive();
+    if (link_.runs(kTransfer) && ok && push) link_.signal_done();
 
-    if (link_.runs(summing) || link_.runs(kFinish)) ok = ok && read_letters();
-    if (link_.runs(kFinish) && push) ok = ok && link_.await_arrivals();
+    if (link_.runs(summing) || link_.runs(kFinish)) ok = ok && read_headers();
+    if (link_.runs(kFinish) && push) ok = ok && link_.await_done();
     if (link_.runs(summing) && ok) sum(first_route);
-    if (link_.runs(kTransfer) && ok && !push) link_.arrive<false>();
-    if (link_.runs(kFinish) && !push && block::index() == 0) ok = ok && link_.await_arrivals();
+    if (link_.runs(kTransfer) && ok && !push) link_.signal_done<false>();
+    if (link_.runs(kFinish) && !push && block::index() == 0) ok = ok && link_.await_done();
     if (link_.runs(kFinish) && ok) link_.close();
   }
 
@@ -68,7 +68,7 @@ class Combine {
   // An owner that cannot follow its handle must fail: origins would sum what an earlier call left.
   __device__ bool accepts(int origin, int value, int limit) const {
     if (value >= 0 && value < limit) return true;
-    watch::poison(link_, FaultKind::kBadRow, origin, 0, value, limit);
+    faults::poison(link_, FaultKind::kBadRow, origin, 0, value, limit);
     return false;
   }
 
@@ -87,7 +87,7 @@ class Combine {
     });
   }
 
-  // While the letters travel, the owner fetches the rows that each origin will ask for first.
+  // While the headers travel, the owner fetches the rows that each origin will ask for first.
   __device__ void prefetch() const {
     if (wave::index() >= wave::count() / 4 || x_.alignment() % sizeof(Word) != 0) return;
     const int turn = tiling_.ranks.quotient(grid::wave());
@@ -96,11 +96,11 @@ class Combine {
       wave::prefetch(x_[run.first + row], static_cast<int>(x_.pitch));
   }
 
-  __device__ bool read_letters() const {
+  __device__ bool read_headers() const {
     return link_.receive_all([&](int owner, const void* payload) {
       for (const int i : wave::by_lane(runs()))
         runs_[owner * runs() + i] = static_cast<const Run*>(payload)[i];
-      return Objection{};
+      return FaultCause{};
     });
   }
 
@@ -195,7 +195,7 @@ class Combine {
     const bool named = slot.rank >= 0 && slot.rank < link_.ranks() * runs();
     const int owner = named ? tiling_.runs.quotient(slot.rank) : slot.rank;
     if (!named || !link_.failed(owner))
-      watch::warn(link_, FaultKind::kBadSlot, owner, token, slot.index, 0);
+      faults::warn(link_, FaultKind::kBadSlot, owner, token, slot.index, 0);
   }
 
   __device__ void sum(Route next) const {

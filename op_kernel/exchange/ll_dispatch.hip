@@ -3,7 +3,7 @@
 //
 // The slots are where the caller reads the results, so they cannot alternate as mailboxes do. The
 // results hold until the owner's next call has read its inputs, and ending that call has shown this
-// rank as much. Only if the last call was itself an ll_dispatch must the rows wait for the letters.
+// rank as much. Only if the last call was itself an ll_dispatch must the rows wait for the headers.
 #include "tiling/exchange/ll_dispatch.h"
 
 #include "op_kernel/exchange/encoder.h"
@@ -29,15 +29,15 @@ class Dispatch {
 
   __device__ void process() const {
     const bool slots_in_use = link_.follows(kLlDispatch);
-    if (link_.runs(kAnnounce) && block::index() == 0) link_.post_terms();
+    if (link_.runs(kAnnounce) && block::index() == 0) link_.post_header();
     if (link_.runs(kTransfer)) lay_out();
     bool ok = block::all(!link_.poisoned());
     const bool waits = link_.runs(kTransfer) && slots_in_use;
-    if (ok && waits) ok = link_.receive_terms();
+    if (ok && waits) ok = link_.receive_headers();
     if (link_.runs(kTransfer) && ok) {
       send_routing();
       send_rows();
-      link_.arrive();
+      link_.signal_done();
     }
     if (link_.runs(kFinish)) finish(ok, waits);
   }
@@ -72,7 +72,7 @@ class Dispatch {
     return word.before + count_bits(word.bits & ((1U << token % 32) - 1));
   }
 
-  // The first pieces travel while the letters do. Any earlier, they would hold up the ids.
+  // The first pieces travel while the headers do. Any earlier, they would hold up the ids.
   __device__ void prefetch() const {
     constexpr int kRounds = 4;
     for (const int item : grid::by_wave(least(items(), kRounds * grid::waves()))) {
@@ -145,7 +145,7 @@ class Dispatch {
     const int rank = rank_of(id);
     Slot{rank, rank < 0 ? -1 : before(rank, token)}.store(t_.token_slots, token * topk() + k);
     if (rank < 0 && id != -1)
-      watch::warn(link_, FaultKind::kBadId, link_.rank(), token, id, tiling_.experts);
+      faults::warn(link_, FaultKind::kBadId, link_.rank(), token, id, tiling_.experts);
   }
 
   __device__ void send_rows() const {
@@ -167,13 +167,13 @@ class Dispatch {
   }
 
   // With every output in place only block 0 has to wait, and the others give up their cores.
-  __device__ void finish(bool ok, bool has_terms) const {
+  __device__ void finish(bool ok, bool has_headers) const {
     const bool copy_x = t_.recv_x != nullptr && t_.recv_x != link_.own(window_.recv_x);
     const SideWords side{topk() * (tiling_.wide_ids ? 2 : 1), topk(), tiling_.encoding.scales};
     bool copying = copy_x;
     for_each_side_copy(link_, t_, window_, side, [&](auto...) { copying = true; });
     if (ok && (copying || block::index() == 0))
-      ok = (has_terms || link_.receive_terms()) && link_.await_arrivals();
+      ok = (has_headers || link_.receive_headers()) && link_.await_done();
 
     const int32_t* rows = link_.own(window_.recv_rows);
     for (const int source : block::by_thread(block::index() == 0 ? link_.ranks() : 0))

@@ -3,7 +3,7 @@
 // ranked by expert and their counts. After one crossing of the link, a wave reads a piece of a
 // token once and stores it in the final row of each of its routes here, in the caller's own tensor.
 //
-// A letter's payload is the sender's number of tokens.
+// A header's payload is the sender's number of tokens.
 #include "tiling/exchange/ll_dispatch_by_expert.h"
 
 #include "op_kernel/exchange/encoder.h"
@@ -54,11 +54,11 @@ class Dispatch {
       if (grid::thread() == 0) link_.control().next_item = grid::waves();
       if (block::index() == 0) rank_routes(outbox);
       fill(outbox);
-      link_.arrive();
+      link_.signal_done();
     }
     if (!link_.runs(kFinish)) return;
 
-    ok = ok && read_letters() && link_.await_arrivals();
+    ok = ok && read_headers() && link_.await_done();
     if (!ok) {
       if (block::index() == 0) report_nothing();
       return;
@@ -96,7 +96,7 @@ class Dispatch {
     const int token = tiling_.sort.columns.quotient(route);
     const int64_t id = Ids{t_.topk_ids, tiling_.sort.wide_ids}(token, route - token * topk());
     if (id != -1)
-      watch::warn(link_, FaultKind::kBadId, link_.rank(), token, id, tiling_.sort.experts);
+      faults::warn(link_, FaultKind::kBadId, link_.rank(), token, id, tiling_.sort.experts);
   }
 
   __device__ void fill(std::byte* outbox) const {
@@ -113,8 +113,8 @@ class Dispatch {
     }
   }
 
-  // Not receive_all(), so that a window's address loads while its letter travels.
-  __device__ bool read_letters() const {
+  // Not receive_all(), so that a window's address loads while its header travels.
+  __device__ bool read_headers() const {
     bool ok = true;
     for (const int source : block::by_wave(link_.ranks())) {
       // A failed rank has no tokens. Its stand-in has no outbox either, so ours serves.
@@ -124,7 +124,7 @@ class Dispatch {
           sources_[source] = {tiling_.window.outboxes.in(window, link_.epoch),
                               *static_cast<const int32_t*>(payload)};
         }
-        return Objection{};
+        return FaultCause{};
       });
     }
     return block::all(ok);
@@ -278,7 +278,7 @@ class Dispatch {
       const int rows = held(local, link_.ranks()) - held(local, 0);
       t_.count[local] = rows;
       if (rows < routes)
-        watch::warn(link_, FaultKind::kOverflow, link_.rank(), local, routes, rows);
+        faults::warn(link_, FaultKind::kOverflow, link_.rank(), local, routes, rows);
     }
     for (const int source : block::by_thread(link_.ranks()))
       t_.recv_tokens[source] = sources_[source].tokens;

@@ -1,4 +1,4 @@
-// One wave serves one peer: it posts that peer's slice as a letter and copies out the peer's own.
+// One wave serves one peer: it posts that peer's slice as a header and copies out the peer's own.
 // A payload is R row counts followed by the slice.
 #include "tiling/exchange/notify_dispatch.h"
 
@@ -28,7 +28,7 @@ class NotifyDispatch {
     const Range peers = tiling_.peers.of(block::index());
     if (link_.runs(kAnnounce))
       link_.post(peers, [&](int peer, void* payload) { write(peer, payload); });
-    // Early, while the letters travel: no arrivals follow them.
+    // Early, while the headers travel: no done flags follow them.
     if (link_.runs(kFinish)) {
       block::sync();
       link_.advance();
@@ -40,7 +40,9 @@ class NotifyDispatch {
   }
 
  private:
-  __device__ bool sends(Sends what) const { return (tiling_.link.terms[kTermVariant] & what) != 0; }
+  __device__ bool sends(Sends what) const {
+    return (tiling_.link.signature[kFieldVariant] & what) != 0;
+  }
 
   __device__ int local_experts() const { return slice_ / kTriple; }
   __device__ int rank_counts() const { return sends(kSendsRankCounts) ? link_.ranks() : 0; }
@@ -122,7 +124,7 @@ class NotifyDispatch {
       load_ahead<4>(
           wave::by_lane(entries),
           [&](int i) { return Entry{counts[least(i, link_.ranks() - 1)], sent[i]}; }, deliver);
-      return Objection{};
+      return FaultCause{};
     });
     if (ok && inexact >= 0) report_inexact(peer, inexact);
     for (const int i : wave::by_lane(ok ? 0 : entries)) deliver(i, {});
@@ -145,7 +147,8 @@ class NotifyDispatch {
   }
 
   __device__ void report_inexact(int sender, int expert) const {
-    watch::warn(link_, FaultKind::kInexact, sender, expert, 0, tiling_.link.terms[kTermDType]);
+    faults::warn(link_, FaultKind::kInexact, sender, expert, 0,
+                 tiling_.link.signature[kFieldDType]);
   }
 
   const Tensors& t_;

@@ -1,7 +1,7 @@
 // What arrives beside the rows, in both dispatches by rank: ids, weights, scales and origins.
 #pragma once
 
-#include "op_kernel/exchange/watch.h"
+#include "op_kernel/exchange/faults.h"
 
 namespace tilemoe {
 
@@ -22,10 +22,10 @@ struct SideWords {
 
 // Calls `visit(output, buffer, words a row)` for each that is not in place in the window.
 template <class Tensors, class Window, class Visit>
-__device__ void for_each_side_copy(const Site& site, const Tensors& t, const Window& window,
+__device__ void for_each_side_copy(const CallState& call, const Tensors& t, const Window& window,
                                    SideWords row, Visit visit) {
   const auto consider = [&](void* output, auto buffer, int words) {
-    const void* arrived = site.own(buffer);
+    const void* arrived = call.own(buffer);
     if (output != nullptr && output != arrived)
       visit(static_cast<uint32_t*>(output), static_cast<const uint32_t*>(arrived), words);
   };

@@ -56,10 +56,10 @@ mtype = {
 #define WORDS (RANKS * BLOCKS)
 #define OF(rank, block) word[(rank) * BLOCKS + (block)]
 typedef Words { byte word[WORDS] }
-typedef Letters { byte from[RANKS] }
+typedef Headers { byte from[RANKS] }
 
-Letters mailbox[2];
-Words arrivals, gates;
+Headers mailbox[2];
+Words done_flags, barriers;
 Words recv_x, combine_x, landing;
 Words slots, outbox[2], ll_combine_x, ll_landing[2];
 
@@ -71,7 +71,7 @@ bit odd;  // Whether the true epochs are an odd number above these.
 byte epoch[RANKS] = 1;
 byte last_dispatch[RANKS];
 bool follows_ll_dispatch[RANKS];
-bool gated[RANKS];    // Whether the rank's blocks meet in this call.
+bool uses_barrier[RANKS];    // Whether the rank's blocks meet in this call.
 byte steps[RANKS];    // Of the launch in flight,
 byte running[RANKS];  // and a bit for each of its blocks that has yet to end.
 
@@ -101,7 +101,7 @@ inline read(buffer, expected) { d_step { EACH(WORDS, assert(buffer.word[i] == ex
 // Link
 
 #define POSTED(r) RAISED(mailbox[MAILBOX].from[r])
-#define ARRIVED(r) (RAISED(arrivals.OF(r, 0)) && RAISED(arrivals.OF(r, LAST_BLOCK)))
+#define DONE(r) (RAISED(done_flags.OF(r, 0)) && RAISED(done_flags.OF(r, LAST_BLOCK)))
 
 inline post() { mailbox[MAILBOX].from[rank] = EPOCH }
 
@@ -109,12 +109,12 @@ inline receive() {
   d_step { ALL(POSTED) -> EACH(RANKS, assert(mailbox[MAILBOX].from[i] == EPOCH)) }
 }
 
-inline arrive() { arrivals.OF(rank, block) = EPOCH }
-inline await_arrivals() { ALL(ARRIVED) }
+inline signal_done() { done_flags.OF(rank, block) = EPOCH }
+inline await_done() { ALL(DONE) }
 
-inline meet_at_gate() {
-  gates.OF(rank, block) = EPOCH;
-  RAISED(gates.OF(rank, 0)) && RAISED(gates.OF(rank, LAST_BLOCK))
+inline grid_barrier() {
+  barriers.OF(rank, block) = EPOCH;
+  RAISED(barriers.OF(rank, 0)) && RAISED(barriers.OF(rank, LAST_BLOCK))
 }
 
 // Kernels
@@ -129,53 +129,53 @@ inline notify_dispatch() {
 
 inline dispatch() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); arrive());
-  WHEN(RUNS(FINISH) && block == 0, await_arrivals(); read(recv_x, EPOCH))
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); signal_done());
+  WHEN(RUNS(FINISH) && block == 0, await_done(); read(recv_x, EPOCH))
 }
 
-// Every block reads the rows, after a gate if there are many.
+// Every block reads the rows, after a grid barrier if there are many.
 inline dispatch_by_expert() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); arrive());
-  WHEN(RUNS(FINISH), await_arrivals(); WHEN(gated[rank], meet_at_gate()); read(recv_x, EPOCH))
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); signal_done());
+  WHEN(RUNS(FINISH), await_done(); WHEN(uses_barrier[rank], grid_barrier()); read(recv_x, EPOCH))
 }
 
 inline stage(buffer) {
   read_inputs();
   write(buffer);
-  gates.OF(rank, block) = EPOCH;
-  WHEN(block == 0, RAISED(gates.OF(rank, LAST_BLOCK)))
+  barriers.OF(rank, block) = EPOCH;
+  WHEN(block == 0, RAISED(barriers.OF(rank, LAST_BLOCK)))
 }
 
 // Both modes pull alike, each from a buffer of its own. combine_by_expert is a staged pull or a push.
 inline pull(buffer) {
-  WHEN(RUNS(ANNOUNCE), WHEN(gated[rank], stage(buffer)); WHEN(block == 0, post()));
-  WHEN(RUNS(TRANSFER), receive(); read(buffer, EPOCH); arrive());
-  WHEN(RUNS(FINISH) && block == 0, await_arrivals())
+  WHEN(RUNS(ANNOUNCE), WHEN(uses_barrier[rank], stage(buffer)); WHEN(block == 0, post()));
+  WHEN(RUNS(TRANSFER), receive(); read(buffer, EPOCH); signal_done());
+  WHEN(RUNS(FINISH) && block == 0, await_done())
 }
 
 inline combine_push() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(landing); arrive());
-  WHEN(RUNS(FINISH), await_arrivals(); read(landing, EPOCH))
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(landing); signal_done());
+  WHEN(RUNS(FINISH), await_done(); read(landing, EPOCH))
 }
 
 inline ll_dispatch() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), WHEN(SLOTS_IN_USE, receive()); write(slots); arrive());
-  WHEN(RUNS(FINISH) && block == 0, receive(); await_arrivals(); read(slots, EPOCH))
+  WHEN(RUNS(TRANSFER), WHEN(SLOTS_IN_USE, receive()); write(slots); signal_done());
+  WHEN(RUNS(FINISH) && block == 0, receive(); await_done(); read(slots, EPOCH))
 }
 
 inline ll_dispatch_by_expert() {
   WHEN(RUNS(ANNOUNCE), WHEN(block == LAST_BLOCK, post()));
-  WHEN(RUNS(TRANSFER), read_inputs(); write(outbox[OUTBOX]); arrive());
-  WHEN(RUNS(FINISH), receive(); await_arrivals(); read(outbox[OUTBOX], EPOCH))
+  WHEN(RUNS(TRANSFER), read_inputs(); write(outbox[OUTBOX]); signal_done());
+  WHEN(RUNS(FINISH), receive(); await_done(); read(outbox[OUTBOX], EPOCH))
 }
 
 inline ll_combine_push() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), read_inputs(); write(ll_landing[LANDING]); arrive());
-  WHEN(RUNS(FINISH), receive(); await_arrivals(); read(ll_landing[LANDING], EPOCH))
+  WHEN(RUNS(TRANSFER), read_inputs(); write(ll_landing[LANDING]); signal_done());
+  WHEN(RUNS(FINISH), receive(); await_done(); read(ll_landing[LANDING], EPOCH))
 }
 
 // A block may start at any time after its launch, even when the others have ended.
@@ -229,8 +229,8 @@ inline choose_own_way() {
   if
   :: OP == kCombinePull -> fill(combine_x, EPOCH)
   :: OP == kLlCombinePull -> fill(ll_combine_x, EPOCH)
-  :: OP == kCombinePull || OP == kLlCombinePull -> gated[rank] = true
-  :: OP == kDispatchByExpert -> gated[rank] = true
+  :: OP == kCombinePull || OP == kLlCombinePull -> uses_barrier[rank] = true
+  :: OP == kDispatchByExpert -> uses_barrier[rank] = true
   :: OP == kDispatchByExpert
   :: else
   fi
@@ -253,8 +253,8 @@ inline count_from_the_slowest() {
     age(mailbox[1].from[i])
   }
   for (i : 0 .. WORDS - 1) {
-    age(arrivals.word[i]);
-    age(gates.word[i]);
+    age(done_flags.word[i]);
+    age(barriers.word[i]);
     age(recv_x.word[i]);
     age(combine_x.word[i]);
     age(landing.word[i]);
@@ -278,7 +278,7 @@ inline end_call() {
   d_step {
     WHEN(OP == kDispatch || OP == kDispatchByExpert, last_dispatch[rank] = EPOCH);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
-    gated[rank] = false;
+    uses_barrier[rank] = false;
     // Outside a combine, the caller may write anything to these.
     fill(combine_x, 0);
     fill(ll_combine_x, 0);

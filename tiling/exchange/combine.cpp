@@ -6,11 +6,11 @@ namespace tilemoe::ops::combine {
 
 Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
-  Terms& terms = tiling.link.terms;
-  terms[kTermVariant] = push ? 1 : 0;
-  terms[kTermDType] = static_cast<int32_t>(call.Row);
-  terms[kTermWidth] = static_cast<int32_t>(call.H);
-  terms[kTermBlocks] = blocks;
+  CallSignature& signature = tiling.link.signature;
+  signature[kFieldVariant] = push ? 1 : 0;
+  signature[kFieldDType] = static_cast<int32_t>(call.Row);
+  signature[kFieldWidth] = static_cast<int32_t>(call.H);
+  signature[kFieldBlocks] = blocks;
 
   const int64_t row_bytes = call.H * itemsize(call.Row);
   tiling.copy_pieces = Pieces::cut(row_bytes, plan.platform, kCopyDepth);

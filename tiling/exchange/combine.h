@@ -26,7 +26,7 @@ struct Tiling {
 // The steps in which data leaves a rank.
 constexpr uint32_t sending_steps(bool push) { return push ? kAnnounce | kTransfer : kAnnounce; }
 
-// Fills in all but `tiling.link`, of which it adds the terms. combine_by_expert uses this too.
+// Fills in all but `tiling.link`, of which it adds the signature. combine_by_expert uses this too.
 Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan);
 
 }  // namespace tilemoe::ops::combine

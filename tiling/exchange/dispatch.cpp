@@ -3,24 +3,24 @@
 namespace tilemoe::ops::dispatch {
 namespace {
 
-void fill_terms(const Call& call, int32_t blocks, Terms& terms) {
-  terms[kTermVariant] = call.has_token_slots ? 1 : 0;
-  terms[kTermDType] = static_cast<int32_t>(call.Row);
-  terms[kTermWidth] = static_cast<int32_t>(call.H);
-  terms[kTermExperts] = static_cast<int32_t>(call.num_experts);
-  terms[kTermTopK] = static_cast<int32_t>(call.K);
-  terms[kTermIdType] = call.has_topk_ids ? static_cast<int32_t>(call.Id) : -1;
-  terms[kTermWeights] = call.has_topk_weights ? 1 : 0;
-  terms[kTermScales] = static_cast<int32_t>(call.S);
-  terms[kTermScaleType] = call.has_scales ? static_cast<int32_t>(call.Scale) : -1;
-  terms[kTermBlocks] = blocks;
+void fill_signature(const Call& call, int32_t blocks, CallSignature& signature) {
+  signature[kFieldVariant] = call.has_token_slots ? 1 : 0;
+  signature[kFieldDType] = static_cast<int32_t>(call.Row);
+  signature[kFieldWidth] = static_cast<int32_t>(call.H);
+  signature[kFieldExperts] = static_cast<int32_t>(call.num_experts);
+  signature[kFieldTopK] = static_cast<int32_t>(call.K);
+  signature[kFieldIdType] = call.has_topk_ids ? static_cast<int32_t>(call.Id) : -1;
+  signature[kFieldWeights] = call.has_topk_weights ? 1 : 0;
+  signature[kFieldScales] = static_cast<int32_t>(call.S);
+  signature[kFieldScaleType] = call.has_scales ? static_cast<int32_t>(call.Scale) : -1;
+  signature[kFieldBlocks] = blocks;
 }
 
 }  // namespace
 
 Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
-  fill_terms(call, blocks, tiling.link.terms);
+  fill_signature(call, blocks, tiling.link.signature);
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);

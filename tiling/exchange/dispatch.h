@@ -32,7 +32,7 @@ constexpr bool prefers_all_lay_out(int64_t tokens) {
   return tokens > dispatch_layout::kRoundTokens;
 }
 
-// Fills in all but `tiling.link`, of which it adds the terms. dispatch_by_expert uses this too.
+// Fills in all but `tiling.link`, of which it adds the signature. dispatch_by_expert uses this too.
 Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan);
 
 }  // namespace tilemoe::ops::dispatch

@@ -39,18 +39,18 @@ struct Encoding {
   int32_t scales;     // Words a row.
   Pieces pieces;      // Of a row as sent.
 
-  // Also fills in the terms that both dispatches share.
+  // Also fills in the signature that both dispatches share.
   template <class Call>
-  static Encoding of(const Call& call, const Platform& platform, Terms& terms) {
+  static Encoding of(const Call& call, const Platform& platform, CallSignature& signature) {
     const auto scheme = scheme_of(call.quantize);
     const int64_t row_bytes = call.H * tilemoe::itemsize(call.Sent);
     const bool scaled = call.has_scales || scheme != Scheme::kNone;
-    terms[kTermDType] = static_cast<int32_t>(call.Sent);
-    terms[kTermWidth] = static_cast<int32_t>(call.H);
-    terms[kTermExperts] = static_cast<int32_t>(call.num_experts);
-    terms[kTermTopK] = static_cast<int32_t>(call.K);
-    terms[kTermScales] = static_cast<int32_t>(call.W);
-    terms[kTermScaleType] = scaled ? static_cast<int32_t>(call.SentScale) : -1;
+    signature[kFieldDType] = static_cast<int32_t>(call.Sent);
+    signature[kFieldWidth] = static_cast<int32_t>(call.H);
+    signature[kFieldExperts] = static_cast<int32_t>(call.num_experts);
+    signature[kFieldTopK] = static_cast<int32_t>(call.K);
+    signature[kFieldScales] = static_cast<int32_t>(call.W);
+    signature[kFieldScaleType] = scaled ? static_cast<int32_t>(call.SentScale) : -1;
 
     // A word of 16-bit x becomes half a word. A scale for the token needs the whole row in one
     // wave.

@@ -14,11 +14,11 @@ LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
       .local_rank_size = group.node_size,
       .max_tokens = group.max_tokens,
       .steps = steps,
-      .terms = {},
+      .signature = {},
       .window = WindowLayout::of(group),
       .failed = group.failed,
   };
-  link.terms[kTermOp] = op;
+  link.signature[kFieldOp] = op;
   return link;
 }
 

@@ -21,9 +21,9 @@ inline constexpr int32_t kOwnerRows = 3;
 // A collective takes three steps, in one launch or several. A step waits only for earlier steps of
 // other ranks, so ranks that run them in lockstep never wait at all.
 enum Step : uint32_t {
-  kAnnounce = 1,  // Post a letter to every rank.
-  kTransfer = 2,  // Read every rank's letter, move the data, signal arrival.
-  kFinish = 4,    // Wait for every rank's arrival.
+  kAnnounce = 1,  // Post a header to every rank.
+  kTransfer = 2,  // Read every rank's header, move the data, signal done.
+  kFinish = 4,    // Wait for every rank's done flags.
   kAllSteps = kAnnounce | kTransfer | kFinish,
 };
 
@@ -53,12 +53,12 @@ struct LinkTiling {
   int32_t local_rank_size;
   int32_t max_tokens;
   uint32_t steps;
-  Terms terms;
+  CallSignature signature;
   WindowLayout window;
   RankSet failed;
 };
 
-// Fills in all but the terms other than the op.
+// Fills in all but the signature other than the op.
 LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps);
 
 // The blocks of a dispatch or combine: `wanted`, or the group's setting for 0.

@@ -15,13 +15,13 @@ void tile(const Call& call, Plan& plan) {
   tiling.link = tile_link(plan, kLlCombine,
                           steps_of(call.phase, tiling.push ? kAnnounce | kTransfer : kAnnounce));
   tiling.window = LowLatencyWindow::of(group);
-  Terms& terms = tiling.link.terms;
-  terms[kTermVariant] = (tiling.push ? 1 : 0) + (by_expert ? 2 : 0);
-  terms[kTermDType] = static_cast<int32_t>(call.Row);
-  terms[kTermWidth] = static_cast<int32_t>(call.H);
-  terms[kTermExperts] = static_cast<int32_t>(runs);
-  terms[kTermTopK] = static_cast<int32_t>(call.K);
-  terms[kTermBlocks] = blocks;
+  CallSignature& signature = tiling.link.signature;
+  signature[kFieldVariant] = (tiling.push ? 1 : 0) + (by_expert ? 2 : 0);
+  signature[kFieldDType] = static_cast<int32_t>(call.Row);
+  signature[kFieldWidth] = static_cast<int32_t>(call.H);
+  signature[kFieldExperts] = static_cast<int32_t>(runs);
+  signature[kFieldTopK] = static_cast<int32_t>(call.K);
+  signature[kFieldBlocks] = blocks;
 
   // Once x has been read, a peer that runs ahead may fill the slots again.
   plan.window_uses.push_back(tiling.window.recv_x.for_tensor(kX));

@@ -8,11 +8,11 @@ void tile(const Call& call, Plan& plan) {
   tiling.link = tile_link(plan, kLlDispatch, steps_of(call.phase, kAnnounce | kTransfer));
   tiling.window = LowLatencyWindow::of(*plan.group);
 
-  Terms& terms = tiling.link.terms;
-  tiling.encoding = Encoding::of(call, plan.platform, terms);
-  terms[kTermIdType] = static_cast<int32_t>(call.Id);
-  terms[kTermWeights] = call.has_topk_weights ? 1 : 0;
-  terms[kTermBlocks] = blocks;
+  CallSignature& signature = tiling.link.signature;
+  tiling.encoding = Encoding::of(call, plan.platform, signature);
+  signature[kFieldIdType] = static_cast<int32_t>(call.Id);
+  signature[kFieldWeights] = call.has_topk_weights ? 1 : 0;
+  signature[kFieldBlocks] = blocks;
 
   plan.window_uses.push_back(tiling.window.recv_x.for_tensor(kRecvX));
   plan.window_uses.push_back(tiling.window.recv_scales.for_tensor(kRecvScales));

@@ -11,8 +11,8 @@ void tile(const Call& call, Plan& plan) {
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.link = tile_link(plan, kLlDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
   tiling.window = LowLatencyWindow::of(*plan.group);
-  tiling.encoding = Encoding::of(call, plan.platform, tiling.link.terms);
-  tiling.link.terms[kTermBlocks] = blocks;
+  tiling.encoding = Encoding::of(call, plan.platform, tiling.link.signature);
+  tiling.link.signature[kFieldBlocks] = blocks;
 
   tiling.fetch_pieces = Pieces::cut(tiling.encoding.row_bytes, plan.platform, kFetchDepth);
   tiling.first_sender = blocks >= 4 ? 1 : 0;

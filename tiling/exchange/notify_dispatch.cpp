@@ -32,12 +32,12 @@ void tile(const Call& call, Plan& plan) {
   tiling.num_tokens = static_cast<int32_t>(call.num_tokens);
   tiling.experts = static_cast<int32_t>(call.E);
 
-  Terms& terms = tiling.link.terms;
-  terms[kTermVariant] = (call.has_token_per_expert ? kSendsTriples : 0) |
-                        (call.has_tokens_per_rank ? kSendsRankCounts : 0);
-  terms[kTermDType] = static_cast<int32_t>(call.Count);
-  terms[kTermWidth] = tiling.send_count;
-  terms[kTermExperts] = tiling.experts;
+  CallSignature& signature = tiling.link.signature;
+  signature[kFieldVariant] = (call.has_token_per_expert ? kSendsTriples : 0) |
+                             (call.has_tokens_per_rank ? kSendsRankCounts : 0);
+  signature[kFieldDType] = static_cast<int32_t>(call.Count);
+  signature[kFieldWidth] = tiling.send_count;
+  signature[kFieldExperts] = tiling.experts;
 
   const int32_t waves =
       std::min(exchange_threads(plan.platform) / plan.platform.wave, group.rank_size);

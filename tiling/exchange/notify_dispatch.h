@@ -10,7 +10,7 @@ namespace tilemoe::ops::notify_dispatch {
 // An expert's triple is (count, offset, the sender's tokens).
 inline constexpr int32_t kTriple = 3;
 
-// The variant term of notify_dispatch is a set of these.
+// The variant field of notify_dispatch is a set of these.
 enum Sends : int32_t { kSendsTriples = 1, kSendsRankCounts = 2 };
 
 // Sums of counts stop here. No dtype is taken to hold it.

@@ -14,8 +14,8 @@ enum Milestone : int32_t {
   kMoved,
   kSignalled,
   kEnded,
-  kGotLetter,  // From a peer. This and the next have a mark for each.
-  kGotArrival,
+  kGotHeader,  // From a peer. This and the next have a mark for each.
+  kGotDone,
 };
 
 struct TraceMark {
@@ -31,11 +31,11 @@ struct TraceRing {
   int32_t blocks;
   int32_t ranks;
 
-  constexpr int32_t marks_per_block() const { return kGotLetter + 2 * ranks; }
+  constexpr int32_t marks_per_block() const { return kGotHeader + 2 * ranks; }
 
   constexpr int64_t index(uint64_t epoch, int32_t block, Milestone milestone, int32_t peer) const {
     const auto call = static_cast<int64_t>(epoch & (calls - 1));
-    const int32_t mark = milestone == kGotArrival ? kGotLetter + ranks : milestone;
+    const int32_t mark = milestone == kGotDone ? kGotHeader + ranks : milestone;
     return (call * blocks + block) * marks_per_block() + mark + peer;
   }
 };

@@ -15,15 +15,15 @@ WindowLayout WindowLayout::of(const GroupShape& group) {
 
   WindowLayout window{};
   window.max_blocks = group.max_blocks;
-  window.mailbox_bytes = static_cast<int32_t>(round_up(int64_t{sizeof(Letter)} + payload, 128));
+  window.mailbox_bytes = static_cast<int32_t>(round_up(int64_t{sizeof(Header)} + payload, 128));
 
   Arena arena(kWindowAlignment);
   window.control = arena.add<Control>(1);
   window.peers = arena.add<std::byte*>(ranks);
   window.epochs = arena.add<Epoch>(kMaxExchangeBlocks);
-  window.gates = arena.add<Epoch>(int64_t{kGateCount} * group.max_blocks);
+  window.barriers = arena.add<Epoch>(int64_t{kBarrierCount} * group.max_blocks);
   window.notices = arena.add<FaultNotice>(ranks);
-  window.arrivals = arena.add<Epoch>(ranks * group.max_blocks);
+  window.done_flags = arena.add<Epoch>(ranks * group.max_blocks);
   window.mailboxes = arena.add<std::byte>(2 * ranks * window.mailbox_bytes);
   window.recv_x = add_buffer<std::byte>(arena, rows * group.max_row_bytes);
   window.recv_scales =

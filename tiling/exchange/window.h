@@ -48,22 +48,22 @@ struct GroupShape {
 using Epoch = uint64_t;
 
 // What all ranks must agree on in a call.
-enum Term : int32_t {
-  kTermOp,
-  kTermVariant,
-  kTermDType,
-  kTermWidth,
-  kTermExperts,
-  kTermTopK,
-  kTermIdType,
-  kTermWeights,
-  kTermScales,
-  kTermScaleType,
-  kTermBlocks,
-  kTermCount,
+enum SignatureField : int32_t {
+  kFieldOp,
+  kFieldVariant,
+  kFieldDType,
+  kFieldWidth,
+  kFieldExperts,
+  kFieldTopK,
+  kFieldIdType,
+  kFieldWeights,
+  kFieldScales,
+  kFieldScaleType,
+  kFieldBlocks,
+  kFieldCount,
 };
 
-using Terms = std::array<int32_t, kTermCount>;
+using CallSignature = std::array<int32_t, kFieldCount>;
 
 // Mirrors the op names in op_host/exchange/faults.cpp.
 enum Collective : int32_t {
@@ -79,21 +79,21 @@ enum Collective : int32_t {
 };
 
 // The head of a mailbox. Its payload follows.
-struct alignas(64) Letter {
+struct alignas(64) Header {
   Epoch flag;
-  Terms terms;
+  CallSignature signature;
 };
 
 enum class FaultKind : int32_t {
   kNone,
   // These poison the group.
-  kTimeout,  // `peer` did not come within `limit` ms.
-  kTerms,    // On term `index`, `peer` has `value` and `reporter` has `limit`.
-  kHandle,   // `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
-  kCount,    // `peer` has `value` rows for rank `index`, outside [0, limit].
-  kFewRows,  // combine got `limit` rows for the `value` that were received.
-  kBadRow,   // The handle of `reporter` has `value` for `peer`, outside [0, limit).
-  kLeft,     // The host of `reporter` has begun a recovery.
+  kTimeout,    // `peer` did not come within `limit` ms.
+  kSignature,  // On field `index`, `peer` has `value` and `reporter` has `limit`.
+  kHandle,     // `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
+  kCount,      // `peer` has `value` rows for rank `index`, outside [0, limit].
+  kFewRows,    // combine got `limit` rows for the `value` that were received.
+  kBadRow,     // The handle of `reporter` has `value` for `peer`, outside [0, limit).
+  kLeft,       // The host of `reporter` has begun a recovery.
   // These are raised once, and the group goes on.
   kBadId,     // Token `index` names expert `value` of `limit`.
   kBadSlot,   // Token `index` has slot `value` on rank `peer`, which the handle does not hold.
@@ -129,13 +129,13 @@ struct GroupStatus {
 };
 
 // Barriers among a rank's own blocks.
-enum Gate : int32_t { kFirstGate, kSecondGate, kThirdGate, kGateCount };
+enum GridBarrier : int32_t { kFirstBarrier, kSecondBarrier, kThirdBarrier, kBarrierCount };
 
 // Words that only the window's own rank writes.
 struct Control {
   uint32_t poisoned;
   int32_t next_item;   // The work queue of the call in flight.
-  uint64_t pulse;      // Changes every millisecond while a wait drags on.
+  uint64_t heartbeat;  // Changes every millisecond while a wait drags on.
   Epoch last_warning;  // So that one thread of a call reports, however many find bad data.
 };
 
@@ -158,11 +158,11 @@ struct WindowLayout {
   Region<Control> control;
   Region<std::byte*> peers;  // [R] every rank's window, as this rank addresses it
   Region<Epoch> epochs;      // [kMaxExchangeBlocks] the next call's epoch, a copy for each block
-  Region<Epoch> gates;       // [kGateCount, max_blocks] flags of this rank's blocks
+  Region<Epoch> barriers;    // [kBarrierCount, max_blocks] flags of this rank's blocks
 
   // Written by peers.
   Region<FaultNotice> notices;  // [R]
-  Region<Epoch> arrivals;       // [R, max_blocks] flags
+  Region<Epoch> done_flags;     // [R, max_blocks] flags
   Region<std::byte> mailboxes;  // [2, R, mailbox_bytes]
 
   // Each holds R·M rows. Rows are dense at the width of the call, not of the group.
@@ -180,7 +180,7 @@ struct WindowLayout {
 
   static WindowLayout of(const GroupShape& group);
 
-  constexpr int32_t payload_bytes() const { return mailbox_bytes - int32_t{sizeof(Letter)}; }
+  constexpr int32_t payload_bytes() const { return mailbox_bytes - int32_t{sizeof(Header)}; }
 };
 
 }  // namespace tilemoe

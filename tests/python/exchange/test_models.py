@@ -33,8 +33,8 @@ def first_error(folder, model, switches, optimise=False):
         ("exchange", "RANKS=2 BLOCKS=2"),
         ("exchange", "RANKS=2 BLOCKS=2 APART"),
         ("exchange", "RANKS=3 BLOCKS=1"),
-        ("roll_call", "RANKS=3 ROUNDS=2"),
-        ("roll_call", "RANKS=2 ROUNDS=4"),
+        ("rendezvous", "RANKS=3 ROUNDS=2"),
+        ("rendezvous", "RANKS=2 ROUNDS=4"),
     ],
 )
 def test_the_protocol_holds(tmp_path, model, switches):
@@ -55,6 +55,6 @@ def test_the_exchange_needs_each_guard(tmp_path, switch, error):
     assert re.match(error, first_error(tmp_path, "exchange", f"RANKS=2 BLOCKS=1 {switch}") or "")
 
 
-def test_the_roll_call_needs_its_second_look(tmp_path):
-    error = first_error(tmp_path, "roll_call", "RANKS=2 ROUNDS=4 NO_SECOND_LOOK")
+def test_the_rendezvous_needs_its_second_look(tmp_path):
+    error = first_error(tmp_path, "rendezvous", "RANKS=2 ROUNDS=4 NO_SECOND_LOOK")
     assert re.match(r"assertion violated .*absent==left_out", error or "")

@@ -154,7 +154,7 @@ def test_ranks_killed_at_random_moments(seed, tmp_path):
     with running(service.work, 6, torch.device("cpu"), tmp_path) as processes:
         service.await_a_round_trip(processes)
         for kill in range(4):
-            # Even rank 0, which made the memory for the roll call, may die.
+            # Even rank 0, which made the memory for the rendezvous, may die.
             victim = 0 if seed == kill == 0 else rng.choice(service.living)
             time.sleep(rng.random() * 0.05)
             processes[victim].kill()

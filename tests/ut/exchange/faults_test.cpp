@@ -91,7 +91,7 @@ TEST(Faults, ARankThatWakesAfterItsPeersGaveUpReturnsNoResult) {
   expect_all_fail(world, Status::kTimeout, "waiting for rank 1");
 }
 
-// Rank 2 dies when its arrivals have reached rank 0 but not rank 1. Rank 0 goes on to its next
+// Rank 2 dies when its done flags have reached rank 0 but not rank 1. Rank 0 goes on to its next
 // call, and waits there for both.
 TEST(Faults, ARankThatIsItselfHeldUpIsNotBlamed) {
   const Scenario scenario({.tokens = {1, 1, 1}});
@@ -105,7 +105,7 @@ TEST(Faults, ARankThatIsItselfHeldUpIsNotBlamed) {
   tilemoeGroupInfo info{};
   check(tilemoeGroupGetInfo(world[1], &info));
   const std::shared_ptr<Group> group = find_group(info.name);
-  Epoch* flag = group->layout().arrivals.in(group->window()) + int64_t{2} * info.max_blocks;
+  Epoch* flag = group->layout().done_flags.in(group->window()) + int64_t{2} * info.max_blocks;
   Tensor::view(flag, TILEMOE_INT64, {1}).write(bytes_of<int64_t>({-1}));
 
   const Calls finishes = world.calls([&](int rank) { return sent[rank].with("phase", "finish"); });

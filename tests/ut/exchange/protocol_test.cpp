@@ -104,7 +104,7 @@ TEST(Protocol, AReleaseCoversEveryWave) {
   });
 }
 
-// Only the parity of the mailboxes keeps these apart: no arrival holds a rank back.
+// Only the parity of the mailboxes keeps these apart: no done flag holds a rank back.
 TEST(Protocol, LettersOfSuccessiveCallsDoNotMix) {
   const World world(3, {.hidden = 1, .max_tokens = 1});
   const Calls calls = world.calls([&](int rank) {

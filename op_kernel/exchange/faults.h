@@ -1,9 +1,9 @@
 // Deadlines and faults: the part of the protocol in link.h that a healthy call never runs.
 //
 // A rank that times out, or finds a disagreement, poisons itself: it tells its host, leaves a
-// notice in every window, and posts no letter again. A rank that is waiting, or has read from it,
-// finds the notice and takes over the cause. A rank that is held up shows a pulse, which earns it
-// an eighth more time from those that wait for it. So all blame the rank at the root.
+// notice in every window, and posts no header again. A rank that is waiting, or has read from it,
+// finds the notice and takes over the cause. A rank that is held up shows a heartbeat, which earns
+// it an eighth more time from those that wait for it. So all blame the rank at the root.
 #pragma once
 
 #include "op_kernel/platform/loops.h"
@@ -13,7 +13,7 @@
 namespace tilemoe {
 
 // A rank's side of one call.
-struct Site {
+struct CallState {
   const LinkTiling& tiling;
   const Context& context;
   Epoch epoch;
@@ -42,11 +42,11 @@ struct Site {
 
   __device__ Fault fault(FaultKind kind, int peer, int64_t index, int64_t value,
                          int64_t limit) const {
-    return {kind, tiling.terms[kTermOp], tiling.rank, peer, index, value, limit, epoch};
+    return {kind, tiling.signature[kFieldOp], tiling.rank, peer, index, value, limit, epoch};
   }
 };
 
-namespace watch {
+namespace faults {
 
 // Polls between two looks at the clock.
 inline constexpr int kPolls = 64;
@@ -62,94 +62,94 @@ __device__ inline void post_notice(FaultNotice& notice, const Fault& fault) {
   store_release(&notice.posted, 1);
 }
 
-__device__ inline void spread(Site site, const Fault& fault) {
-  if (atomic::exchange(&site.control().poisoned, 1U) != 0) return;
-  post_notice(site.context.status->poison, fault);
-  for (const int peer : one_by_one(site.tiling.rank_size)) {
-    post_notice(site.tiling.window.notices.in(site.window_of(peer))[site.tiling.rank], fault);
+__device__ inline void spread(CallState call, const Fault& fault) {
+  if (atomic::exchange(&call.control().poisoned, 1U) != 0) return;
+  post_notice(call.context.status->poison, fault);
+  for (const int peer : one_by_one(call.tiling.rank_size)) {
+    post_notice(call.tiling.window.notices.in(call.window_of(peer))[call.tiling.rank], fault);
   }
 }
 
 // A thread reports a fault that ends the group. The arguments are fields of Fault.
-__device__ inline void poison(Site site, FaultKind kind, int peer, int index, int64_t value,
+__device__ inline void poison(CallState call, FaultKind kind, int peer, int index, int64_t value,
                               int64_t limit) {
-  spread(site, site.fault(kind, peer, index, value, limit));
+  spread(call, call.fault(kind, peer, index, value, limit));
 }
 
 // A thread reports bad data, unless the host has yet to raise an earlier report.
-__device__ inline void warn(Site site, FaultKind kind, int peer, int index, int64_t value,
+__device__ inline void warn(CallState call, FaultKind kind, int peer, int index, int64_t value,
                             int limit) {
-  FaultNotice& notice = site.context.status->warning;
-  if (atomic::exchange(&site.control().last_warning, site.epoch) == site.epoch) return;
+  FaultNotice& notice = call.context.status->warning;
+  if (atomic::exchange(&call.control().last_warning, call.epoch) == call.epoch) return;
   if (load_acquire(&notice.posted) == 0)
-    post_notice(notice, site.fault(kind, peer, index, value, limit));
+    post_notice(notice, call.fault(kind, peer, index, value, limit));
 }
 
 // Returns whether the peer has left a notice. If so, its cause becomes this rank's.
-__device__ inline bool take_over(Site site, int peer) {
-  const FaultNotice& notice = site.notice_from(peer);
+__device__ inline bool take_over(CallState call, int peer) {
+  const FaultNotice& notice = call.notice_from(peer);
   if (load_acquire(&notice.posted) == 0) return false;
-  spread(site, copy_of(notice.fault));
+  spread(call, copy_of(notice.fault));
   return true;
 }
 
 // What one lane keeps track of while a wait drags on.
-class Vigil {
+class Deadline {
  public:
-  __device__ Vigil(Site site, int peer) : site_(site), peer_(peer), since_(clock_ns()) {}
+  __device__ Deadline(CallState call, int peer) : call_(call), peer_(peer), since_(clock_ns()) {}
 
   __device__ bool gives_up() {
-    if (load_relaxed(&site_.control().poisoned) != 0) return true;
+    if (load_relaxed(&call_.control().poisoned) != 0) return true;
     const uint64_t waited = clock_ns() - since_;
     const bool reports = waited >= reported_ + kReportNs;
     if (reports) report(waited);
     // Now and then it looks further, in case another rank has given up on this peer already.
-    for (const int i : one_by_one(reports ? site_.tiling.rank_size : 1)) {
+    for (const int i : one_by_one(reports ? call_.tiling.rank_size : 1)) {
       const int other = peer_ + i;
-      if (take_over(site_, other < site_.tiling.rank_size ? other : other - site_.tiling.rank_size))
+      if (take_over(call_, other < call_.tiling.rank_size ? other : other - call_.tiling.rank_size))
         return true;
     }
 
-    const uint64_t timeout = site_.context.timeout_ns;
+    const uint64_t timeout = call_.context.timeout_ns;
     const uint64_t grace = waited - peer_last_beat_ < timeout / 8 ? timeout / 8 : 0;
     if (waited < timeout + grace) return false;
-    poison(site_, FaultKind::kTimeout, peer_, 0, 0, static_cast<int64_t>(timeout / 1'000'000));
+    poison(call_, FaultKind::kTimeout, peer_, 0, 0, static_cast<int64_t>(timeout / 1'000'000));
     return true;
   }
 
   __device__ void end() const {
-    if (reported_ != 0) store_relaxed(&site_.context.status->awaited[peer_], 0);
+    if (reported_ != 0) store_relaxed(&call_.context.status->awaited[peer_], 0);
   }
 
  private:
   __device__ void report(uint64_t waited) {
     reported_ = waited;
-    store_relaxed(&site_.context.status->awaited[peer_], 1);
-    store_relaxed(&site_.control().pulse, since_ + waited);
-    const uint64_t pulse =
-        load_relaxed(&site_.tiling.window.control.in(site_.window_of(peer_))->pulse);
-    if (pulse != peer_pulse_) peer_last_beat_ = waited;
-    peer_pulse_ = pulse;
+    store_relaxed(&call_.context.status->awaited[peer_], 1);
+    store_relaxed(&call_.control().heartbeat, since_ + waited);
+    const uint64_t heartbeat =
+        load_relaxed(&call_.tiling.window.control.in(call_.window_of(peer_))->heartbeat);
+    if (heartbeat != peer_heartbeat_) peer_last_beat_ = waited;
+    peer_heartbeat_ = heartbeat;
   }
 
-  const Site site_;
+  const CallState call_;
   const int peer_;
   const uint64_t since_;
   uint64_t reported_ = 0;  // This and the next count from `since_`.
   uint64_t peer_last_beat_ = 0;
-  uint64_t peer_pulse_ = 0;
+  uint64_t peer_heartbeat_ = 0;
 };
 
 // A wave goes on waiting until `peer` has raised the flags, or there is reason to give up.
-__device__ inline bool keep_waiting(Site site, int peer, const Epoch* flags, int count) {
-  Vigil vigil(site, peer);
-  for (uint32_t polls = 0; !site.poll(flags, count); ++polls) {
-    if (polls % kPolls == 0 && wave::any(wave::lane() == 0 && vigil.gives_up())) return false;
+__device__ inline bool keep_waiting(CallState call, int peer, const Epoch* flags, int count) {
+  Deadline deadline(call, peer);
+  for (uint32_t polls = 0; !call.poll(flags, count); ++polls) {
+    if (polls % kPolls == 0 && wave::any(wave::lane() == 0 && deadline.gives_up())) return false;
     relax();
   }
-  vigil.end();
+  deadline.end();
   return true;
 }
 
-}  // namespace watch
+}  // namespace faults
 }  // namespace tilemoe

@@ -10,14 +10,14 @@
 
 namespace tilemoe {
 
-class RollCall {
+class Rendezvous {
  public:
   static constexpr size_t kMaxAnswerBytes = 1024;
 
   static size_t board_bytes(int32_t rank_size);
 
   // `board` is zeroed host memory that all the ranks share.
-  RollCall(Memory board, int32_t rank, int32_t rank_size);
+  Rendezvous(Memory board, int32_t rank, int32_t rank_size);
 
   // An all-gather that waits `wait_s` for those who answered the last one and are still running,
   // and then goes on without the rest, for good. Every rank that returns has the same answers and

@@ -1,9 +1,9 @@
-// RollCall::gather of op_host/exchange/roll_call.cpp, in which a look at all seats is one step.
+// Rendezvous::gather of op_host/exchange/rendezvous.cpp, in which a look at all seats is one step.
 //
 // A rank may lose patience at any time, and may pause for any time between two steps. That covers
 // being stopped or killed, since nobody ever has to wait. An answer is the number of its round.
 //
-//   spin -DRANKS=2 -DROUNDS=4 -run roll_call.pml
+//   spin -DRANKS=2 -DROUNDS=4 -run rendezvous.pml
 //
 // NO_SECOND_LOOK trusts what was read without seeing that the verdict still stands, and must make
 // the check fail.

@@ -6,7 +6,7 @@
 // A seat has room for two rounds. It is overwritten two rounds later, by when there is a newer
 // verdict; so what a rank has read is good if the verdict still stands afterwards. If it does not,
 // a round has ended without that rank, which is out.
-#include "op_host/exchange/roll_call.h"
+#include "op_host/exchange/rendezvous.h"
 
 #include <unistd.h>
 
@@ -38,31 +38,33 @@ bool has_ended(pid_t process) {
 
 }  // namespace
 
-struct alignas(64) RollCall::Board {
+struct alignas(64) Rendezvous::Board {
   uint64_t verdict;
 };
 
-struct alignas(64) RollCall::Seat {
+struct alignas(64) Rendezvous::Seat {
   uint64_t answered;  // The latest round.
   pid_t process;      // 0 for a rank that cannot reach the board.
   std::array<RankSet, 2> proposals;
   std::array<std::array<std::byte, kMaxAnswerBytes>, 2> answers;
 };
 
-size_t RollCall::board_bytes(int32_t rank_size) { return sizeof(Board) + rank_size * sizeof(Seat); }
+size_t Rendezvous::board_bytes(int32_t rank_size) {
+  return sizeof(Board) + rank_size * sizeof(Seat);
+}
 
-RollCall::RollCall(Memory board, int32_t rank, int32_t rank_size)
+Rendezvous::Rendezvous(Memory board, int32_t rank, int32_t rank_size)
     : board_(std::move(board)), rank_(rank), rank_size_(rank_size) {
   seat(rank).process = getpid();
 }
 
-RollCall::Board& RollCall::board() const { return *reinterpret_cast<Board*>(board_.get()); }
+Rendezvous::Board& Rendezvous::board() const { return *reinterpret_cast<Board*>(board_.get()); }
 
-RollCall::Seat& RollCall::seat(int32_t rank) const {
+Rendezvous::Seat& Rendezvous::seat(int32_t rank) const {
   return reinterpret_cast<Seat*>(&board() + 1)[rank];
 }
 
-void RollCall::gather(std::span<const std::byte> mine, std::byte* all, double wait_s) {
+void Rendezvous::gather(std::span<const std::byte> mine, std::byte* all, double wait_s) {
   if (!absent_.contains(rank_)) {
     ++round_;
     std::ranges::copy(mine, seat(rank_).answers[round_ % 2].begin());
@@ -81,7 +83,7 @@ void RollCall::gather(std::span<const std::byte> mine, std::byte* all, double wa
     fail(Status::kTimeout, "group: rank ", rank_, " came too late; the others went on without it");
 }
 
-uint64_t RollCall::await_verdict(double wait_s) const {
+uint64_t Rendezvous::await_verdict(double wait_s) const {
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::duration<double>(wait_s);
   const std::atomic_ref standing(board().verdict);

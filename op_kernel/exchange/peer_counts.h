@@ -6,11 +6,11 @@
 
 namespace tilemoe {
 
-// A block's table of its peers. Every letter of a dispatch or combine starts with its sender's row
+// A block's table of its peers. Every header of a dispatch or combine starts with its sender's row
 // of the R × R count matrix.
-class Traffic {
+class PeerCounts {
  public:
-  __device__ Traffic(const Link& link, Region<Peer> shared)
+  __device__ PeerCounts(const Link& link, Region<Peer> shared)
       : link_(link), peers_(block::shared(shared)) {}
 
   // The block must pass a barrier before it calls add().
@@ -26,8 +26,8 @@ class Traffic {
   }
 
   // A wave adds one source's row. If there is a handle, the row must be as that has it.
-  __device__ Objection add(int source, const int32_t* counts,
-                           const int32_t* rank_counts = nullptr) const {
+  __device__ FaultCause add(int source, const int32_t* counts,
+                            const int32_t* rank_counts = nullptr) const {
     const int me = link_.rank();
     const int32_t to_me = counts[me];
     for (const int peer : wave::by_lane(link_.ranks())) {
@@ -39,11 +39,11 @@ class Traffic {
       if (source < peer) atomic::add(&peers_[peer].first_received, to_me);
       if (source == peer) peers_[peer].received = to_me;
     }
-    return rank_counts == nullptr ? Objection{} : compare(source, counts, rank_counts);
+    return rank_counts == nullptr ? FaultCause{} : compare(source, counts, rank_counts);
   }
 
-  __device__ Objection compare(int source, const int32_t* counts,
-                               const int32_t* rank_counts) const {
+  __device__ FaultCause compare(int source, const int32_t* counts,
+                                const int32_t* rank_counts) const {
     for (const int peer : wave::by_lane(link_.ranks())) {
       const int32_t expected = rank_counts[source * link_.ranks() + peer];
       if (counts[peer] != expected) return {FaultKind::kHandle, peer, counts[peer], expected};
@@ -85,7 +85,7 @@ class Traffic {
   __device__ void report_if_bad(int token, Slot slot) const {
     if (slot.rank == -1 || covers(slot)) return;
     if (slot.rank < 0 || slot.rank >= link_.ranks() || !link_.failed(slot.rank))
-      watch::warn(link_, FaultKind::kBadSlot, slot.rank, token, slot.index, 0);
+      faults::warn(link_, FaultKind::kBadSlot, slot.rank, token, slot.index, 0);
   }
 
   // Of one token's routes, a lane each, those that are the first to their rank.
