@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tilemoe/core.h"
-#include "tiling/backend.h"
+#include "tiling/runtime/backend.h"
 
 namespace tilemoe {
 

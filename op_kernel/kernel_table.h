@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "tiling/backend.h"
+#include "tiling/runtime/backend.h"
 
 namespace tilemoe {
 

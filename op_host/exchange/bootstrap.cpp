@@ -13,7 +13,7 @@
 #include "op_host/exchange/message.h"
 #include "tiling/dtype.h"
 #include "tiling/error.h"
-#include "tiling/shared_file.h"
+#include "tiling/runtime/shared_file.h"
 
 namespace tilemoe {
 namespace {

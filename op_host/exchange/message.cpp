@@ -6,7 +6,7 @@
 #include <random>
 #include <unordered_map>
 
-#include "tiling/shared_file.h"
+#include "tiling/runtime/shared_file.h"
 
 namespace tilemoe {
 namespace {

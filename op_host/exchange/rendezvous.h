@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <span>
 
-#include "tiling/backend.h"
 #include "tiling/exchange/window.h"
+#include "tiling/runtime/backend.h"
 
 namespace tilemoe {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "op_kernel/kernel_table.h"
-#include "tiling/backend.h"
 #include "tiling/error.h"
+#include "tiling/runtime/backend.h"
 
 #ifdef __HIP_PLATFORM_AMD__
 #include "op_kernel/platform/amd/runtime.h"

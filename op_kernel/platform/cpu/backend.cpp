@@ -1,5 +1,5 @@
 // The CPU twin as a device. A launch runs to its end on the calling thread.
-#include "tiling/backend.h"
+#include "tiling/runtime/backend.h"
 
 #include <cstring>
 #include <new>
@@ -7,7 +7,7 @@
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/cpu/twin.h"
 #include "tiling/error.h"
-#include "tiling/shared_file.h"
+#include "tiling/runtime/shared_file.h"
 
 namespace tilemoe {
 namespace {

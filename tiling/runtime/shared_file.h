@@ -13,8 +13,8 @@
 #include <cstring>
 #include <system_error>
 
-#include "tiling/backend.h"
 #include "tiling/error.h"
+#include "tiling/runtime/backend.h"
 
 namespace tilemoe {
 
