@@ -1,19 +1,22 @@
 """MoELayer.from_pretrained, against the blocks of transformers."""
 
 import copy
+import itertools
 import json
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from small_models import FAMILIES, block_of, make, row_errors, shared
+from small_models import FAMILIES, block_of, make, row_errors, shared, transformers
 
 import tilemoe
 from tilemoe import MoELayer
 from tilemoe.layer.checkpoint import to_fnuz
+from tilemoe.layer.families import ModelConfig
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 BLOCK = "model.layers.1.mlp"
+FP8 = {"quant_method": "fp8"}
 
 
 def errors_against(block, layer):
@@ -100,6 +103,87 @@ def test_block_scaled_fp8(block, stays_fp8, tmp_path, device):
     assert layer.w1.itemsize == (1 if stays_fp8 else 2)
 
 
+def with_scale(folder, scale):
+    """A checkpoint whose router is 1 in fp8, times `scale`, in blocks of the default size."""
+    shared("qwen3_moe").save_pretrained(folder)
+    edit_config(folder, quantization_config=FP8)
+    adding("gate.weight", torch.ones(6, 48).to(torch.float8_e4m3fn))(folder)
+    adding("gate.weight_scale_inv", scale.view(1, 1))(folder)
+    return MoELayer.from_pretrained(folder, 1, device="cpu")
+
+
+def test_scales_of_any_type_are_applied_or_refused(tmp_path):
+    kinds = torch.float64, torch.bfloat16, torch.float16, torch.float8_e8m0fnu
+    for scale in *map(torch.tensor(0.125).to, kinds), torch.tensor(127 - 3, dtype=torch.uint8):
+        assert (with_scale(tmp_path, scale).router == 0.125).all()
+    for scale, message in [
+        (torch.tensor(124, dtype=torch.int32), "is torch.int32"),
+        (torch.tensor(255, dtype=torch.uint8), "holds nan"),
+        (torch.tensor(torch.inf), "holds inf"),
+    ]:
+        with pytest.raises(tilemoe.InvalidArgumentError, match=f"weight_scale_inv {message}"):
+            with_scale(tmp_path, scale)
+
+
+def read_both_ways(folder, values):
+    """What the loader makes of a config.json, and of that file once transformers has rewritten it
+    with every key in its place. None stands for a refusal."""
+
+    def read(values):
+        (folder / "config.json").write_text(json.dumps(values))
+        try:
+            model = ModelConfig(folder)
+            return model.layer(), model.setting(int, "num_hidden_layers")
+        except tilemoe.InvalidArgumentError:
+            return None
+
+    full = transformers.AutoConfig.for_model(**values).to_dict()
+    return read(values), read({key: value for key, value in full.items() if value is not None})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_missing_keys_and_aliases_mean_what_they_mean_to_transformers(family, tmp_path):
+    bare = {"model_type": family} | ({"num_experts_per_tok": 6} if family == "deepseek_v2" else {})
+    names = "num_experts", "num_local_experts", "n_routed_experts"
+    counts = [dict(zip(pair, (16, 32), strict=True)) for pair in itertools.permutations(names, 2)]
+    for given in {}, *({name: 16} for name in names), *counts:
+        ours, theirs = read_both_ways(tmp_path, bare | given)
+        assert ours == theirs
+        meant = transformers.AutoConfig.for_model(**bare | given)
+        own = names[2 if "deepseek" in family else 1 if family == "granitemoe" else 0]
+        assert ours[0].num_experts == getattr(meant, own)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {"norm_topk_prob": None}),
+        ("deepseek_v2", {"topk_method": "greedy", "n_group": None, "topk_group": None}),
+        ("deepseek_v3", {"n_shared_experts": 0}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 0}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_null_keys_and_empty_shared_experts_match_transformers(family, changes, tmp_path):
+    model = make(family, **changes)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    layer = MoELayer.from_pretrained(tmp_path, 1, device="cpu")
+    assert errors_against(block_of(model), layer).max() < 0.01
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+def test_every_rank_refuses_a_tensor_that_no_rank_uses(as_published, tmp_path):
+    """The last of the four ranks has no experts."""
+    shared("qwen3_moe").save_pretrained(tmp_path, save_original_format=as_published)
+    with tilemoe.LocalGroup(4, num_experts=6, hidden=48, max_tokens=1, device="cpu") as ranks:
+        assert [len(MoELayer.from_pretrained(tmp_path, 1, g).w1) for g in ranks] == [2, 2, 2, 0]
+        adding("experts.0.up_proj.bias", torch.ones(24))(tmp_path)
+        for group in ranks:
+            with pytest.raises(tilemoe.InvalidArgumentError, match=r"0\.up_proj\.bias, but"):
+                MoELayer.from_pretrained(tmp_path, 1, group)
+
+
 def test_fp8_keeps_its_values_in_amds_flavour():
     values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
     finite = values.float().isfinite()
@@ -138,11 +222,29 @@ def setting(**changes):
         (setting(hidden_act="mish"), 1, "hidden_act is 'mish'"),
         (setting(scoring_func="softmax"), 1, "scoring_func is 'softmax'"),
         (setting(hidden_size="48"), 1, "hidden_size is '48', not an integer"),
-        (setting(n_group=None), 1, "config.json: has no n_group"),
+        (setting(n_group=None), 1, "config.json: n_group is null, not an integer"),
+        (setting(hidden_act=None), 1, "hidden_act is null"),
+        (setting(routed_scaling_factor=None), 1, "routed_scaling_factor is null"),
+        (setting(routed_scaling_factor=float("nan")), 1, "routed_scaling_factor is nan"),
+        (setting(routed_scaling_factor=-float("inf")), 1, "routed_scaling_factor is -inf"),
+        (setting(routed_scaling_factor=1e39), 1, r"is 1e\+39, not a finite float32"),
+        (setting(routed_scaling_factor=10**400), 1, "routed_scaling_factor is 1.*not a number"),
+        (setting(per_layer_config={"1": {"n_group": 2}}), 1, "sets n_group for layer 1"),
+        (setting(n_shared_experts=0), 1, f"has {BLOCK}.shared_experts.down_proj.weight, but"),
+        (setting(n_shared_experts=None), 1, f"has {BLOCK}.shared_experts.down_proj.weight, but"),
+        (adding("gate.bias", torch.ones(8)), 1, f"has {BLOCK}.gate.bias, but"),
+        (adding("experts.8.up_proj.weight", torch.ones(1)), 1, "experts.8.up_proj.weight, but"),
+        (adding("experts.2.up_proj.weight_scale_inv", torch.ones(1, 1)), 1, "scale_inv, but"),
+        (adding("gate.e_score_correction_bias", torch.ones(8).int()), 1, "bias is torch.int32"),
+        (adding("gate.e_score_correction_bias", torch.zeros(8) / 0), 1, "no NaN"),
         (setting(n_group=3), 1, "config.json: 3 groups do not divide 8 experts"),
         (setting(moe_intermediate_size=9), 1, r"is \[24, 48\], but config.json makes it \[9, 48\]"),
         (setting(quantization_config={"quant_method": "awq"}), 1, "quant_method is 'awq'"),
-        (setting(quantization_config={"quant_method": "fp8"}), 1, "weight_block_size is None"),
+        (
+            setting(quantization_config=FP8 | {"weight_block_size": None}),
+            1,
+            "weight_block_size is None",
+        ),
         (lambda folder: (folder / "config.json").write_text("{\n"), 1, "line 2: is not JSON"),
         (lambda folder: (folder / "config.json").unlink(), 1, "config.json: cannot be read"),
         (lambda folder: (folder / WHOLE).write_text("version"), 1, "cannot be read as safetensors"),

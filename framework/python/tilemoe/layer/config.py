@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
+
+_ACTIVATIONS = next(
+    attr["choices"] for attr in DEFINITIONS["fused_experts"].attrs if attr["name"] == "activation"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +33,20 @@ class LayerConfig:
             if not holds:
                 raise InvalidArgumentError(f"layer: {cause}")
 
-        for name in ("hidden", "intermediate", "num_experts", "topk", "groups", "topk_groups"):
-            require(getattr(self, name) >= 1, f"{name} is {getattr(self, name)}, not positive")
+        sizes = ("hidden", "intermediate", "num_experts", "topk", "groups", "topk_groups")
+        for name in (*sizes, "shared_intermediate"):
+            value = getattr(self, name)
+            require(hasattr(value, "__index__"), f"{name} is {value!r}, not an integer")
+            require(value >= 1 or name not in sizes, f"{name} is {value}, not positive")
+        require(
+            self.activation in _ACTIVATIONS,
+            f"activation is {self.activation!r}, but must be one of {', '.join(_ACTIVATIONS)}",
+        )
+        require(
+            hasattr(self.routed_scale, "__float__")
+            and abs(self.routed_scale) <= torch.finfo(torch.float32).max,
+            f"routed_scale is {self.routed_scale!r}, not a finite float32",
+        )
         shared, experts = self.shared_intermediate, self.num_experts
         require(shared >= 0, f"shared_intermediate is {shared}, a negative number")
         require(shared > 0 or not self.shared_gate, "shared_gate needs a shared_intermediate")

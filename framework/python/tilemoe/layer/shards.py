@@ -31,6 +31,7 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[str, Any] = {}
+        self._read: set[str] = set()
         if (folder / _WHOLE).exists():
             self._files = dict.fromkeys(self._file(_WHOLE).keys(), _WHOLE)
         elif (folder / _INDEX).exists():
@@ -47,6 +48,17 @@ class Shards:
     def has_any(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._files)
 
+    def unread(self, prefix: str) -> list[str]:
+        """The tensors under `prefix` that have not been read, also those that the index omits."""
+        names = set(self._files).union(*(file.keys() for file in self._open.values()))
+        return sorted(name for name in names - self._read if name.startswith(prefix))
+
+    def is_empty(self, name: str) -> bool:
+        if name not in self:
+            return False
+        file = self._file(self._files[name], name)
+        return name in set(file.keys()) and 0 in file.get_slice(name).get_shape()
+
     def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> torch.Tensor:
         """The tensor, which must have that shape; or only one `index` of its first dimension."""
         if name not in self:
@@ -57,9 +69,11 @@ class Shards:
             if tuple(stored.get_shape()) != shape:
                 cause = f"{name} is {stored.get_shape()}, but config.json makes it {list(shape)}"
                 raise FileError(path, None, cause)
-            tensor: torch.Tensor = stored[:] if index is None else stored[index]
+            with torch.device("cpu"):  # safetensors would make it on the default device.
+                tensor: torch.Tensor = stored[:] if index is None else stored[index]
         except SafetensorError as error:
             raise FileError(path, None, f"{name} cannot be read: {error}") from None
+        self._read.add(name)
         return tensor
 
     def _file(self, file: str, wanted: str = "the tensors") -> Any:
