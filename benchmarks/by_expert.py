@@ -11,6 +11,7 @@ from tilemoe.group import Group
 
 from .bench import Bench, Row, verify
 from .rotation import RANKS, Rotation
+from .traffic import marked
 
 
 class ByExpert(Rotation):
@@ -47,6 +48,11 @@ class ByExpert(Rotation):
 
     def time_combine(self, case: str) -> tuple[float, float]:
         received = self.once(self.dispatch)
+        places = torch.arange(self.capacity, device=self.bench.device)
+        for group, of_rank in zip(self.groups[0], received, strict=True):
+            for got in of_rank:
+                local = torch.searchsorted(got.count.cumsum(0), places, right=True)
+                got.x.copy_(marked(got.x, local + group.rank * group.experts_per_rank))
         rows = [
             [got.handle.by_rank.rank_counts.sum(0, dtype=torch.int32) for got in of_rank]
             for of_rank in received
@@ -64,8 +70,8 @@ class ByExpert(Rotation):
 
         for call in fused, apart:
             for traffic, sums in zip(self.traffic, zip(*self.once(call), strict=True), strict=True):
-                # Two roundings to bfloat16.
-                expected = traffic.x * traffic.ids.shape[1]
+                # Each rank's sum is rounded to bfloat16, and the total is, on both sides.
+                expected = traffic.sums_by_expert()
                 verify(case, torch.allclose(torch.cat(sums), expected, rtol=2**-7, atol=0))
         return self.time(fused), self.time(apart)
 

@@ -12,6 +12,7 @@ from tilemoe.group import Group
 
 from .bench import Bench, Row, verify
 from .rotation import EXPERTS, RANKS, Rotation
+from .traffic import marked
 
 _FP8_ERROR = 2**-4  # Half a step of e4m3, relative to the value.
 
@@ -59,11 +60,14 @@ class LowLatency(Rotation):
         self, case: str, by_expert: bool = False, push: bool = False, round_trip: bool = False
     ) -> tuple[float, int]:
         dispatch = self.by_expert if by_expert else self.in_slots
+
+        def returned(group: Group, got: Any) -> tuple[torch.Tensor, Any]:
+            experts = torch.arange(len(got.x))[:, None] + group.rank * group.experts_per_rank
+            rows = marked(got.x, experts if by_expert else group.rank)
+            return group.ll_combine_buffer(got.handle).copy_(rows), got.handle
+
         inputs = [
-            [
-                (ranks[rank].ll_combine_buffer(got.handle).copy_(got.x), got.handle)
-                for ranks, got in zip(self.groups, received, strict=True)
-            ]
+            [returned(ranks[rank], got) for ranks, got in zip(self.groups, received, strict=True)]
             for rank, received in enumerate(self.once(dispatch))
         ]
 
@@ -73,7 +77,7 @@ class LowLatency(Rotation):
             return group.ll_combine(x, handle, push=push)
 
         for traffic, sums in zip(self.traffic, zip(*self.once(call), strict=True), strict=True):
-            expected = traffic.x * traffic.ids.shape[1] if by_expert else traffic.sums()
+            expected = traffic.sums_by_expert() if by_expert else traffic.sums()
             verify(case, torch.equal(torch.cat(sums), expected))
         rows = self.routes if by_expert else len(self.traffic[0].token_of_row)
         one_way = self.tokens.nbytes + rows * self.tokens[0].nbytes

@@ -5,6 +5,12 @@ import torch
 from tilemoe.routing import Routing
 
 
+def marked(rows: torch.Tensor, owner: int | torch.Tensor) -> torch.Tensor:
+    """What a rank or an expert returns for `rows`. Each has a factor of its own, so that a combine
+    which takes the wrong owner's row is caught. Powers of two keep the sums exact in float32."""
+    return rows * torch.as_tensor(2 ** (owner % 8), device=rows.device).to(rows.dtype)[..., None]
+
+
 class Traffic:
     """All ranks' tokens, end to end, and where each row of an exchange comes from and goes."""
 
@@ -31,9 +37,21 @@ class Traffic:
     def rows_of_rank(self, rank: int) -> torch.Tensor:
         return self.x[self.token_of_row.split(self.rows_per_rank)[rank]]
 
+    def returned_rows(self) -> torch.Tensor:
+        """All ranks' rows end to end, as they come back."""
+        return torch.cat([marked(self.rows_of_rank(rank), rank) for rank in range(self.ranks)])
+
     def sums(self) -> torch.Tensor:
-        """Of rows that come back unchanged. Float32 holds these sums exactly."""
-        return self.x * (self.rows_of_token >= 0).sum(1, keepdim=True).to(self.x.dtype)
+        """Of the rows that each of a token's ranks has marked."""
+        ranks = torch.arange(self.ranks, device=self.x.device)
+        return self._times(marked((self.rows_of_token >= 0)[..., None].float(), ranks))
+
+    def sums_by_expert(self) -> torch.Tensor:
+        """Of the rows that each of a token's experts has marked."""
+        return self._times(marked((self.ids >= 0)[..., None].float(), self.ids))
+
+    def _times(self, factors: torch.Tensor) -> torch.Tensor:
+        return (self.x * factors.sum(1)).to(self.x.dtype)
 
 
 def gather_rows(x: torch.Tensor, token_of_row: torch.Tensor) -> torch.Tensor:

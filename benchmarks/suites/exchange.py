@@ -15,7 +15,7 @@ from tilemoe.timing import time_us
 from .. import by_expert, low_latency
 from ..bench import Bench, Row, verify
 from ..rotation import EXPERTS, RANKS, TOPK, Rotation
-from ..traffic import gather_rows, sum_rows
+from ..traffic import gather_rows, marked, sum_rows
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,14 @@ class Exchange(Rotation):
 
     def time_combine(self, case: str, form: Form) -> float:
         received = self.once(functools.partial(self.dispatch, _PLAIN[0]))
+
+        def returned(group: Group, got: Received) -> torch.Tensor:
+            home = got.x if form.copy else group.combine_buffer()
+            return home.copy_(marked(got.x, group.rank))
+
         inputs = [
-            [
-                got.x if form.copy else ranks[rank].combine_buffer().copy_(got.x)
-                for ranks, got in zip(self.groups, received[rank], strict=True)
-            ]
-            for rank in range(RANKS)
+            [returned(ranks[rank], got) for ranks, got in zip(self.groups, of_rank, strict=True)]
+            for rank, of_rank in enumerate(received)
         ]
 
         def call(group: Group, copy: int) -> torch.Tensor:
@@ -79,12 +81,12 @@ class Exchange(Rotation):
             function = torch.compile(function, dynamic=False)
         arguments = []
         for traffic in self.traffic:
-            rows = traffic.x[traffic.token_of_row]
             if op == "dispatch":
                 arguments.append((traffic.x, traffic.token_of_row))
+                expected = traffic.x[traffic.token_of_row]
             else:
-                arguments.append((rows, traffic.rows_of_token.contiguous()))
-            expected = rows if op == "dispatch" else traffic.sums()
+                arguments.append((traffic.returned_rows(), traffic.rows_of_token.contiguous()))
+                expected = traffic.sums()
             verify("PyTorch", torch.equal(function(*arguments[-1]), expected))
 
         def rotate() -> None:
