@@ -1,5 +1,6 @@
 """The main job's second half: seeded tokens go through a whole layer, checked and timed."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,8 +48,8 @@ class LayerReport:
 
 def seeded_tokens(tokens: int, like: torch.Tensor, seed: int) -> torch.Tensor:
     generator, hidden = torch.Generator().manual_seed(seed), like.shape[-1]
-    x = _SKEW * torch.randn(hidden, generator=generator)
-    return (x + torch.randn(tokens, hidden, generator=generator)).to(like)
+    normal = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    return (_SKEW * normal(hidden) + normal(tokens, hidden)).to(like)
 
 
 class LayerJob:

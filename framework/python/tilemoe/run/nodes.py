@@ -178,7 +178,7 @@ class _Job:
         held = layer.weights if group.rank == 0 else layer.weights._replace(shared=None)
         routing = self.weights, self.ids - layer.local_experts.start
         part = reference.forward(layer.config, [held], self.x, routing)
-        expected = reference.Expected(*map(_summed, part))
+        expected = reference.Expected(_summed(part.y), _summed(part.slack.square()).sqrt())
         y = torch.zeros_like(part.y)
         self._own(y).copy_(outputs[-1])
         y = _summed(y)
