@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from ambient import in_every_state, states
 from small_models import FAMILIES, block_of, make, row_errors, transformers
 
 import tilemoe
@@ -169,6 +170,27 @@ def test_replaced_routers_follow_the_weights_and_survive_a_copy_and_compiling():
     assert torch.equal(router_of(other)(x)[0], -router_of(model)(x)[0])
     compiled = torch.compile(block_of(model), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x), block_of(model)(x))
+
+
+@in_every_state
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+@torch.no_grad()
+def test_routers_and_experts_give_the_same_bits_in_every_state(family, state, device):
+    """The router is in float32, where autocast could reach it."""
+
+    def outputs(model):
+        tilemoe.replace_routers(model)
+        logits, weights, ids = router_of(model)(x)
+        return logits, weights, ids, block_of(model).experts(x, ids, weights)
+
+    models = [make(family, "tilemoe").to(device) for _ in range(2)]
+    for model in models:
+        router_of(model).float()
+    x = torch.randn(5, 48, device=device).bfloat16()
+    with states(device)[state]():
+        within = outputs(models[0])
+    for results in within, outputs(models[0]):
+        torch.testing.assert_close(results, outputs(models[1]), rtol=0, atol=0)
 
 
 def test_a_router_that_accelerate_has_wrapped_stays_wrapped():

@@ -178,6 +178,15 @@ def _layer(size, config, rank, device):
             assert group.status().op == ("ll_combine" if bound == 3 else "combine")
             assert same_bytes(y, wanted) if invariant else distance(y, wanted) < 0.01
 
+        options = {"invariant": True, "dtype": torch.float16}
+        alone = test_layer.make(config, device=device, **options)
+        x = test_layer.awkward_batch(config, device)
+        batch = x, *test_layer.awkward_routing(alone, x)
+        mine, *routing = (t.tensor_split(group.rank_size)[rank] for t in batch)
+        for bound in 3, 4:
+            y = test_layer.make(config, group, **options)(mine, bound, routing=routing)
+            test_layer.assert_same_bits(y, alone(mine, routing=routing))
+
 
 def distance(y, wanted):
     return float((y.float() - wanted.float()).norm() / wanted.float().norm())

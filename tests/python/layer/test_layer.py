@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch.nn import functional
 
 import tilemoe
 from tilemoe import LayerConfig, MoELayer
@@ -37,14 +38,23 @@ def group_of(ranks, config, device="cpu", **settings):
     return tilemoe.LocalGroup(ranks, **sizes | settings, device=device, timeout_s=60)
 
 
+def in_fp8(experts):
+    """A block's scale follows from its largest weight, and neighbours' differ up to eightfold."""
+    quantised = []
+    for w in experts[:2]:
+        rows, columns = w.shape[1:]
+        peaks = functional.max_pool2d(w.float().abs()[:, None], 128, ceil_mode=True)[:, 0]
+        blocks = torch.arange(peaks.shape[1:].numel(), device=w.device).view(peaks.shape[1:])
+        scale = peaks / 448 * 2 ** (blocks % 4)
+        factors = scale.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :rows, :columns]
+        quantised.append(((w / factors).to(torch.float8_e4m3fn), scale))
+    (w1, w1_scale), (w2, w2_scale) = quantised
+    return Experts(w1, w2, w1_scale, w2_scale)
+
+
 def make(config, group=None, *, invariant=False, **options):
     """DEEP gets fp8 experts."""
     weights = MoELayer.from_seed(config, 7, group, **options).weights
-
-    def in_fp8(experts):
-        values = [(64 * w.float()).to(torch.float8_e4m3fn) for w in experts[:2]]
-        shapes = [(len(w), -(-w.shape[1] // 128), -(-w.shape[2] // 128)) for w in values]
-        return Experts(*values, *(torch.full(s, 1 / 64, device=values[0].device) for s in shapes))
 
     if config is DEEP:
         weights = weights._replace(experts=in_fp8(weights.experts), shared=in_fp8(weights.shared))
@@ -62,7 +72,7 @@ def assert_right(layers, x, y):
     assert not reference.misrouted(config, weights[0], x, routing).any()
     expected = reference.forward(config, weights, x, routing)
     assert not expected.wrong(y).any()
-    assert expected.error(y) < (0.06 if config is DEEP else 0.005)
+    assert expected.error(y) < (0.02 if config is DEEP and x.is_cuda else 0.005)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -165,6 +175,7 @@ def test_nothing_is_sent_by_a_call_that_could_not_combine():
         ({}, (weights[:3], ids), r"weights \[3, 3\] on cpu and ids \[5, 3\]"),
         ({}, (ids, weights), r"routing is \(torch.int32, torch.float32\)"),
         ({}, (weights, ids, ids), "routing has 3 parts"),
+        ({}, (weights.repeat(1, 11), ids.repeat(1, 11)), "top-k is 33, more than 32"),
     ]:
         with group_of(1, DEEP, ll_max_tokens=5, **settings) as (group,):
             with pytest.raises(tilemoe.InvalidArgumentError, match=message):
@@ -190,6 +201,68 @@ def test_the_reference_notices_one_wrong_route():
     ids[5, 2] = next(expert for expert in range(10) if expert not in ids[5])
     assert expected.wrong(layer(x, routing=(weights, ids))).nonzero().tolist() == [[5]]
     assert reference.misrouted(PLAIN, layer.weights, x, (weights, ids)).nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_reference_notices_a_dropped_last_route_and_five_percent(fp8, dtype, device):
+    config = LayerConfig(hidden=256, intermediate=128, num_experts=16, topk=8, renormalize=True)
+    weights = MoELayer.from_seed(config, dtype=dtype, device=device).weights
+    layer = MoELayer(config, weights._replace(experts=in_fp8(weights.experts)) if fp8 else weights)
+    x = tokens(24, config, device, dtype)
+    weights, ids = layer.route(x)
+    expected, y = reference.forward(config, [layer.weights], x, (weights, ids)), layer(x)
+    assert not expected.wrong(y).any()
+    dropped = layer(x, routing=(weights[:, :-1], ids[:, :-1]))
+    for wrong in dropped, 1.05 * y:
+        # A GPU's sums of fp8 products may turn more ties, so there a few rows have more slack.
+        assert expected.wrong(wrong).float().mean() >= (0.8 if fp8 and x.is_cuda else 1)
+
+
+def awkward_batch(config, device):
+    """Tokens 0 to 2 hold NaN or infinity. Token 3 overflows float16 in every expert."""
+    x = tokens(8, config, device, torch.float16)
+    x[0, 5], x[1], x[2, -1] = torch.nan, torch.inf, -torch.inf
+    x[3] *= 3000
+    return x
+
+
+def awkward_routing(layer, x):
+    """Weights of 0 on rows that are finite and on rows that are not, and NaN on no route."""
+    weights, ids = layer.route(x)
+    weights[3, 1:], weights[4, 0], weights[5] = 0, -0.0, 0
+    weights[6, 1], ids[6, 1] = torch.nan, -1
+    ids[7, 1], ids[2] = ids[7, 0], -1
+    return weights, ids
+
+
+def assert_same_bits(y, expected):
+    assert torch.equal(y.isnan(), expected.isnan())
+    bits = [t.masked_fill(t.isnan(), 0).view(torch.int16) for t in (y, expected)]
+    assert torch.equal(*bits)
+
+
+@pytest.mark.parametrize("config", [PLAIN, GATED, DEEP])
+def test_invariance_holds_for_weights_of_zero_and_tokens_that_are_not_finite(config, device):
+    options = {"invariant": True, "dtype": torch.float16}
+    alone, x = make(config, device=device, **options), awkward_batch(config, device)
+    routing = awkward_routing(alone, x)
+    own, given = alone(x), alone(x, routing=routing)
+    assert own[:3].isnan().any(1).all(), "a token that is not finite must not pass for one that is"
+    assert torch.equal(own[4:], alone(x[4:]))
+    assert given[3].isnan().any()
+    assert_same_bits(torch.cat([alone(row) for row in x.split(1)]), own)
+    assert not reference.forward(config, [alone.weights], x, routing).wrong(given)[4:].any()
+
+    parts = list(zip(*(t.chunk(2) for t in (x, *routing)), strict=True))
+    with group_of(2, config, device, ll_max_tokens=4) as ranks:
+        layers = [make(config, group, **options) for group in ranks]
+        for bound in 4, 5:
+            assert_same_bits(on_ranks(ranks, layers, x.chunk(2), bound), own)
+            outputs = ranks.each(
+                lambda g, n=bound: layers[g.rank](parts[g.rank][0], n, routing=parts[g.rank][1:])
+            )
+            assert_same_bits(torch.cat(outputs), given)
 
 
 def test_bad_calls_are_named():

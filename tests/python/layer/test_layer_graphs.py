@@ -121,9 +121,12 @@ for bound, outputs in expected.items():
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize(("config", "bound"), [(DEEP, LOW_LATENCY), (GATED, NORMAL)])
-def test_a_layer_runs_in_onnx_runtime(config, bound):
-    from test_onnx import exported  # It skips if that is not installed.
+@pytest.mark.parametrize(
+    ("config", "bound", "invariant"),
+    [(DEEP, LOW_LATENCY, False), (GATED, NORMAL, False), (PLAIN, NORMAL, True)],
+)
+def test_a_layer_runs_in_onnx_runtime(config, bound, invariant):
+    from onnx_support import exported  # It skips if that is not installed.
 
     class Bounded(torch.nn.Module):
         def __init__(self, layer):
@@ -134,7 +137,7 @@ def test_a_layer_runs_in_onnx_runtime(config, bound):
             return self.layer(x, bound)
 
     with group_of(2, config, ll_max_tokens=LOW_LATENCY) as ranks:
-        layers = [make(config, group) for group in ranks]
+        layers = [make(config, group, invariant=invariant) for group in ranks]
         dynamic = ({0: torch.export.Dim.DYNAMIC},)
         program = exported(Bounded(layers[0]), tokens(3, config), dynamic_shapes=dynamic)
         for count in (1, 7):

@@ -4,25 +4,12 @@ import contextlib
 
 import pytest
 import torch
+from onnx_support import exported, onnx
 from op_samples import as_tuple, bits, sample, unwritten
 
 import tilemoe
 from tilemoe import ops
 from tilemoe.definitions import DEFINITIONS
-
-try:
-    tilemoe.onnx.library_path()
-except tilemoe.UnavailableError as error:
-    pytest.skip(str(error), allow_module_level=True)
-onnx = pytest.importorskip("onnx")
-ort = pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
-
-
-def exported(module, *inputs, **options):
-    program = torch.onnx.export(module.eval(), inputs, verbose=False, **options)
-    program.initialize_inference_session(tilemoe.onnx.session)
-    return program
 
 
 class EveryOp(torch.nn.Module):

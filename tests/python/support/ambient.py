@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 
 
@@ -30,7 +31,14 @@ def states(device):
         "inference mode": torch.inference_mode,
         "no state": contextlib.nullcontext,
         "float64 by default": lambda: default_dtype(torch.float64),
+        "bfloat16 by default": lambda: default_dtype(torch.bfloat16),
         "meta by default": lambda: torch.device("meta"),
         "autocast": lambda: torch.autocast(device.type, torch.float16),
+        "autocast to bfloat16": lambda: torch.autocast(device.type, torch.bfloat16),
         "deterministic mode": deterministic,
     }
+
+
+in_every_state = pytest.mark.parametrize(
+    "state", [name for name in states(torch.device("cpu")) if name != "no state"]
+)

@@ -20,7 +20,9 @@ def _logits(router: Any, x: Tensor, out_dtype: str = "auto") -> Tensor:
     if x.dtype == weight.dtype != torch.float32:
         logits: Tensor = ops.linear(x, weight, bias, out_dtype, invariant=False)
         return logits
-    return torch.nn.functional.linear(x.float(), weight.float(), bias)
+    with torch.autocast(x.device.type, enabled=False):
+        bias = None if bias is None else bias.float()
+        return torch.nn.functional.linear(x.float(), weight.float(), bias)
 
 
 def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
@@ -105,8 +107,12 @@ def _replacement(block: Any) -> _Forward:
         cause = "whose weights are not loaded"
     else:
         seeded = torch.Generator().manual_seed(0)
-        x = torch.randn(1, router.weight.shape[1], generator=seeded, device="cpu").to(router.weight)
-        ours, theirs = route(router, x), tuple(own(x))
+        x = torch.randn(
+            1, router.weight.shape[1], generator=seeded, dtype=torch.float32, device="cpu"
+        )
+        x = x.to(router.weight)
+        with torch.autocast(x.device.type, enabled=False):
+            ours, theirs = route(router, x), tuple(own(x))
         for step in 1, -1:
             if _agree(ours, theirs[::step]):
                 return _Forward(router, block.experts.config, route, step)

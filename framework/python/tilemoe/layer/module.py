@@ -1,5 +1,6 @@
 """The layer as a PyTorch module."""
 
+import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,10 @@ from tilemoe import devices, onnx, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import branch, routed
+from tilemoe.layer import branch, routed, state
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.weights import DTYPES, Experts, Weights, check, local_experts, seeded
+from tilemoe.layer.weights import DTYPES, Experts, Weights, check, form_of, local_experts, seeded
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
 
@@ -30,6 +31,7 @@ class MoELayer(torch.nn.Module):
     shared_gate: torch.Tensor | None
     unit_weight: torch.Tensor
     first_id: torch.Tensor
+    _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
         self,
@@ -40,10 +42,9 @@ class MoELayer(torch.nn.Module):
         invariant: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.group, self.invariant = config, group, invariant
-        self._routed_scale = str(config.routed_scale)  # So that torch.compile keeps it constant.
         self.local_experts = local_experts(config, group)
-        check(weights, config, len(self.local_experts))
+        self.config, self.group, self.invariant = config, group, invariant
+        self._check(weights)
 
         tensors: dict[str, torch.Tensor | None] = {
             "router": weights.router,
@@ -55,14 +56,26 @@ class MoELayer(torch.nn.Module):
         for name, tensor in tensors.items():
             frozen = None if tensor is None else torch.nn.Parameter(tensor.detach(), False)
             self.register_parameter(name, frozen)
-        # The route to shared experts that have no gate.
-        one = torch.ones(1, 1, device=weights.router.device)
-        self.register_buffer("unit_weight", one, persistent=False)
-        self.register_buffer("first_id", torch.zeros_like(one, dtype=torch.int32), persistent=False)
-        if group is not None and group.device.type != "cpu":
-            routed.load_kernels(self.router)
+        self._reset_unit_route()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "group":
+            if (experts := local_experts(self.config, value)) != self.local_experts:
+                raise InvalidArgumentError(
+                    f"layer: it holds the experts in {self.local_experts}, "
+                    f"but with that group it would need those in {experts}"
+                )
+            if value is not None and value.device.type != "cpu":
+                routed.load_kernels(torch.empty(0, self.config.hidden, device=value.device))
+        super().__setattr__(name, value)
+        if name == "config":
+            self._routed_scale = str(float(value.routed_scale))  # torch.compile keeps it constant.
+            self._checked_form = ()
+        elif name == "router":
+            self._reset_unit_route()
 
     @classmethod
+    @torch.inference_mode(False)  # Or the weights could never be updated outside it.
     def from_pretrained(
         cls,
         folder: str | os.PathLike[str],
@@ -84,6 +97,7 @@ class MoELayer(torch.nn.Module):
         return cls(checkpoint.config, weights, group, invariant=invariant)
 
     @classmethod
+    @torch.inference_mode(False)
     def from_seed(
         cls,
         config: LayerConfig,
@@ -136,20 +150,19 @@ class MoELayer(torch.nn.Module):
         group's `ll_max_tokens` it selects the low-latency exchange. Default: the group's own.
         `routing` replaces what `route` would give.
         """
-        if isinstance(max_tokens, (tuple, list, float)):
-            raise InvalidArgumentError(
-                f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
-            )
-        rows, stack = self._rows(x), self.weights.shared
+        if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
+            max_tokens = _integer(max_tokens)
+        weights = self._checked_weights()
+        rows, experts, stack = self._rows(x), weights.experts, weights.shared
         if stack is None:
-            y = self._routed(rows, max_tokens, routing)
+            y = self._routed(experts, rows, max_tokens, routing)
         elif self.group is None and branch.pays(rows):
             shared = rows.new_empty(rows.shape)
             with branch.beside(rows.device, lambda: self._shared(stack, rows, shared)):
-                y = self._routed(rows, max_tokens, routing)
+                y = self._routed(experts, rows, max_tokens, routing)
             y = y + shared
         else:
-            y, shared = self._routed(rows, max_tokens, routing), self._shared(stack, rows)
+            y, shared = self._routed(experts, rows, max_tokens, routing), self._shared(stack, rows)
             # ONNX Runtime cannot add in bfloat16.
             y = (y.float() + shared.float()).to(x.dtype) if onnx.is_exporting() else y + shared
         return y if x.dim() == 2 else y.view(x.shape)
@@ -161,11 +174,49 @@ class MoELayer(torch.nn.Module):
         weight, ids = ops.grouped_topk(logit, 1, 1, 1, scoring_func="sigmoid")
         return weight, ids
 
+    def _reset_unit_route(self) -> None:
+        """The route to shared experts that have no gate. No state dict holds it, so it is written
+        again whenever memory may have changed: in place, as a captured graph knows its address."""
+        device = self.router.device
+        for name, value, dtype in ("unit_weight", 1, torch.float32), ("first_id", 0, torch.int32):
+            buffer = self._buffers.get(name)
+            if buffer is None or buffer.device != device or buffer.dtype != dtype:
+                with torch.inference_mode(False):
+                    buffer = torch.empty(1, 1, dtype=dtype, device=device)
+                self.register_buffer(name, buffer, persistent=False)
+            buffer.data.fill_(value)
+        self._checked_form = ()  # The route is for the parameters as they are now.
+
+    def _check(self, weights: Weights) -> None:
+        check(weights, self.config, len(self.local_experts))
+        if not torch.compiler.is_compiling():
+            for stack in filter(None, (weights.experts, weights.shared)):
+                dtype = weights.router.dtype
+                routed.Compute(stack, self.config.activation, self.invariant, dtype).rehearse()
+
+    def _checked_weights(self) -> Weights:
+        """Parameters can change unseen, as through `.data`, and a dispatch cannot be undone."""
+        weights = self.weights
+        if torch.compiler.is_compiling():  # Once, while tracing; guards then stand in for it.
+            self._check(weights)
+        elif (form := form_of(self._parameters.values())) != self._checked_form:
+            for name, tensor in self.named_parameters(recurse=False):
+                if tensor.device != (device := self.router.device):
+                    raise InvalidArgumentError(
+                        f"layer: {name} is on {tensor.device}, but router is on {device}"
+                    )
+            self._check(weights)
+            self._reset_unit_route()
+            self._checked_form = form
+        return weights
+
     def _compute(self, experts: Experts) -> routed.Compute:
         return routed.Compute(experts, self.config.activation, self.invariant, self.router.dtype)
 
-    def _routed(self, x: torch.Tensor, max_tokens: int | None, routing: Any) -> torch.Tensor:
-        compute = self._compute(self.weights.experts)
+    def _routed(
+        self, experts: Experts, x: torch.Tensor, max_tokens: int | None, routing: Any
+    ) -> torch.Tensor:
+        compute = self._compute(experts)
         if self.group is None and routing is None and type(self).route is MoELayer.route:
             return self._route_and_compute(compute, x)
         routes = self.route(x) if routing is None else _weights_and_ids(routing)
@@ -215,11 +266,41 @@ class MoELayer(torch.nn.Module):
             kept = changed.dtype == tensor.dtype or {tensor.dtype, changed.dtype} == set(DTYPES)
             return changed if kept else tensor.to(changed.device)
 
-        return super()._apply(convert, recurse)
+        super()._apply(convert, recurse)
+        self._reset_unit_route()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if len(held := self.local_experts) < self.config.num_experts:
+            bounds = torch.tensor([held.start, held.stop], device=self.router.device)
+            destination[prefix + state.EXPERTS_KEY] = bounds
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        # As the last hook, the check sees what the caller's hooks have made of the state dict.
+        with self.register_load_state_dict_pre_hook(MoELayer._check_state):
+            super()._load_from_state_dict(*arguments, **keywords)
+        self._reset_unit_route()
+
+    def _check_state(self, tensors: Any, prefix: str, metadata: Any, *_: Any) -> None:
+        """Refuses before anything is copied. A state dict need not say which experts it has."""
+        if (key := prefix + state.EXPERTS_KEY) in tensors:
+            state.check_experts(key, tensors.pop(key), self.local_experts)
+        assign = metadata.get("assign_to_params_buffers", False)
+        state.check_tensors(tensors, prefix, self._parameters, assign)
 
     def extra_repr(self) -> str:
         held = self.local_experts
         return f"{self.config}, experts {held.start} to {held.stop - 1}, invariant={self.invariant}"
+
+
+def _integer(max_tokens: Any) -> int:
+    try:
+        return operator.index(max_tokens)
+    except TypeError:
+        raise InvalidArgumentError(
+            f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
+        ) from None
 
 
 def _weights_and_ids(routing: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -239,4 +320,4 @@ def _weights_and_ids(routing: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def _place(device: str | torch.device | None, group: Group | None) -> torch.device:
     if device is None:
         return devices.resolve() if group is None else group.device
-    return devices.resolve(device)
+    return torch.device("meta") if str(device) == "meta" else devices.resolve(device)

@@ -1,5 +1,6 @@
 """The routed experts, on one rank or behind an exchange."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 from tilemoe import _graphs, onnx, ops
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group, find_group
-from tilemoe.layer.weights import Experts
+from tilemoe.layer.weights import DTYPES, Experts, form_of
+
+_MAX_TOPK = 32  # Of any exchange.
+_REHEARSED: set[tuple[Any, ...]] = set()
 
 
 @dataclass
@@ -41,6 +45,21 @@ class Compute:
             out_dtype="float16" if self.dtype == torch.float16 else "bfloat16",
             **rest,
         )
+
+    def rehearse(self) -> None:
+        """Runs the experts on no tokens: they refuse now what they would after a dispatch."""
+        w1, form = self.experts.w1, (form_of(self.experts), self.activation, self.dtype)
+        if (
+            form in _REHEARSED
+            or len(w1) == 0
+            or any(t.is_meta for t in self.experts if t is not None)
+        ):
+            return
+        x = w1.new_empty(0, w1.shape[-1], dtype=self.dtype)
+        weights, ids = (w1.new_empty(0, 1, dtype=dtype) for dtype in (torch.float32, torch.int32))
+        with torch.no_grad():
+            on_one_rank(self, x, weights, ids)
+        _REHEARSED.add(form)
 
 
 def on_one_rank(
@@ -84,9 +103,10 @@ class _Exchange:
             return self._by_rank(rows, scales, weights, ids)
 
         # An owner must not add two of a token's routes, so each choice has an exchange to itself.
-        ones, index = _unit_routes(ids)
+        ones, slots = _unit_routes(ids, self.group.settings.num_experts)
         choices = [self._by_rank(rows, scales, ones, column) for column in ids.split(1, 1)]
-        y: torch.Tensor = ops.moe_combine(torch.cat(choices), weights, index)
+        # This sum is that of the other paths, where 0 × Inf is NaN. moe_combine would skip the row.
+        y: torch.Tensor = ops.convert_combine_input(_joined(choices)[None], slots, None, weights)
         return y
 
     def _by_rank(
@@ -132,11 +152,18 @@ class _Exchange:
         return got.x.to(self.compute.dtype) if out is None else out  # No route ends here.
 
 
-def _unit_routes(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A weight of 1 for each token, and each route's row when they lie choice after choice."""
+def _unit_routes(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A weight of 1 for each token, and each route's row, or -1, when they lie choice by choice."""
     tokens, topk = ids.shape
-    index = torch.arange(tokens * topk, device=ids.device).view(topk, tokens).T
-    return torch.ones(tokens, 1, device=ids.device), index
+    rows = torch.arange(tokens * topk, dtype=torch.int32, device=ids.device).view(topk, tokens).T
+    slots = rows.masked_fill((ids < 0) | (ids >= experts), -1)
+    return ids.new_ones(tokens, 1, dtype=torch.float32), slots
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """With `out`, cat escapes autocast, which refuses the 16-bit dtype that is not its own."""
+    rows, columns = parts[0].shape
+    return torch.cat(parts, out=parts[0].new_empty(len(parts) * rows, columns))
 
 
 def _checked(
@@ -164,6 +191,12 @@ def _checked(
         raise InvalidArgumentError(
             f"layer: routing has weights {list(weights.shape)} on {weights.device} and ids "
             f"{list(ids.shape)}, but both must be [{len(x)}, top-k] on {x.device}"
+        )
+    if ids.shape[1] > _MAX_TOPK:
+        raise InvalidArgumentError(f"layer: top-k is {ids.shape[1]}, more than {_MAX_TOPK}")
+    if compute.experts.w1.device != x.device:
+        raise InvalidArgumentError(
+            f"layer: x is on {x.device}, but the experts are on {compute.experts.w1.device}"
         )
     bound = max(max_tokens, 1)
     rows = group.rank_size * bound * ids.shape[1]
@@ -197,6 +230,7 @@ def on_group(
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
     *experts, activation, invariant, group, max_tokens = rest
     compute = Compute(Experts(*experts), activation, invariant, x.dtype)
+    compute.rehearse()
     with torch.no_grad():
         return _checked(compute, find_group(group), max_tokens, x, weights, ids)
 
@@ -218,8 +252,12 @@ _graphs.keep_in_order(_IN_GRAPHS)
 def load_kernels(like: torch.Tensor) -> None:
     """Runs the few of PyTorch's kernels that a layer uses. A kernel's first launch waits for an
     idle device, which never comes if another rank of this process is waiting for this one."""
-    for tokens in (1, 3, 1024):
-        rows = like.new_zeros(tokens, like.shape[-1])
-        _unit_routes(torch.cat([rows + rows] * 2))
+    for tokens, dtype in itertools.product((1, 3, 1024), DTYPES):
+        rows = like.new_zeros(tokens, like.shape[-1], dtype=dtype)
+        _joined([rows + rows] * 2)
         rows.float()  # For a caller's routing weights,
         rows[:, ::2].contiguous()  # and strided tokens.
+    for tokens, topk, dtype in itertools.product((1, 3), (1, 2), (torch.int32, torch.int64)):
+        ids = like.new_zeros(tokens, 2 * topk, dtype=dtype)[:, :topk]
+        for layout in ids, ids.contiguous():
+            _unit_routes(layout, 1)[1].contiguous()

@@ -1,7 +1,8 @@
 """One rank's weights."""
 
+from collections.abc import Iterable
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +48,11 @@ def local_experts(config: LayerConfig, group: Group | None) -> range:
     return range(config.num_experts)[first : first + group.experts_per_rank]
 
 
+def form_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
+    """All that a check of the tensors can depend on."""
+    return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors])
+
+
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise InvalidArgumentError(
@@ -81,11 +87,11 @@ def seeded(
     check_dtype(dtype)
     if not isinstance(seed, Integral):
         raise InvalidArgumentError(f"layer: seed is a {type(seed).__name__}, not an integer")
-    generator = torch.Generator(device)
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
 
     def normal(part: int, *shape: int) -> torch.Tensor:
         generator.manual_seed((seed * 1_000_003 + part) % 2**63)
-        values = torch.randn(shape, generator=generator, device=device)
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
         return values.mul_(shape[-1] ** -0.5)
 
     def stack(numbers: range, width: int) -> Experts:

@@ -1,0 +1,48 @@
+"""Which state dicts a layer takes. PyTorch would copy and convert whatever has the right shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tilemoe.errors import InvalidArgumentError
+from tilemoe.layer.weights import DTYPES
+
+# In the state dict of a layer that holds only some experts: the first, and the one after the last.
+EXPERTS_KEY = "local_experts"
+
+
+def check_experts(name: str, stored: torch.Tensor, held: range) -> None:
+    if stored.is_meta or stored.tolist() == [held.start, held.stop]:
+        return
+    raise InvalidArgumentError(
+        f"layer: {name} is {stored.tolist()}, but this rank holds experts [{held.start}, "
+        f"{held.stop}); each rank must load the state dict that it saved"
+    )
+
+
+def check_tensors(
+    state: Mapping[str, Any], prefix: str, held: Mapping[str, torch.Tensor | None], assign: bool
+) -> None:
+    """Missing and unexpected keys are left to `strict`, but for a scale that would be dropped."""
+    for name, own in held.items():
+        given = state.get(prefix + name)
+        if not isinstance(given, torch.Tensor):
+            continue
+        found = f"layer: {prefix}{name} is {given.dtype} {list(given.shape)}"
+        if own is None:
+            if name.endswith("_scale"):
+                raise InvalidArgumentError(f"{found}, but the layer holds no scaled weights there")
+        elif given.shape != own.shape or not _converts(given.dtype, own.dtype, assign):
+            raise InvalidArgumentError(
+                f"{found}, but the layer holds {own.dtype} {list(own.shape)}"
+            )
+
+
+def _converts(given: torch.dtype, own: torch.dtype, assign: bool) -> bool:
+    """Whether values of one dtype mean the same in the place of the other."""
+    if given == own:
+        return True
+    if assign:  # Nothing is converted, so the kernels must take it as it is.
+        return given in DTYPES and own in DTYPES
+    return all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (given, own))

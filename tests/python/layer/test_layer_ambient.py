@@ -1,0 +1,68 @@
+"""The layer and its loader in each of PyTorch's ambient states."""
+
+import pytest
+import torch
+from ambient import in_every_state, states
+from small_models import make as make_model
+from test_checkpoints import BLOCK, FP8, edit_config, edit_tensors
+from test_layer import DEEP, GATED, group_of, make, tokens
+
+from tilemoe import MoELayer
+from tilemoe.layer import reference
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@in_every_state
+@pytest.mark.parametrize(("config", "dtype"), [(GATED, torch.float16), (DEEP, torch.bfloat16)])
+def test_a_layer_gives_the_same_bits_in_a_state_and_after_it(config, dtype, state, device):
+    x, weights = tokens(3, config, device, dtype), make(config, device=device, dtype=dtype).weights
+
+    def layers_on(group):
+        return [MoELayer(config, weights, g, invariant=i) for g in (None, group) for i in (0, 1)]
+
+    def outputs(layers):
+        return [layer(x, bound) for layer in layers for bound in (4, 5)]
+
+    with group_of(1, config, device, ll_max_tokens=4) as (group,):
+        with states(device)[state]():
+            warmed = layers_on(group)
+            within = outputs(warmed)
+            checked = reference.forward(config, [weights], x, warmed[0].route(x))
+        expected = outputs(layers_on(group))
+        assert_equal(within, expected)
+        assert_equal(outputs([layer.to(device) for layer in warmed]), expected)
+        assert_equal(checked, reference.forward(config, [weights], x, warmed[0].route(x)))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Its routed experts are in fp8, with scales that only float32 holds."""
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.startswith(f"{BLOCK}.experts")]:
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.rand(1, 1) + 0.5
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    make_model("deepseek_v3", moe_intermediate_size=128).save_pretrained(folder)
+    edit_tensors(folder, quantize)
+    edit_config(folder, quantization_config=FP8)
+    return folder
+
+
+@in_every_state
+def test_weights_made_in_a_state_are_the_same_and_can_be_updated(state, checkpoint, device):
+    def both():
+        return torch.nn.Sequential(
+            MoELayer.from_seed(DEEP, device=device),
+            MoELayer.from_pretrained(checkpoint, 1, device=device),
+        )
+
+    with states(device)[state]():
+        made = both()
+    expected = both().state_dict()
+    assert_equal(made.state_dict(), expected)
+    made.load_state_dict(expected)
