@@ -138,7 +138,8 @@ need_python() {
   missing=$("$VENV/bin/python" -c '
 import sys
 from importlib.util import find_spec
-print(*(name for name in sys.argv[1:] if not find_spec(name)))' torch numpy safetensors matplotlib yaml "$@")
+print(*(name for name in sys.argv[1:] if not find_spec(name)))' \
+    torch numpy safetensors charset_normalizer matplotlib yaml "$@")
   [[ -n $missing ]] || return 0
 
   local requirements

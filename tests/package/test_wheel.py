@@ -16,6 +16,9 @@ def test_the_command_works_without_the_checkout(origin, request, run):
 
     [notice] = folder.glob("lib/*/site-packages/tilemoe-*.dist-info/licenses/NOTICE")
     assert "Jesse Beder" in notice.read_text()
+    metadata = (notice.parents[1] / "METADATA").read_text()
+    assert "Requires-Dist: charset-normalizer" in metadata
+    assert re.search(r"Requires-Dist: matplotlib; extra == .plot.", metadata)
 
 
 def test_an_op_from_another_folder_is_like_any_other(from_wheel, run):

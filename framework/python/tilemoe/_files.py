@@ -1,10 +1,14 @@
 """What every reader of a user's file shares: limits, encodings, and errors that name the line."""
 
-import codecs
 import difflib
+import io
+import math
+import re
 import reprlib
 from collections.abc import Iterable
 from pathlib import Path
+
+import charset_normalizer
 
 from tilemoe.errors import InvalidArgumentError
 
@@ -12,13 +16,11 @@ MIB = 1 << 20
 MAX_DEPTH = 32  # Of lists and mappings, in JSON and YAML.
 TOO_DEEP = f"lists and mappings are nested over the limit of {MAX_DEPTH} deep"
 
-# UTF-32's marks begin with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Code pages are left out: among so many digits, a guess at one misreads even valid UTF-8.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+
+# What a terminal would obey, or XML and UTF-8 cannot hold.
+_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 class FileError(InvalidArgumentError):
@@ -29,6 +31,11 @@ class FileError(InvalidArgumentError):
 def brief(value: object) -> str:
     """A value for a message, however large it is."""
     return reprlib.repr(value)
+
+
+def legible(text: str) -> str:
+    """The text with control characters, lone surrogates and non-characters written as escapes."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -53,12 +60,13 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def decode(path: Path, data: bytes) -> str:
     """The text without a byte-order mark, and with every line ending as a line feed."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     # What matters is ASCII. A legacy code page can only spoil titles and comments.
-    text = data.decode(encoding, errors="replace")
+    encoding = match.encoding if match else "utf_8"
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
     if "\0" in text:
         raise FileError(path, None, "is not text in UTF-8, or in UTF-16 with a byte-order mark")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -1,14 +1,23 @@
 """A picture of a run: the load on each expert, and the rows that go from rank to rank."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from tilemoe._files import FileError
+from tilemoe.errors import UnavailableError
 from tilemoe.run.exchange import Report
+
+try:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise UnavailableError(
+        f"--plot needs matplotlib ({error}); get it with `pip install matplotlib`, "
+        "or install tilemoe with its extra, `tilemoe[plot]`"
+    ) from None
 
 _SHADES = ("#2f6ea5", "#8fb8dc")  # Of even and odd ranks.
 _MOST_LABELLED_RANKS = 16
@@ -18,7 +27,7 @@ def check_path(path: Path) -> None:
     """Before the run, so that a slip costs no time."""
     if path.suffix.lower().lstrip(".") not in ("png", "svg", "pdf"):
         raise FileError(path, None, "a plot must end in .png, .svg or .pdf")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):  # Path.is_dir raises on a name that is too long.
         raise FileError(path, None, f"cannot be written: there is no folder {path.parent}")
 
 
