@@ -1,5 +1,6 @@
 """Routing to drive the exchange with: recorded in a file, or made from a seed."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,10 @@ import torch
 
 from tilemoe._files import FileError, brief
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.routing import formats
-from tilemoe.routing.recording import Recording
+from tilemoe.routing import formats, layers, lookalikes
+from tilemoe.routing.recording import MAX_EXPERTS, MAX_TOPK, Recording, Wanted
 
-# Those of dispatch. They are checked here too, where the line is known.
-MAX_EXPERTS, MAX_TOPK = 8192, 32
+__all__ = ["MAX_EXPERTS", "MAX_TOPK", "Routing", "generate", "load"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Routing:
     num_experts: int
     skipped_records: int = 0  # Of a JSON Lines file: those without topk_ids.
     notes: tuple[str, ...] = ()  # What reading a file left out or assumed.
+    layer: int | None = None  # The one that was read, of a file that names its layers.
 
 
 def generate(tokens: int, experts: int, topk: int, *, skew: float, seed: int) -> Routing:
@@ -30,22 +31,26 @@ def generate(tokens: int, experts: int, topk: int, *, skew: float, seed: int) ->
     if not 1 <= topk <= experts:
         raise InvalidArgumentError(f"top-k is {topk}, outside 1 to the {experts} experts")
     generator = torch.Generator().manual_seed(seed)
-    popularity = skew * torch.randn(experts, generator=generator)
-    gumbel = -torch.empty(tokens, experts).exponential_(generator=generator).log()
+    empty = functools.partial(torch.empty, dtype=torch.float32, device="cpu")
+    popularity = skew * empty(experts).normal_(generator=generator)
+    gumbel = -empty(tokens, experts).exponential_(generator=generator).log()
     logits, ids = (popularity + gumbel).topk(topk)
     return Routing(ids.int(), logits.softmax(1), experts)
 
 
-def load(path: Path | str, num_experts: int | None = None) -> Routing:
-    """Reads safetensors, .npy, .npz, CSV, TSV or JSON Lines, as docs/cli.md describes them."""
+def load(path: Path | str, num_experts: int | None = None, layer: int | None = None) -> Routing:
+    """Reads safetensors, .npy, .npz, CSV, TSV or JSON Lines, as docs/cli.md describes them.
+
+    A file that holds several layers needs `layer`.
+    """
     path = Path(path)
-    found = formats.read(path)
+    found = layers.choose(formats.read(path, Wanted(num_experts, layer)), layer)
     ids, weights = found.ids, found.weights
     if ids.ndim != 2 or not 1 <= ids.shape[1] <= MAX_TOPK or ids.dtype.kind not in "iuf":
         cause = f"topk_ids is {list(ids.shape)}, not integers [tokens, top-k of 1 to {MAX_TOPK}]"
         raise FileError(path, found.lines[0] if found.lines else None, cause)
     if weights is None:
-        weights = np.full(ids.shape, 1 / ids.shape[1])
+        weights = np.full(ids.shape, 1 / ids.shape[1], np.float32)
     if weights.shape != ids.shape or weights.dtype.kind not in "iuf":
         cause = f"topk_weights is {list(weights.shape)}, not numbers {list(ids.shape)} like the ids"
         raise FileError(path, None, cause)
@@ -66,9 +71,10 @@ def load(path: Path | str, num_experts: int | None = None) -> Routing:
     refuse_any(~np.isfinite(narrowed), weights, "has weight {}, but topk_weights must be finite")
 
     ids = ids.astype(np.int32, order="C")
+    lookalikes.check_ids(found, ids)
     experts = num_experts or int(ids.max(initial=0)) + 1
     tensors = torch.from_numpy(ids), torch.from_numpy(narrowed)
-    return Routing(*tensors, experts, found.skipped_records, tuple(found.notes))
+    return Routing(*tensors, experts, found.skipped_records, tuple(found.notes), found.layer)
 
 
 def _declared_experts(found: Recording) -> int:

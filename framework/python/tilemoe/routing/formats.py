@@ -4,12 +4,12 @@ from pathlib import Path
 
 from tilemoe._files import MIB, FileError, decode, read_bytes
 from tilemoe.routing import arrays, records, table
-from tilemoe.routing.recording import Recording
+from tilemoe.routing.recording import Recording, Wanted
 
 MAX_TEXT_BYTES = 64 * MIB
 
 
-def read(path: Path) -> Recording:
+def read(path: Path, wanted: Wanted) -> Recording:
     suffix = path.suffix.lower()
     is_text = suffix in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
     data = read_bytes(path, MAX_TEXT_BYTES if is_text else arrays.MAX_BYTES)
@@ -27,5 +27,5 @@ def read(path: Path) -> Recording:
         raise FileError(path, None, f"is over the limit of {MAX_TEXT_BYTES // MIB} MiB for text")
     lines = decode(path, data).split("\n")
     if suffix in (".jsonl", ".ndjson") or any(s.lstrip().startswith("{") for s in lines[:20]):
-        return records.read(path, lines)
-    return table.read(path, lines)
+        return records.read(path, lines, wanted)
+    return table.read(path, lines, wanted)

@@ -10,12 +10,26 @@ from typing import Any
 import numpy as np
 
 from tilemoe._files import MAX_DEPTH, TOO_DEEP, FileError, brief
-from tilemoe.routing.recording import IDS, WEIGHTS, Recording, misspelling
+from tilemoe.routing.columns import LAYER, letters
+from tilemoe.routing.recording import (
+    IDS,
+    MAX_TOPK,
+    WEIGHTS,
+    Recording,
+    Wanted,
+    misspelling,
+    too_wide,
+)
 
 
 @functools.lru_cache(256)
 def _misspelling(keys: tuple[str, ...]) -> str | None:
     return misspelling(keys, (IDS, WEIGHTS))
+
+
+@functools.lru_cache(256)
+def _layer_key(keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if LAYER.fullmatch(letters(key))), None)
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,15 +63,18 @@ def _rows(record: dict[str, Any], name: str) -> list[list[float]]:
     is_batch = isinstance(value, list) and all(isinstance(row, list) for row in value)
     rows = value if is_batch else [value]
     for row in rows:
+        if name == IDS and isinstance(row, list) and len(row) > MAX_TOPK:
+            raise ValueError(too_wide(len(row)))
         if not isinstance(row, list) or not row or any(type(v) not in (int, float) for v in row):
             raise ValueError(f"{name} is {brief(row)}, not a list of numbers")
     return [[float(number) for number in row] for row in rows]
 
 
-def read(path: Path, texts: list[str]) -> Recording:
+def read(path: Path, texts: list[str], wanted: Wanted) -> Recording:
     ids: list[list[float]] = []
     weights: list[list[float]] = []
     lines: list[int] = []
+    layers: list[str] = []
     skipped, keys, started = 0, set(), False
     numbered = [(line, text.strip()) for line, text in enumerate(texts, 1) if text.strip()]
     for line, text in numbered:
@@ -83,7 +100,11 @@ def read(path: Path, texts: list[str]) -> Recording:
                     sizes = f"{sum(map(len, own))} weights for {sum(map(len, rows))} ids"
                     raise ValueError(f"{WEIGHTS} is not shaped like {IDS}: it has {sizes}")
                 weights += own
+            for token, row in enumerate(rows, len(ids)):
+                wanted.check_row(token, row)
             ids += rows
+            layer = record.get(_layer_key(tuple(record)))
+            layers += ["" if layer is None else str(layer)] * len(rows)
             lines += [line] * len(rows)
             if ragged := [len(row) for row in rows if len(row) != len(ids[0])]:
                 raise ValueError(f"it has {ragged[0]} ids, but line {lines[0]} has {len(ids[0])}")
@@ -94,4 +115,4 @@ def read(path: Path, texts: list[str]) -> Recording:
         raise FileError(path, None, f"no record has a token in {IDS}{found}")
     notes = [f"skipped {skipped} record{'s' * (skipped > 1)} without {IDS}"] if skipped else []
     weight_array = np.array(weights) if weights else None
-    return Recording(path, np.array(ids), weight_array, None, lines, skipped, notes)
+    return Recording(path, np.array(ids), weight_array, None, lines, skipped, notes, layers)
