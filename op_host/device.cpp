@@ -16,7 +16,15 @@
 namespace tilemoe {
 namespace {
 
-// Platform libraries lie beside this one.
+// Platform libraries lie beside this one. The loader's path to it may be relative, so it is
+// resolved on loading, before the program can change its directory.
+const std::filesystem::path kOwnPath = []() noexcept {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&backend_of), &self);
+  std::error_code ignored;
+  return std::filesystem::absolute(self.dli_fname, ignored);
+}();
+
 std::filesystem::path library_path(int32_t platform) {
   std::string name = platform == TILEMOE_CUDA ? "cuda" : "rocm";
   if (platform == TILEMOE_CPU) {
@@ -26,9 +34,7 @@ std::filesystem::path library_path(int32_t platform) {
       refuse("TILEMOE_TWIN_WAVE is '", wave, "', but must be 32 or 64");
     name = "cpu" + wave;
   }
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&library_path), &self);
-  return std::filesystem::path(self.dli_fname).replace_filename("libtilemoe_" + name + ".so");
+  return kOwnPath.parent_path() / ("libtilemoe_" + name + ".so");
 }
 
 Backend* load(int32_t platform) {

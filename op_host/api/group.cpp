@@ -46,6 +46,10 @@ tilemoeStatus tilemoeGroupRecover(tilemoeGroup* group, double wait_s, tilemoeGro
   });
 }
 
+tilemoeStatus tilemoeGroupSaveTrace(tilemoeGroup* group) {
+  return guard([&] { rank_of(group).save_trace(); });
+}
+
 void tilemoeGroupWithdraw(tilemoeGroup* group) {
   if (group != nullptr) withdraw_group(*group->member->group(), group->member->name());
 }

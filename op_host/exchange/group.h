@@ -43,6 +43,10 @@ class Group {
   void check();
   tilemoeGroupStatus status() const;
 
+  void save_trace() {
+    if (trace_) trace_->save();
+  }
+
   // Refuses all further launches, and tells the peers to stop waiting. No kernel may be running.
   void retire();
   bool retired() const { return retired_; }

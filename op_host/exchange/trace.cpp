@@ -1,17 +1,21 @@
 #include "op_host/exchange/trace.h"
 
+#include <fcntl.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdio>
+#include <cerrno>
 #include <cstdlib>
+#include <filesystem>
 #include <iomanip>
 #include <mutex>
 #include <set>
 #include <span>
 #include <sstream>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -36,7 +40,7 @@ constexpr std::string_view kTail = "\n]\n";
 
 struct Live {
   std::mutex mutex;
-  std::set<const Trace*> traces;
+  std::set<Trace*> traces;
   std::set<std::string> paths;  // Those that this process has begun.
 };
 
@@ -45,16 +49,51 @@ Live& live() {
   return instance;
 }
 
-// Replaces what the file holds, or its tail. Returns whether it could.
-bool write_locked(const std::string& path, std::string_view events, bool begin) {
-  FILE* file = std::fopen(path.c_str(), begin ? "w" : "r+");
-  if (file == nullptr) return false;
-  const std::string text = concat(events, kTail);
-  const bool written = flock(fileno(file), LOCK_EX) == 0 &&
-                       (begin || std::fseek(file, -std::ssize(kTail), SEEK_END) == 0) &&
-                       std::fwrite(text.data(), 1, text.size(), file) == text.size();
-  return std::fclose(file) == 0 && written;
-}
+// A trace file, locked against the ranks of other processes. Failures are std::system_errors.
+class TraceFile {
+ public:
+  explicit TraceFile(const std::string& path)
+      : file_(checked(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666))) {}
+  TraceFile(const TraceFile&) = delete;
+  TraceFile& operator=(const TraceFile&) = delete;
+  ~TraceFile() { close(file_); }
+
+  // Adds the events, or with `anew` puts them in place of those that are there.
+  void add(std::string_view events, bool anew) const {
+    checked(flock(file_, LOCK_EX));
+    off_t end = checked(lseek(file_, 0, SEEK_END)) - std::ssize(kTail);
+    if (anew || end < std::ssize(kHead)) {  // Or someone has removed or emptied the file.
+      replace_from(0, kHead);
+      end = std::ssize(kHead);
+    }
+    try {
+      replace_from(end, events);
+    } catch (const std::system_error&) {
+      replace_from(end, "");  // On a full disk, the other ranks' events stay readable.
+      throw;
+    }
+  }
+
+ private:
+  template <typename Result>
+  static Result checked(Result result) {
+    if (result < 0) throw std::system_error(errno, std::generic_category());
+    return result;
+  }
+
+  void replace_from(off_t offset, std::string_view events) const {
+    const std::string text = concat(events, kTail);
+    for (std::string_view left = text; !left.empty();) {
+      const ssize_t written = checked(pwrite(file_, left.data(), left.size(), offset));
+      left.remove_prefix(written);
+      offset += written;
+    }
+    // A device such as /dev/null cannot be cut, and has nothing past the end.
+    if (lseek(file_, 0, SEEK_END) > offset) checked(ftruncate(file_, offset));
+  }
+
+  int file_;
+};
 
 std::string activity(int32_t mark, int32_t ranks) {
   constexpr std::array<const char*, kGotHeader> kNames{
@@ -75,7 +114,6 @@ class EventWriter {
   // One slice for the call, and within it one from each mark to the next.
   void add(int32_t block, std::span<const TraceMark> marks) {
     const TraceMark& start = marks[kStarted];
-    if (start.ns == 0) return;
     std::vector<std::pair<uint64_t, int32_t>> times;
     for (int32_t i = kStarted + 1; i < std::ssize(marks); ++i) {
       if (marks[i].epoch == start.epoch && marks[i].ns != 0)
@@ -124,7 +162,13 @@ class EventWriter {
 std::unique_ptr<Trace> Trace::start(const Device& device, const GroupShape& shape) {
   const char* path = std::getenv("TILEMOE_TRACE");
   if (path == nullptr || *path == '\0') return nullptr;
-  return std::make_unique<Trace>(path, device, shape);
+  try {
+    // The program may change its directory before the events are written.
+    return std::make_unique<Trace>(
+        std::filesystem::weakly_canonical(std::filesystem::absolute(path)), device, shape);
+  } catch (const std::system_error& error) {
+    refuse("TILEMOE_TRACE is '", path, "', which cannot be written: ", error.code().message());
+  }
 }
 
 Trace::Trace(std::string path, const Device& device, const GroupShape& shape)
@@ -141,9 +185,7 @@ Trace::Trace(std::string path, const Device& device, const GroupShape& shape)
 
   // Making a group is collective, so every rank begins the file before any rank adds to it.
   const std::scoped_lock lock(live().mutex);
-  if (!live().paths.contains(path_) && !write_locked(path_, kHead, true)) {
-    refuse("TILEMOE_TRACE is '", path_, "', which cannot be written");
-  }
+  TraceFile(path_).add("", !live().paths.contains(path_));
   // Registered after the device runtime has started, this runs before it stops.
   if (live().paths.empty()) std::atexit(&Trace::save_all);
   live().paths.insert(path_);
@@ -152,29 +194,43 @@ Trace::Trace(std::string path, const Device& device, const GroupShape& shape)
 
 Trace::~Trace() {
   const std::scoped_lock lock(live().mutex);
-  if (live().traces.erase(this) > 0) save();
+  if (live().traces.erase(this) > 0) save_quietly();
 }
 
 void Trace::save_all() {
   const std::scoped_lock lock(live().mutex);
-  for (const Trace* trace : std::exchange(live().traces, {})) trace->save();
+  for (Trace* trace : std::exchange(live().traces, {})) trace->save_quietly();
 }
 
 size_t Trace::marks() const {
   return static_cast<size_t>(ring_.calls) * ring_.blocks * ring_.marks_per_block();
 }
 
-void Trace::save() const noexcept try {
+void Trace::save() {
   std::vector<TraceMark> all(marks());
   PrivateStream(device_).copy(all.data(), ring_.marks, all.size() * sizeof(TraceMark));
   EventWriter writer(rank_, ring_.ranks);
+  uint64_t latest = saved_ns_;
   for (int32_t call = 0; call < ring_.calls; ++call) {
     for (int32_t block = 0; block < ring_.blocks; ++block) {
-      writer.add(block, std::span(all).subspan(ring_.index(call, block, kStarted, 0),
-                                               ring_.marks_per_block()));
+      const auto own =
+          std::span(all).subspan(ring_.index(call, block, kStarted, 0), ring_.marks_per_block());
+      if (own[kStarted].ns > saved_ns_) writer.add(block, own);
+      latest = std::max(latest, own[kStarted].ns);
     }
   }
-  write_locked(path_, writer.text(), false);
+  if (latest == saved_ns_) return;
+  try {
+    TraceFile(path_).add(writer.text(), false);
+  } catch (const std::system_error& error) {
+    fail(Status::kRuntime, "rank ", rank_, "'s trace cannot be written to '", path_,
+         "': ", error.code().message());
+  }
+  saved_ns_ = latest;
+}
+
+void Trace::save_quietly() noexcept try {
+  save();
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no caller left to tell.
 }
 

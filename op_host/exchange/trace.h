@@ -11,8 +11,8 @@
 
 namespace tilemoe {
 
-// One rank's marks. They are added to the file when this is destroyed, or else when the process
-// exits. Ranks in different processes can share a file.
+// One rank's marks. Those that `save` has not added to the file are added when this is destroyed,
+// or else when the process exits. Ranks in different processes can share a file.
 class Trace {
  public:
   // Null unless the environment asks for a trace.
@@ -25,9 +25,12 @@ class Trace {
 
   const TraceRing& ring() const { return ring_; }
 
+  // Adds the calls that have begun since the last time. Throws if the file cannot take them.
+  void save();
+
  private:
   size_t marks() const;
-  void save() const noexcept;
+  void save_quietly() noexcept;
   static void save_all();
 
   std::string path_;
@@ -35,6 +38,7 @@ class Trace {
   int32_t rank_;
   TraceRing ring_;
   Memory memory_;
+  uint64_t saved_ns_ = 0;  // The latest start of a call that is in the file.
 };
 
 }  // namespace tilemoe

@@ -1,13 +1,14 @@
 """A rank's native group, which lives for as long as anything views its window."""
 
 import ctypes
+import warnings
 import weakref
 from typing import Any
 
 import torch
 
 from tilemoe import _native
-from tilemoe.errors import InvalidArgumentError
+from tilemoe.errors import Error, InvalidArgumentError
 
 
 class Window:
@@ -21,11 +22,18 @@ class Window:
         self.name: str = self.info.name.decode()
         _BY_NAME[self.name] = self
 
+    def save_trace(self) -> None:
+        _native.check(_native.lib.tilemoeGroupSaveTrace(self.pointer))
+
     def withdraw(self) -> None:
         """Gives up the name, by which alone ops find the group."""
         _native.lib.tilemoeGroupWithdraw(self.pointer)
         if _BY_NAME.get(self.name) is self:
             del _BY_NAME[self.name]
+        try:  # Freeing the window would save it too, but could not tell of a failure.
+            self.save_trace()
+        except Error as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
     def buffer(self, name: str) -> torch.Tensor:
         """The buffer's bytes. The tensor keeps the window alive."""

@@ -49,6 +49,10 @@ TILEMOE_API tilemoeStatus tilemoeGroupCreateLocal(const tilemoeGroupConfig* conf
 TILEMOE_API tilemoeStatus tilemoeGroupRecover(tilemoeGroup* group, double wait_s,
                                               tilemoeGroup** fresh);
 
+/* Under TILEMOE_TRACE, adds the rank's calls so far to the file. Freeing the group does so too, but
+ * cannot tell of a failure. */
+TILEMOE_API tilemoeStatus tilemoeGroupSaveTrace(tilemoeGroup* group);
+
 /* Frees the name ahead of tilemoeGroupDestroy: frameworks no longer find the group, but its buffers
  * stay valid. */
 TILEMOE_API void tilemoeGroupWithdraw(tilemoeGroup* group);
