@@ -44,6 +44,7 @@ class Bench:
     peers: bool = True
     routing: Path | None = None
     every_key: bool = False
+    layer: int | None = None  # Of the routing file.
 
     @property
     def on_gpu(self) -> bool:

@@ -175,4 +175,5 @@ def run(bench: Bench) -> Iterator[Row]:
     for tokens in (128, large):
         yield from by_expert.rows(bench, made(tokens), hidden)
     if bench.routing:
-        yield from _problem(bench, "recorded", routing.load(bench.routing), 2048, _PLAIN)
+        routes = routing.load(bench.routing, layer=bench.layer)
+        yield from _problem(bench, "recorded", routes, 2048, _PLAIN)

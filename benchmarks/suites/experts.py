@@ -209,7 +209,7 @@ def run(bench: Bench) -> Iterator[Row]:
             yield from rows(name, model, form, loads)
 
     if bench.routing:
-        routes = routing.load(bench.routing)
+        routes = routing.load(bench.routing, layer=bench.layer)
         shape = (2048, 1408) if bench.on_gpu else (128, 128)
         model = Model(routes.num_experts, routes.topk_ids.shape[1], *shape)
         for form in ("bf16", "fp8"):

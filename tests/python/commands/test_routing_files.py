@@ -36,9 +36,9 @@ def archive(name, content):
 
 @pytest.fixture
 def load(tmp_path):
-    def read(name, content, experts=None):
+    def read(name, content, experts=None, layer=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return routing.load(tmp_path / name, experts)
+        return routing.load(tmp_path / name, experts, layer)
 
     return read
 
@@ -122,6 +122,113 @@ def test_what_is_assumed_is_said(load):
         assert load("r", content).notes == ("ignored the tensors ['weights']",)
 
 
+BESIDE_LOOKALIKES = [
+    "e0,e1,expert_rank\n3,1,0\n0,-1,1\n2,5,1\n",
+    "expert_0,expert_1,expert_count\n3,1,2\n0,-1,1\n2,5,2\n",
+    "n_experts,topk_ids,expert_load\n" + "".join(f'6,"{ids}",4\n' for ids in IDS),
+    "topk_ids,topk_values\n" + "".join(f'"{ids}","[1, 0]"\n' for ids in IDS),
+    "token_ids,rank,a,b\n7,0,3,1\n7,0,0,-1\n9,1,2,5\n",
+    "e0,e1,count\n3,1,1\n0,-1,1\n2,5,1\n",
+    "topk_ids,topk_shares\n" + "".join(f'"{ids}","[0.5, 0.5]"\n' for ids in IDS),
+    "token_selected_experts\n" + "".join(f'"{ids}"\n' for ids in IDS),
+    "expert,second_expert\n" + PLAIN,
+    "layer,e0,expert_1\n4,3,1\n,0,-1\n,2,5\n",
+]
+
+
+@pytest.mark.parametrize("content", BESIDE_LOOKALIKES)
+def test_a_column_that_resembles_ids_is_left_out(load, content):
+    assert load("r.csv", content).topk_ids.tolist() == IDS
+
+
+@pytest.mark.parametrize(
+    ("content", "ids"),
+    [
+        ("token_id,expert\n7,1\n7,1\n7,2\n7,1\n", [[1], [1], [2], [1]]),
+        ("seq,pos,expert\n0,0,1\n0,1,2\n1,0,3\n1,1,0\n", [[1], [2], [3], [0]]),
+        ("token,expert,num_tokens\n0,0,4\n1,1,4\n2,2,4\n3,3,4\n", [[0], [1], [2], [3]]),
+        ("0,1\n1,2\n2,3\n3,0\n", [[0, 1], [1, 2], [2, 3], [3, 0]]),
+        ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", [[0, 1, 2], [2, 1, 0], [1, 0, 2], [0, 2, 1]]),
+        ("0,0,0\n" * 4, [[0, 0, 0]] * 4),
+    ],
+)
+def test_regular_routing_is_not_taken_for_something_else(load, content, ids):
+    assert load("r.csv", content).topk_ids.tolist() == ids
+
+
+CAPTURE = np.stack([np.zeros((3, 2), int), [[4, 2], [1, 0], [3, 4]], IDS], 1)
+CAPTURED_WEIGHTS = np.stack([np.ones((3, 2)), np.ones((3, 2)), WEIGHTS], 1)
+BY_LAYER = [
+    (t, n, CAPTURE[t, n].tolist(), CAPTURED_WEIGHTS[t, n].tolist()) for t, n in np.ndindex(3, 3)
+]
+LAYERED = [
+    ("r.npz", saved(np.savez, topk_ids=CAPTURE, topk_weights=CAPTURED_WEIGHTS)),
+    ("r", safetensors.numpy.save({"topk_ids": CAPTURE, "topk_weights": CAPTURED_WEIGHTS})),
+    (
+        "r.csv",
+        "token,layer,topk_ids,topk_weights\n"
+        + "".join('{},{},"{}","{}"\n'.format(*row) for row in BY_LAYER),
+    ),
+    (
+        "r.csv",
+        "l0_e0,l0_e1,l1_e0,l1_e1,l2_e0,l2_e1,l2_weight0,l2_weight1\n"
+        + saved(np.savetxt, np.hstack([CAPTURE.reshape(3, 6), WEIGHTS]), delimiter=",").decode(),
+    ),
+    (
+        "r.jsonl",
+        "\n".join(
+            json.dumps({"layer": f"model.layers.{n}.mlp", "topk_ids": ids, "topk_weights": weights})
+            for _, n, ids, weights in BY_LAYER
+        ),
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "content"), cases(LAYERED))
+def test_one_layer_of_several_is_chosen(load, name, content):
+    routes = load(name, content, layer=2)
+    assert (routes.topk_ids.tolist(), routes.topk_weights.tolist()) == (IDS, WEIGHTS)
+    assert routes.layer == 2
+    for layer, advice in (None, "choose one with --layer"), (-1, "there is no layer -1"):
+        with pytest.raises(InvalidArgumentError, match=f"holds the layers 0 to 2; {advice}"):
+            load(name, content, layer=layer)
+
+
+def test_the_commands_replay_a_layer_of_a_capture(run, tmp_path):
+    np.save(path := tmp_path / "routed.npy", CAPTURE[:, :2].astype(np.uint8))
+    command = ["run", "--routing", path, "--ranks", 2, "--hidden", 8, "--device", "cpu"]
+    assert run(*command, "--layer", 1, "--json")["rows_per_expert"] == [1, 1, 1, 1, 2]
+    assert "layer 0 has only zeros" in run(*command, "--layer", 0, code=2)
+    bench = ["bench", "exchange", "--routing", path, "--filter", "^dispatch-recorded$"]
+    assert "choose one with --layer" in run(*bench, code=2)
+    [row] = run(*bench, "--layer", 1, "--device", "cpu", "--no-peers", "--json")
+    assert row["case"] == "dispatch-recorded"
+
+    np.save(path, IDS)
+    assert "a file that holds layer 1" in run(*command, "--layer", 1, code=2)
+    assert "file that holds layer 1" in run(*bench, "--layer", 1, code=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "message"),
+    [
+        ("r.csv", "1," * 200_000 + "1\n", "line 1: it has 400001 characters, over the limit"),
+        ("r.csv", "1,2\n" + "1 " * 200_000 + "\n", "line 2: it has 400000 characters"),
+        ("r.csv", ("1;" * 9_999 + "1\n") * 100, "line 1: it has 10000 ids, over the limit of 32"),
+        ("r.csv", ",".join(f"e{i}" for i in range(9000)) + "\n", "line 1: it has 9000 ids"),
+        ("r.csv", ("1," * 39 + "1\n") * 100, "line 100: it has 40 ids"),
+        ("r.csv", 'topk_ids\n"' + str([1] * 99) + '"\n', "line 2: it has 99 ids"),
+        ("r.csv", "1,8192\n", "line 1: token 0 has expert 8192, outside -1 to 8191"),
+        ("r.jsonl", json.dumps({"topk_ids": [1] * 33}) + "\n", "line 1: it has 33 ids"),
+        ("r.jsonl", '{"topk_ids": [9000]}\n', "line 1: token 0 has expert 9000"),
+    ],
+    ids=range(9),
+)
+def test_a_row_past_a_limit_is_refused_before_the_rest_is_read(load, name, start, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        load(name, start + "1,2,3\n{ragged and not JSON\n" * (name == "r.jsonl") + "1,2,3\n")
+
+
 HUGE = {"descr": "<i8", "fortran_order": False, "shape": (1 << 40, 8)}
 BAD = [
     ("r.csv", "", "is empty"),
@@ -140,6 +247,29 @@ BAD = [
     ("r.csv", "expert_0,expret_1\n1,2\n", "line 1: unknown column 'expret_1'"),
     ("r.csv", "e0,e1,w0\n1,2,0.5\n", "line 2: it has 1 weights for 2 ids"),
     ("r.csv", "e0,w0\n1,1e99\n", "line 2: token 0 has weight 1e+99"),
+    ("r.csv", "layer_id,expert_id,count\n0,0,1\n0,1,29\n", "line 3: 'count' is 29, so this is a"),
+    ("r.csv", "expert,num_tokens\n3,4\n1,2\n", "line 2: 'num_tokens' is 4"),
+    ("r.csv", "expert_id,expert_load\n3,4\n1,2\n", "line 2: 'expert_load' is 4"),
+    ("r.csv", "e0,e1,frequency\n3,4,1\n1,2,6\n", "line 3: 'frequency' is 6"),
+    (
+        "r.csv",
+        "Experte;Anzahl\n0;1\n1;5\n2;7\n3;1\n",
+        "lists each expert in turn, with its 'Anzahl'",
+    ),
+    ("r.csv", "token,expert,weight\n0,3,.5\n0,1,.5\n1,2,.5\n1,3,.5\n", "line 3: token 0 has a row"),
+    ("r.csv", "token_id,expert\n0,3\n1,1\n0,2\n1,3\n", "line 4: token 0 has a row for each of its"),
+    ("r.csv", ",topk_ids\n0,3\n0,1\n1,2\n1,3\n", "line 3: token 0 has a row for each of its"),
+    ("r.csv", "slot,expert\n0,3\n1,1\n", "it has a row for each 'slot' of a token"),
+    ("r.csv", ",0,1,2\nexpert_0,3,0,2\nexpert_1,1,4,5\n", "it is transposed"),
+    ("r.csv", "layer,expert_0,expert_1\n0,3,1\n1,2,2\n", "has a row for each layer"),
+    ("r.csv", "e0,e1,e2,e3\n1,0,0,1\n0,1,1,0\n", "every row adds up to 2, so it holds a count"),
+    ("r.npy", saved(np.save, [[4, 1, 1], [2, 2, 2], [0, 5, 1], [3, 0, 3]]), "adds up to 6"),
+    ("r.csv", "0,3,1\n1,0,1\n2,2,5\n3,4,6\n", "column 1 counts from 0 to 3, like an index"),
+    ("r.csv", "token_id\n3\n1\n", "no column of ['token_id'] holds ids"),
+    ("r.csv", "token,expert_rank\n0,1\n", "no column of ['token', 'expert_rank'] holds ids"),
+    ("r.csv", "expert_id,local_expert_id\n5,1\n", "'expert_id' and 'local_expert_id' are both"),
+    ("r.csv", "e0,e1,shared_expert\n5,1,7\n", "'e0' and 'shared_expert' are both named like ids"),
+    ("r.csv", "e0,e1,old_expert_0,old_expert_1\n5,1,7,2\n", "'e0' and 'old_expert_0' are both"),
     ("r.csv", b"\0\1\2\3", "is not text"),
     ("r.jsonl", RECORDS[:-9], "line 3: the record ends early; is the file truncated?"),
     ("r.jsonl", RECORDS + "{topk_ids: [1]}\n", "line 4: not JSON"),
@@ -178,6 +308,14 @@ def test_a_file_past_the_limit_is_refused(tmp_path, name, mib):
         file.truncate((mib << 20) + 1)
     with pytest.raises(InvalidArgumentError, match=f"over the limit of {mib} MiB"):
         routing.load(tmp_path / name)
+
+
+def test_unicode_is_never_taken_for_a_code_page(load):
+    for name in "ÀÉÎÕÜ", "±§¶", "路由", "a\x01\x02é":
+        for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32":
+            routes = load("r.csv", f"{name},e0\nx,\u22121\n".encode(encoding))
+            assert routes.topk_ids.tolist() == [[-1]]
+            assert routes.notes == (f"ignored the columns {name}",)
 
 
 def test_no_cut_or_changed_byte_gives_a_traceback(load):

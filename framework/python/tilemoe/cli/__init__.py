@@ -2,13 +2,18 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import tilemoe
-from tilemoe._files import suggest
+from tilemoe import _memory, routing
+from tilemoe._defaults import plain_torch
+from tilemoe._files import legible, suggest
 from tilemoe.definitions import DEFINITIONS, Definition
 from tilemoe.group.local import MAX_QUEUES, QUEUE_SETTINGS
 
@@ -28,6 +33,14 @@ def positive(text: str) -> int:
     return value
 
 
+def load_routing(path: Path, experts: int | None, layer: int | None) -> routing.Routing:
+    """Tells what reading the file left out or assumed."""
+    routes = routing.load(path, experts, layer)
+    for note in routes.notes:
+        print(legible(f"tilemoe: {path}: {note}"), file=sys.stderr)
+    return routes
+
+
 def find_op(name: str) -> Definition:
     """By its name in snake_case or CamelCase."""
     for op in DEFINITIONS.values():
@@ -37,9 +50,12 @@ def find_op(name: str) -> Definition:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 if a check failed, and 2 on an error."""
+    """Returns 0 on success, 1 if a check failed, 2 on an error, and 130 after Ctrl-C."""
     for variable, _ in QUEUE_SETTINGS.values():
         os.environ.setdefault(variable, str(MAX_QUEUES))
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may lie outside the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     parser = argparse.ArgumentParser(prog="tilemoe", description=tilemoe.__doc__)
     parser.add_argument("--version", action="version", version=f"tilemoe {tilemoe.__version__}")
@@ -58,10 +74,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_args(argv)
     args.argv = argv
     try:
-        return int(args.main(args))
+        with plain_torch(), _memory.reporting_failures():
+            return int(args.main(args))
     except tilemoe.Error as error:
-        print(f"tilemoe: {error}", file=sys.stderr)
+        print(legible(f"tilemoe: {error}"), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # A reader such as `head` has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

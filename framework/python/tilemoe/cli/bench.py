@@ -7,12 +7,17 @@ import json
 import re
 from pathlib import Path
 
-from tilemoe import devices
-from tilemoe.cli import add_device_argument
+import torch
+
+from tilemoe import _memory, devices
+from tilemoe.cli import add_device_argument, load_routing
 from tilemoe.errors import InvalidArgumentError
 
 # benchmarks/ in the source tree.
 _benchmarks = importlib.import_module("tilemoe.benchmarks")
+
+# In the exchange's suite a recorded token is 2,048 values of 16 bits: sent, received and summed.
+_RECORDED_TOKEN_BYTES = 3 * 2 * 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--filter", default="", metavar="REGEX", help="only the cases that it matches")
     add("--no-peers", action="store_true", help="time tilemoe and the floor alone")
     add("--routing", type=Path, metavar="FILE", help="also time on recorded routing")
+    add("--layer", type=int, metavar="N", help="of a routing file that holds several")
     add("--every-key", action="store_true", help="also time the experts under each tiling key")
     add_device_argument(parser)
+
+
+def _check_routing(args: argparse.Namespace, device: torch.device) -> None:
+    """Before any case is timed, since those on recorded routing come last."""
+    routes = load_routing(args.routing, None, args.layer) if args.routing else None
+    if args.layer not in (None, routes and routes.layer):
+        raise InvalidArgumentError(f"--layer needs a routing file that holds layer {args.layer}")
+    if routes and args.suite in (None, "exchange"):
+        tokens = len(routes.topk_ids)
+        _memory.require(tokens * _RECORDED_TOKEN_BYTES, device, f"{tokens} recorded tokens")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -31,8 +47,14 @@ def main(args: argparse.Namespace) -> int:
     except re.error as error:
         raise InvalidArgumentError(f"--filter {args.filter!r} is not a regex: {error}") from None
     device = devices.resolve(args.device)
+    _check_routing(args, device)
     bench = _benchmarks.Bench(
-        device, wanted, peers=not args.no_peers, routing=args.routing, every_key=args.every_key
+        device,
+        wanted,
+        peers=not args.no_peers,
+        routing=args.routing,
+        every_key=args.every_key,
+        layer=args.layer,
     )
     if not args.json:
         print(f"{bench.device_name}, reading {bench.read_gb_per_s:.0f} GB/s; times in us")

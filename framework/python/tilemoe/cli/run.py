@@ -6,20 +6,19 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tilemoe import devices, routing
-from tilemoe.cli import add_device_argument, positive
+from tilemoe import devices
+from tilemoe.cli import add_device_argument, load_routing, positive
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer
 from tilemoe.layer.checkpoint import Checkpoint
-from tilemoe.run import launch, nodes
+from tilemoe.run import launch, nodes, sizes
 from tilemoe.run.exchange import Job, Report
 from tilemoe.run.layer import LayerJob
 
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     one_of("--model", type=Path, metavar="FOLDER", help="a Hugging Face checkpoint")
     one_of("--preset", choices=list(PRESETS), help="that model's shape, with seeded weights")
-    add("--layer", type=int, metavar="N", help="of the model; default: the first with experts")
+    add("--layer", type=int, metavar="N", help="of the model, of the routing file, or of both")
     add(
         "--routing",
         type=Path,
@@ -77,25 +76,18 @@ def _check(args: argparse.Namespace) -> None:
         raise InvalidArgumentError("--trace covers one node, so it cannot go with --nodes")
     if not -(2**63) <= args.seed < 2**64:
         raise InvalidArgumentError(f"--seed is {args.seed}, which does not fit 64 bits")
-    if args.layer is not None and not args.model:
-        raise InvalidArgumentError("--layer needs --model")
-
-
-def _load_routing(path: Path, experts: int | None) -> routing.Routing:
-    routes = routing.load(path, experts)
-    for note in routes.notes:
-        print(f"tilemoe: {path}: {note}", file=sys.stderr)
-    return routes
+    if args.layer is not None and not (args.model or args.routing):
+        raise InvalidArgumentError("--layer needs --model or --routing")
 
 
 def _seeded_config(args: argparse.Namespace, experts: int | None, on_twin: bool) -> LayerConfig:
     config = PRESETS.get(args.preset, _DEFAULT)
-    sizes = _TWIN_SIZES if on_twin else dataclasses.asdict(config)
+    usual = _TWIN_SIZES if on_twin else dataclasses.asdict(config)
     experts = experts or config.num_experts
-    width = args.intermediate or sizes["intermediate"]
+    width = args.intermediate or usual["intermediate"]
     return dataclasses.replace(
         config,
-        hidden=args.hidden or sizes["hidden"],
+        hidden=args.hidden or usual["hidden"],
         intermediate=width,
         shared_intermediate=config.shared_intermediate // config.intermediate * width,
         num_experts=experts,
@@ -152,7 +144,11 @@ def main(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model) if args.model else None
     named = checkpoint.config if checkpoint else PRESETS.get(args.preset)
     experts = args.experts or (named.num_experts if named else None)
-    routes = _load_routing(args.routing, experts) if args.routing else None
+    routes = load_routing(args.routing, experts, args.layer) if args.routing else None
+    if routes and not checkpoint and args.layer not in (None, routes.layer):
+        raise InvalidArgumentError(
+            f"--layer needs --model, or a file that holds layer {args.layer}"
+        )
     config = (
         checkpoint.config
         if checkpoint
@@ -177,7 +173,20 @@ def main(args: argparse.Namespace) -> int:
         make_layer = functools.partial(MoELayer.from_seed, config, args.seed, **options)
 
     size = args.ranks or (args.nodes and launch.torchrun_ranks()) or 8
+    launch.check_ranks(size, args.nodes or 1)
     bound = max(-(-tokens // size), 1)
+    sizes.check_limits(config, bound, topk)
+    sharing = launch.ranks_on_a_device(size, on_gpu=not on_twin) if args.nodes else size
+    sizes.check_memory(
+        config,
+        tokens,
+        topk,
+        device,
+        weight_bytes=1 if checkpoint else 2,
+        uses_router=routes is None,
+        share=sharing / size,
+        copies=sharing if args.nodes else 1,
+    )
     low_latency = bound * size <= _MOST_SLOTS and (bound <= _FEW_TOKENS or args.invariant)
     settings: dict[str, Any] = {
         "num_experts": config.num_experts,
@@ -197,13 +206,15 @@ def main(args: argparse.Namespace) -> int:
         if not launch.speaks():
             return 0 if report.ok else 1
     else:
-        # A group reads the variable when it is made, and writes the file when it is freed.
+        # A group reads the variable when it is made.
         tracing = {"TILEMOE_TRACE": str(args.trace)} if args.trace else {}
         with _environment(tracing), LocalGroup(size, **settings) as ranks:
             layers = [make_layer(group) for group in ranks]
             whole = LayerJob(ranks, layers, routes or tokens, args.seed)
             report = Job(ranks, whole.routing, seed=args.seed, push=push).run()
             report.layer, problems = whole.run()
+            for group in ranks:
+                group._window.save_trace()
         report.problems += problems
         report.ok = not report.problems
 

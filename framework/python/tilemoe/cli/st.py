@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import re
 import shlex
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilemoe import devices
-from tilemoe._files import FileError, write_text
+from tilemoe._files import FileError, legible, write_text
 from tilemoe.cli import add_device_argument, find_op
 from tilemoe.errors import InvalidArgumentError
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
+    if not os.path.isdir(path):  # Path.is_dir raises on a name that is too long.
         return [path]
     found = [f for f in sorted(path.iterdir()) if f.suffix in _SUFFIXES and f.name != _REPORT]
     if not found:
@@ -85,22 +86,26 @@ def main(args: argparse.Namespace) -> int:
         print(draft.draft(find_op(args.create)))
         return 0
 
+    out = args.out.absolute()  # A case's own code may change the working directory.
     cases, device = _select(args), devices.resolve(args.device)
     progress, results = sys.stderr if args.json else sys.stdout, []
     for number, case in enumerate(cases, 1):
         count = f"{number:{len(str(len(cases)))}}/{len(cases)}"
-        print(f"[{count}] {case.op.name} {case.name} ... ", end="", file=progress, flush=True)
+        title = legible(case.name).replace("\n", "\\n")
+        print(f"[{count}] {case.op.name} {title} ... ", end="", file=progress, flush=True)
         results.append(run(case, device))
-        print(_outcome(results[-1]), file=progress, flush=True)
+        print(legible(_outcome(results[-1])), file=progress, flush=True)
 
     name = devices.name_of(device)
     report = reports.st_report(results, shlex.join(["tilemoe", *args.argv]), name)
-    write_text(args.out / _REPORT, json.dumps(report, indent=2) + "\n")
-    write_text(args.out / _JUNIT, reports.junit(results, name))
+    write_text(out / _REPORT, json.dumps(report, indent=2) + "\n")
+    write_text(out / _JUNIT, reports.junit(results, name))
     counts = "{success count} passed, {failed count} failed, {skipped count} skipped".format(
         **report
     )
-    print(f"{counts} on {name}; see {args.out / _REPORT}", file=progress)
+    print(legible(f"{counts} on {name}; see {args.out / _REPORT}"), file=progress)
     if args.json:
         print(json.dumps(report, indent=2))
+    if any(result.too_large for result in results):
+        return 2
     return 1 if report["failed count"] or not report["success count"] else 0

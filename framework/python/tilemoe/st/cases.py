@@ -154,7 +154,7 @@ def _expand(entry: Fields, name: str) -> list[Case]:
 def _group(entry: Fields) -> dict[str, Any]:
     given: Fields = f.get(entry, "group", f.mapping, Fields(entry.path, entry.line))
     f.check_keys(given, [s.name for s in dataclasses.fields(Settings) if s.name != "device"])
-    parsers: dict[str, Any] = {"dtype": f.dtype, "timeout_s": f.number, "name": f.text}
+    parsers: dict[str, Any] = {"dtype": f.dtype, "timeout_s": f.number, "name": f.identifier}
     return {key: f.require(given, key, parsers.get(key, f.integer)) for key in given}
 
 

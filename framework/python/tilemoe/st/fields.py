@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilemoe._files import brief, suggest
+from tilemoe._files import brief, legible, suggest
 from tilemoe.definitions import DTYPES_BY_NAME
 from tilemoe.st.document import Fields
 
@@ -66,6 +66,13 @@ def _of_type(kind: type[T], description: str) -> Callable[[Any], T]:
 text = _of_type(str, "a string")
 flag = _of_type(bool, "true or false")
 mapping = _of_type(Fields, "a mapping")
+
+
+def identifier(value: Any) -> str:
+    """Text that is handed to the library."""
+    if legible(text(value)) != value:
+        raise ValueError(f"{brief(value)} holds what is not text")
+    return str(value)
 
 
 def number(value: Any) -> float:

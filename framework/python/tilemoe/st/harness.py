@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilemoe import _native, devices
+from tilemoe import _memory, _native, devices
 from tilemoe.definitions import Definition
 from tilemoe.st.cases import Call
 from tilemoe.st.tensors import Layout, Shape, TensorDesc
@@ -24,6 +24,9 @@ class Guarded:
         last = sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
         self.start = GUARD_BYTES + layout.offset * dtype.itemsize
         size = self.start + (0 if 0 in shape else last + 1) * dtype.itemsize + GUARD_BYTES
+        what = f"a tensor of {list(shape)}"
+        _memory.require(size, device, what)
+        _memory.require(3 * size, torch.device("cpu"), what)  # `read` holds three images of it.
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.address = self.memory.data_ptr() + self.start
         self.native = _native.describe_tensor(dtype, shape, self.strides)

@@ -1,11 +1,20 @@
 """Results as msopst's st_report.json, and as JUnit XML."""
 
-import re
 from collections import Counter
 from typing import Any
 from xml.etree import ElementTree
 
+from tilemoe._files import legible
 from tilemoe.st.runner import Result
+
+
+def _encodable(value: Any) -> Any:
+    """JSON can spell half a surrogate pair, but strict readers refuse it."""
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encodable, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _entry(result: Result) -> dict[str, Any]:
@@ -34,7 +43,7 @@ def _entry(result: Result) -> dict[str, Any]:
 
 def st_report(results: list[Result], command: str, device: str) -> dict[str, Any]:
     counts = Counter(result.verdict for result in results)
-    return {
+    report = {
         "run_cmd": command,
         "device": device,
         "test case count": len(results),
@@ -43,6 +52,7 @@ def st_report(results: list[Result], command: str, device: str) -> dict[str, Any
         "skipped count": counts["skipped"],
         "report_list": [_entry(result) for result in results],
     }
+    return dict(_encodable(report))
 
 
 def junit(results: list[Result], device: str) -> str:
@@ -69,6 +79,4 @@ def junit(results: list[Result], device: str) -> str:
         elif result.skipped:
             add(element, "skipped", message=result.skipped)
     ElementTree.indent(root)
-    text = ElementTree.tostring(root, "unicode")
-    # XML cannot hold control characters, even escaped.
-    return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff]", "?", text) + "\n"
+    return legible(ElementTree.tostring(root, "unicode")) + "\n"

@@ -1,6 +1,7 @@
 """Runs one case, and judges it."""
 
 import contextlib
+import math
 import time
 import traceback
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilemoe import devices
+from tilemoe import _memory, devices
+from tilemoe._defaults import plain_torch
 from tilemoe.errors import Error, InvalidArgumentError
 from tilemoe.group import LocalGroup
 from tilemoe.st.cases import ALL_KEYS, Case
@@ -34,6 +36,7 @@ class Result:
     keys: list[int] = field(default_factory=list)  # Those that ran.
     compared: bool = False
     seconds: float = 0
+    too_large: bool = False  # Whether it did not fit in memory.
 
     @property
     def verdict(self) -> str:
@@ -50,24 +53,35 @@ def run(case: Case, device: torch.device) -> Result:
         result.skipped = f"it is for {', '.join(case.platforms)}"
         return result
     try:
-        with contextlib.ExitStack() as cleanup:
+        with plain_torch(), _memory.reporting_failures(), contextlib.ExitStack() as cleanup:
             _Run(case, device, result, cleanup).all_keys()
     except _BrokenCaseError as error:
         result.problems.append(str(error))
+    except _memory.OutOfMemoryError as error:
+        result.problems.append(str(error))
+        result.too_large = True
     except Error as error:
         result.error = str(error)
-    except (MemoryError, RuntimeError) as error:  # From PyTorch: out of memory, or a device fault.
+    except RuntimeError as error:  # From PyTorch, such as a device fault.
         result.problems.append(f"{type(error).__name__}: {error}")
 
     if not case.expects_failure:
         result.problems += [result.error] if result.error else []
     elif result.error is None:
-        if not result.skipped:
+        if not result.skipped and not result.too_large:
             result.problems.append("the op was expected to fail, but reported no error")
     elif (case.message or "") not in result.error:
         result.problems.append(f"expected a failure with {case.message!r}, but got: {result.error}")
     result.seconds = time.perf_counter() - start
     return result
+
+
+def _require_memory(case: Case) -> None:
+    """Each input is kept as it was made and between guards, and is drawn in float64."""
+    descs = [desc for call in case.calls for desc in call.inputs.values()]
+    counts = [math.prod(desc.shape or ()) for desc in descs]
+    kept = sum(n * desc.dtype.itemsize for n, desc in zip(counts, descs, strict=True) if desc.dtype)
+    _memory.require(max(2 * kept, 16 * max(counts, default=0)), torch.device("cpu"), "the inputs")
 
 
 class _Run:
@@ -76,6 +90,7 @@ class _Run:
     ) -> None:
         self.case, self.device, self.result = case, device, result
         self.ranks: LocalGroup | None = None
+        _require_memory(case)
         self.inputs = [self._generate(rank) for rank in range(len(case.calls))]
         if case.make_inputs:
             self._replace_inputs(case.make_inputs)
