@@ -5,7 +5,10 @@ target_link_libraries(tilemoe_definition PUBLIC dep_yaml)
 add_executable(tilemoe_opgen definition/opgen.cpp)
 target_link_libraries(tilemoe_opgen PRIVATE tilemoe_definition)
 
-tilemoe_find_op_files(definitions op_host/defs/*.yaml)
+tilemoe_find_op_files(yaml_files op_host/defs/*.yaml)
+# The files in defs/common define no op. Definitions include them.
+set(definitions ${yaml_files})
+list(FILTER definitions EXCLUDE REGEX "/op_host/defs/common/[^/]+$")
 set(TILEMOE_DEFINITIONS ${definitions} PARENT_SCOPE)
 set(generated ${TILEMOE_GENERATED}/ops.cpp ${TILEMOE_GENERATED}/tilemoe/ops.h ${TILEMOE_GENERATED}/collectives.h)
 foreach(definition IN LISTS definitions)
@@ -15,7 +18,7 @@ endforeach()
 add_custom_command(
   OUTPUT ${generated}
   COMMAND tilemoe_opgen ${TILEMOE_GENERATED} ${definitions}
-  DEPENDS tilemoe_opgen ${definitions}
+  DEPENDS tilemoe_opgen ${yaml_files}
   COMMENT "Checking the op definitions")
 add_custom_target(tilemoe_generated DEPENDS ${generated})
 

@@ -18,7 +18,7 @@ int64_t first_word(const Op& op, int32_t index) {
 
 Launcher::Launcher(const Device& device, const Op& op, const Plan& plan) : device_(&device) {
   for (size_t i = 0; i < plan.launches.size(); ++i) {
-    kernels_[i] = device.find_kernel(op.name, plan.key(), plan.launches[i].stage);
+    kernels_[i] = device.find_kernel(op.kernels_of(plan.key()), plan.key(), plan.launches[i].stage);
     if (kernels_[i] == nullptr) {
       fail(Status::kInvalidDefinition, op.name, ": ", device.info.name,
            " has no kernel for tiling key ", plan.key(), ", stage ", plan.launches[i].stage);

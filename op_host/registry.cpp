@@ -7,11 +7,20 @@
 
 namespace tilemoe {
 
+std::string_view Op::kernels_of(int32_t key) const {
+  const auto found = std::ranges::find(keys, key, &KeyDef::key);
+  return found == keys.end() ? std::string_view() : found->kernels;
+}
+
 std::span<const Op> all_ops() {
   static const std::vector<Op> ops = [] {
     std::vector<Op> parsed;
-    for (const EmbeddedOp& op : embedded_ops())
-      parsed.push_back({parse_definition(op.file, op.yaml), op.tile});
+    for (const EmbeddedOp& op : embedded_ops()) {
+      const auto included = [&](const std::string& path) {
+        return std::string(op.included.at(path));
+      };
+      parsed.push_back({parse_definition(op.file, op.yaml, included), op.tile});
+    }
     return parsed;
   }();
   return ops;

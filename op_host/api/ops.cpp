@@ -39,7 +39,7 @@ tilemoeStatus tilemoeDescribeOps(const char** json) {
 
 tilemoeStatus tilemoeHasKernel(tilemoeDevice device, const char* op, int32_t key, bool* has) {
   return guard([&] {
-    const std::string& name = OpVersion::named(required(op, "op")).op.name;
+    const std::string_view name = OpVersion::named(required(op, "op")).op.kernels_of(key);
     *required(has, "has") = std::ranges::any_of(
         open_device(device).kernels,
         [&](const Kernel& kernel) { return kernel.key == key && kernel.op == name; });

@@ -77,11 +77,11 @@ bool is_reserved(std::string_view name) {
 
 class Reader {
  public:
-  explicit Reader(const std::string& file) : file_(file) {}
-
-  Definition read(const Node& root) {
-    fields(root, {"op", "summary", "inputs", "outputs", "tiling_keys"},
-           {"doc", "types", "attrs", "let", "require"});
+  Definition read(const std::string& file, std::string_view yaml,
+                  const IncludeReader& read_include) {
+    const Node root = load(file, yaml);
+    fields(root, {"op", "summary", "inputs", "outputs"},
+           {"tiling_keys", "doc", "include", "types", "attrs", "let", "require"});
     def_.name = text(root["op"]);
     if (def_.name != std::filesystem::path(file_).stem() || !is_free_name(def_.name)) {
       reject(root["op"], "op '", def_.name, "' must be an identifier, and the name of its file");
@@ -89,24 +89,66 @@ class Reader {
     def_.summary = text(root["summary"]);
     def_.doc = doc(root);
 
+    for (const Node& path : sequence(root["include"])) include(path, read_include);
+    parts_.push_back({file, root});
+
     // Slots are numbered in the order in which their values become known.
-    each(root["types"], &Reader::read_type);
+    each_shared("types", &Reader::read_type);
     each(root["attrs"], &Reader::read_attr);
-    for (const auto& entry : mapping(root["let"])) let_names_.insert(text(entry.first));
+    each_shared("let", &Reader::reserve_let);
     each(root["inputs"], &Reader::declare_dims);
-    each(root["let"], &Reader::read_let);
+    each_shared("let", &Reader::read_let);
     each(root["inputs"], &Reader::read_input);
     def_.input_count = def_.tensors.size();
     each(root["outputs"], &Reader::read_output);
-    for (const Node& rule : sequence(root["require"])) read_requirement(rule);
-    each(root["tiling_keys"], &Reader::read_key);
+    for_each_part([&](const Node& part) {
+      for (const Node& rule : sequence(part["require"])) read_requirement(rule);
+    });
+    each_shared("tiling_keys", &Reader::read_key);
 
     if (def_.input_count == 0) reject(root["inputs"], "an op needs an input");
-    if (def_.keys.empty()) reject(root["tiling_keys"], "an op needs a tiling key");
+    if (def_.keys.empty())
+      reject(root["tiling_keys"] ? root["tiling_keys"] : root, "an op needs a tiling key");
     return std::move(def_);
   }
 
+  // The file that is being read, which a fault is blamed on.
+  const std::string& file() const { return file_; }
+
  private:
+  // An included file, or the definition's own.
+  struct Part {
+    std::string file;
+    Node root;
+  };
+
+  Node load(const std::string& file, std::string_view yaml) {
+    file_ = file;
+    return YAML::Load(std::string(yaml));
+  }
+
+  void include(const Node& path, const IncludeReader& read_include) {
+    const auto yaml = read_include ? read_include(text(path)) : std::nullopt;
+    if (!yaml) reject(path, "the included file '", text(path), "' cannot be read");
+    const std::filesystem::path including = file_;
+    const Node root = load(including.parent_path() / text(path), *yaml);
+    fields(root, {}, {"types", "let", "require", "tiling_keys"});
+    parts_.push_back({std::exchange(file_, including), root});
+  }
+
+  // The definition's own part is the last.
+  template <class Read>
+  void for_each_part(Read read) {
+    for (const Part& part : parts_) {
+      file_ = part.file;
+      read(part.root);
+    }
+  }
+
+  void each_shared(const char* field, void (Reader::*read)(const Node&, const Node&)) {
+    for_each_part([&](const Node& part) { each(part[field], read); });
+  }
+
   template <class... Parts>
   [[noreturn]] void reject(const Node& at, const Parts&... parts) const {
     fail(Status::kInvalidDefinition, file_, ':', std::max(at.Mark().line, 0) + 1, ": ", parts...);
@@ -292,6 +334,8 @@ class Reader {
     }
   }
 
+  void reserve_let(const Node& name, const Node& /*body*/) { let_names_.insert(text(name)); }
+
   void read_let(const Node& name, const Node& body) {
     auto value = parse<Expression>(body, text(body));
     const int slot = declare(name, text(name), value.kind());
@@ -363,8 +407,11 @@ class Reader {
   }
 
   void read_key(const Node& number, const Node& body) {
-    fields(body, {"name"}, {"when", "doc"});
-    KeyDef key{scalar<int32_t>(number, "an integer key"), text(body["name"]), doc(body), {}};
+    fields(body, {"name"}, {"kernels", "when", "doc"});
+    KeyDef key{.key = scalar<int32_t>(number, "an integer key"),
+               .name = text(body["name"]),
+               .doc = doc(body),
+               .kernels = body["kernels"] ? text(body["kernels"]) : def_.name};
     if (key.key < 0) reject(number, "a tiling key cannot be negative");
     const bool repeated = std::ranges::any_of(def_.keys, [&](const KeyDef& other) {
       return other.key == key.key || other.name == key.name;
@@ -376,7 +423,8 @@ class Reader {
     def_.keys.push_back(std::move(key));
   }
 
-  const std::string& file_;
+  std::string file_;
+  std::vector<Part> parts_;
   Definition def_;
   std::set<std::string> names_;
   std::set<std::string> let_names_;
@@ -391,11 +439,14 @@ tilemoeAttr default_of(const AttrDef& attr, const Scope& scope) {
   return std::bit_cast<tilemoeAttr>(bits);
 }
 
-Definition parse_definition(const std::string& file, std::string_view yaml) {
+Definition parse_definition(const std::string& file, std::string_view yaml,
+                            const IncludeReader& read_include) {
+  Reader reader;
   try {
-    return Reader(file).read(YAML::Load(std::string(yaml)));
+    return reader.read(file, yaml, read_include);
   } catch (const YAML::Exception& error) {
-    fail(Status::kInvalidDefinition, file, ':', std::max(error.mark.line, 0) + 1, ": ", error.msg);
+    fail(Status::kInvalidDefinition, reader.file(), ':', std::max(error.mark.line, 0) + 1, ": ",
+         error.msg);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -86,6 +87,7 @@ struct KeyDef {
   int32_t key;
   std::string name;
   std::string doc;
+  std::string kernels;  // The name that its kernels are registered under: the op's, or a family's.
   std::optional<Expression> when;
 };
 
@@ -109,7 +111,11 @@ struct Definition {
 // An attribute's default, with a choice as its text.
 tilemoeAttr default_of(const AttrDef& attr, const Scope& scope);
 
+// The text of a file that a definition includes, by its path as written there; or nothing.
+using IncludeReader = std::function<std::optional<std::string>(const std::string& path)>;
+
 // Throws kInvalidDefinition with "<file>:<line>: <cause>".
-Definition parse_definition(const std::string& file, std::string_view yaml);
+Definition parse_definition(const std::string& file, std::string_view yaml,
+                            const IncludeReader& read_include = {});
 
 }  // namespace tilemoe

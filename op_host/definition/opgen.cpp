@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <map>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -27,6 +28,7 @@ constexpr const char* kBanner = "/* Generated from the op definitions. Edit thos
 struct Source {
   Definition def;
   std::string yaml;
+  std::map<std::string, std::string> included;  // Each file's text, by its path as written.
 };
 
 std::string camel(std::string_view snake) {
@@ -202,7 +204,7 @@ class EntryPoints {
 
 std::vector<EntryPoints> entry_points(const std::vector<Source>& sources) {
   std::vector<EntryPoints> all;
-  for (const auto& [def, yaml] : sources) {
+  for (const auto& [def, yaml, included] : sources) {
     for (int version = 1; version <= def.version; ++version) all.emplace_back(def, version);
   }
   return all;
@@ -220,7 +222,7 @@ std::string c_header(const std::vector<Source>& sources) {
 std::string collectives_header(const std::vector<Source>& sources) {
   std::string values = "kNone";
   std::string names = "\"\"";
-  for (const auto& [def, yaml] : sources) {
+  for (const auto& [def, yaml, included] : sources) {
     if (def.group_attr < 0) continue;
     values += ", k" + camel(def.name);
     names += concat(", \"", def.name, '"');
@@ -233,8 +235,11 @@ std::string collectives_header(const std::vector<Source>& sources) {
 
 void write_table_row(const Source& source, std::ostream& out) {
   const Definition& def = source.def;
-  out << "    {\"" << def.name << ".yaml\", R\"definition(" << source.yaml << ")definition\",\n"
-      << "     [](const int64_t* slots, Plan& plan) {\n       using namespace ops::" << def.name
+  out << "    {\"" << def.name << ".yaml\", R\"definition(" << source.yaml
+      << ")definition\",\n     {";
+  for (const auto& [path, yaml] : source.included)
+    out << "{\"" << path << "\", R\"definition(" << yaml << ")definition\"}, ";
+  out << "},\n     [](const int64_t* slots, Plan& plan) {\n       using namespace ops::" << def.name
       << ";\n       tile({\n";
   for (size_t slot = 0; slot < def.scope.symbols.size(); ++slot) {
     const Symbol& symbol = def.scope.symbols[slot];
@@ -259,18 +264,28 @@ std::string c_source(const std::vector<Source>& sources) {
   return out.str();
 }
 
+Source read_source(const fs::path& file) {
+  Source source{.yaml = read_file(file)};
+  const auto read_include = [&](const std::string& path) -> std::optional<std::string> {
+    if (!fs::is_regular_file(file.parent_path() / path)) return std::nullopt;
+    return source.included[path] = read_file(file.parent_path() / path);
+  };
+  source.def = parse_definition(file, source.yaml, read_include);
+  return source;
+}
+
 void generate(const fs::path& directory, const std::vector<std::string>& files) {
   std::vector<Source> sources;
   for (const std::string& file : files) {
-    const std::string yaml = read_file(file);
-    const Definition def = parse_definition(file, yaml);
+    const Source source = read_source(file);
+    const Definition& def = source.def;
     if (std::ranges::any_of(sources,
                             [&](const Source& other) { return other.def.name == def.name; })) {
       fail(Status::kInvalidDefinition, file, ":1: op '", def.name, "' is defined twice");
     }
-    sources.push_back({def, yaml});
+    sources.push_back(source);
   }
-  for (const auto& [def, yaml] : sources)
+  for (const auto& [def, yaml, included] : sources)
     write_file(directory / "generated" / (def.name + ".h"), op_header(def));
   write_file(directory / "collectives.h", collectives_header(sources));
   write_file(directory / "tilemoe/ops.h", c_header(sources));

@@ -35,6 +35,6 @@ outputs:
   y: {type: "Row[T, D]", strided: rows, in_place: input, doc: "The weighted sums. It is overwritten, and need not start at zero."}
 
 tiling_keys:
-  500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, doc: Tiles of 64 rows.}
-  502: {name: wide, doc: Tiles of 128 rows.}
+  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}
+  502: {name: wide, kernels: experts, doc: Tiles of 128 rows.}

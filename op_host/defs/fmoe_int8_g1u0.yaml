@@ -40,5 +40,5 @@ outputs:
   y: {type: "bfloat16[T, D]", strided: rows, doc: "The weighted sums. It is overwritten, and need not start at zero."}
 
 tiling_keys:
-  500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, doc: Tiles of 64 rows.}
+  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}

@@ -35,6 +35,6 @@ tiling_keys:
     name: split_bfloat16
     when: not invariant and Row == bfloat16
     doc: For a few tokens. The waves of a block share each sum.
-  500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, doc: Tiles of 64 rows.}
-  502: {name: wide, doc: Tiles of 128 rows.}
+  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}
+  502: {name: wide, kernels: experts, doc: Tiles of 128 rows.}

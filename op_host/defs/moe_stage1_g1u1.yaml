@@ -51,5 +51,5 @@ outputs:
   y_scale: {type: "float32[T, topk, I // 128]", when: blocks and ksplit == 0, doc: Their scales.}
 
 tiling_keys:
-  500: {name: narrow, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, doc: Tiles of 64 rows.}
+  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}

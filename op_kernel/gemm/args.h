@@ -178,40 +178,18 @@ class KernelArgs {
   const Context& context_;
 };
 
-// Gives these kernels to every op of the family, under those keys of the range that it has.
+// Registers early kernels for every key in a range that says `kernels: experts`.
 struct RegisterFamily {
   struct Row {
     int32_t stage;
     const void* entry;
   };
 
-  struct Member {
-    const char* op;
-    int32_t last_key;
-  };
-
-  static constexpr Member kMembers[] = {
-      {"fused_experts", kHopperWide},
-      {"fused_experts_by_expert", kHopperWide},
-      {"fused_topk_experts", kHopperWide},
-      {"linear", kWide},
-      {"fmoe", kWide},
-      {"fmoe_int8_g1u0", kMedium},
-      {"fmoe_g1u1", kMedium},
-      {"fmoe_g1u1_tkw1", kMedium},
-      {"fmoe_int8_g1u0_a16", kMedium},
-      {"fmoe_g1u1_a16", kMedium},
-      {"fmoe_fp8_blockscale_g1u1", kMedium},
-      {"moe_stage1_g1u1", kMedium},
-  };
-
   RegisterFamily(int32_t first_key, int32_t last_key, std::initializer_list<Row> rows) {
-    for (const Member& member : kMembers) {
-      for (int32_t key = first_key; key <= least(last_key, member.last_key); ++key) {
-        const int32_t arch = key >= kHopperNarrow ? hopper::kArch : 0;
-        for (const Row& row : rows)
-          kernel_table().push_back({member.op, key, row.stage, row.entry, arch, true});
-      }
+    for (int32_t key = first_key; key <= last_key; ++key) {
+      const int32_t arch = key >= kHopperNarrow ? hopper::kArch : 0;
+      for (const Row& row : rows)
+        kernel_table().push_back({"experts", key, row.stage, row.entry, arch, true});
     }
   }
 };

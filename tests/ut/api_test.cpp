@@ -117,7 +117,7 @@ TEST(KernelTable, EveryPlatformHasExactlyTheDeclaredKeys) {
                                                   : platform == TILEMOE_CUDA;
       for (const Op& op : all_ops()) {
         for (const KeyDef& key : op.keys) {
-          if (hopper || !key.name.starts_with("hopper_")) declared.emplace(op.name, key.key);
+          if (hopper || !key.name.starts_with("hopper_")) declared.emplace(key.kernels, key.key);
         }
       }
       for (const Kernel& kernel : backend_of(platform).kernels())

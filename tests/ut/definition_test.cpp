@@ -106,5 +106,45 @@ TEST(Definition, AFaultIsReportedWithItsFileAndLine) {
   }
 }
 
+constexpr std::string_view kShared = R"(let:
+  Quarter: H // 4
+require:
+  - {that: H < 64, else: "H is {H}"}
+tiling_keys:
+  7: {name: shared, kernels: family, when: Half > Quarter}
+)";
+
+Definition including(std::string_view shared, const char* path = "common/shared.yaml") {
+  const auto read = [&](const std::string& wanted) {
+    return wanted == "common/shared.yaml" ? std::optional<std::string>(shared) : std::nullopt;
+  };
+  return parse_definition("defs/scale.yaml", concat(kSound, "include: [", path, "]\n"), read);
+}
+
+TEST(Definition, WhatIsIncludedComesFirst) {
+  const Definition def = including(kShared);
+  EXPECT_EQ(join(def.lets, [](const Let& let) { return let.name; }), "Quarter, Half");
+  EXPECT_EQ(def.requirements.at(0).condition.text(), "H < 64");
+  EXPECT_EQ(def.requirements.at(1).condition.text(), "H > 0");
+  EXPECT_EQ(join(def.keys, [](const KeyDef& key) { return key.kernels; }), "family, scale");
+}
+
+TEST(Definition, AFaultNamesTheIncludedFileOrTheOpsOwn) {
+  const std::vector<std::array<const char*, 3>> cases{
+      {"H // 4", "W // 4", "defs/common/shared.yaml:2: unknown name 'W'"},
+      {"require:", "inputs:", "defs/common/shared.yaml:3: unknown field 'inputs'"},
+      {"  Quarter:", "\tQuarter:", "defs/common/shared.yaml:2: "},
+      {"  Quarter:", "  Half:", "defs/scale.yaml:10: the name 'Half' is already taken"},
+      {"  7:", "  1:", "defs/scale.yaml:16: tiling key 1 repeats"},
+  };
+  for (const auto& [sound, faulty, message] : cases) {
+    std::string shared(kShared);
+    shared.replace(shared.find(sound), std::strlen(sound), faulty);
+    EXPECT_THAT([&] { including(shared); }, Fails(Status::kInvalidDefinition, message));
+  }
+  EXPECT_THAT([] { including(kShared, "absent.yaml"); },
+              Fails(Status::kInvalidDefinition, "scale.yaml:17: the included file 'absent.yaml'"));
+}
+
 }  // namespace
 }  // namespace tilemoe::test
