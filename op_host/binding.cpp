@@ -197,6 +197,12 @@ std::optional<tilemoeTensor> Binding::output(size_t index) const {
   });
 }
 
+void Binding::check_group_device(tilemoeDevice device) const {
+  if (same_device(device, device_)) return;
+  refuse(op_->name, ": the tensors are on ", to_string(device_), ", but the group is on ",
+         to_string(device));
+}
+
 void Binding::check_output(size_t index, const tilemoeTensor* tensor) const {
   const std::optional<tilemoeTensor> wanted = output(index);
   in_op(*op_, [&] {

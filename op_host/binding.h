@@ -35,6 +35,9 @@ class Binding {
   // The contiguous form of tensor `index`, without data; nothing if the call lacks that output.
   std::optional<tilemoeTensor> output(size_t index) const;
 
+  // Throws unless the inputs are on the group's device.
+  void check_group_device(tilemoeDevice device) const;
+
   // Throws unless the output is as inferred.
   void check_output(size_t index, const tilemoeTensor* tensor) const;
 

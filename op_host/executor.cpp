@@ -14,14 +14,9 @@ namespace {
 constexpr uintptr_t kWorkspaceAlignment = 16;
 
 const Device& device_of(const Binding& binding, const Group* group) {
-  return *in_op(binding.op(), [&] {
-    if (group == nullptr) return &open_device(binding.device());
-    if (!same_device(group->device().id, binding.device())) {
-      refuse("the tensors are on ", to_string(binding.device()), ", but the group is on ",
-             to_string(group->device().id));
-    }
-    return &group->device();
-  });
+  if (group == nullptr) return *in_op(binding.op(), [&] { return &open_device(binding.device()); });
+  binding.check_group_device(group->device().id);
+  return group->device();
 }
 
 bool same_but_for_data(const tilemoeTensor& a, const tilemoeTensor& b) {

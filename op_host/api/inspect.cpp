@@ -68,6 +68,11 @@ std::string to_json(const Plan& plan) {
   return out.str();
 }
 
+std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target) {
+  if (op.group_attr < 0) return std::nullopt;
+  return imagine_group(target.group, target.rank, target.rank_size, target.device.cores);
+}
+
 }  // namespace
 
 tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTensor* const* inputs,
@@ -76,13 +81,27 @@ tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTensor* const* 
   return guard([&] {
     const NamedCall call(op, inputs, NamedCall::Given::kInputs, attrs);
     const Platform platform = platform_of(*required(target, "target"));
-    std::optional<GroupShape> group;
-    if (call.op.group_attr >= 0)
-      group = imagine_group(target->group, target->rank, target->rank_size, platform.cores);
+    const std::optional<GroupShape> group = group_of(call.op, *target);
     const Binding binding(call.op, call.tensors(), call.attrs(), group ? &*group : nullptr);
 
     thread_local std::string text;
     text = to_json(binding.plan(platform, key));
     *required(json, "json") = text.c_str();
+  });
+}
+
+tilemoeStatus tilemoeCheckCall(const char* op, const tilemoeTensor* const* tensors,
+                               const tilemoeAttr* attrs, const tilemoeTarget* target, int32_t key) {
+  return guard([&] {
+    const NamedCall call(op, tensors, NamedCall::Given::kInputsAndOutputs, attrs);
+    const Platform platform = platform_of(*required(target, "target"));
+    const std::optional<GroupShape> group = group_of(call.op, *target);
+    const Binding binding(call.op, call.tensors(), call.attrs(), group ? &*group : nullptr);
+    if (group) binding.check_group_device(target->group.device);
+    binding.plan(platform, key);
+    for (size_t i = call.op.input_count; i < call.op.tensors.size(); ++i) {
+      if (const tilemoeTensor* output = call.tensors()[i]) binding.check_output(i, output);
+    }
+    binding.check_overlaps(call.tensors());
   });
 }

@@ -21,4 +21,11 @@ TILEMOE_API tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTen
                                                 const tilemoeTarget* target, int32_t key,
                                                 const char** json);
 
+/* Refuses what the op would refuse on the target, in the same words. `tensors` are
+ * the inputs followed by the outputs, of which any may be null and is then not checked. They must
+ * be on the group's device, if the op has a group. Their addresses are compared, and not read. */
+TILEMOE_API tilemoeStatus tilemoeCheckCall(const char* op, const tilemoeTensor* const* tensors,
+                                           const tilemoeAttr* attrs, const tilemoeTarget* target,
+                                           int32_t key);
+
 #endif

@@ -13,11 +13,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from processes import ends_of, exit_codes, running
+from processes import ends_of, exit_codes, interrupted, running
 from round_trips import Trip, settings
 from spanning import group_in_nodes_of
 
-from tilemoe import RankTimeoutError
+from tilemoe import RankTimeoutError, ops
 from tilemoe.group.internode import rail
 
 TIMEOUT_S, SLACK_S = 4, 4
@@ -81,6 +81,40 @@ def _one_rank_is_absent(rank, device):
 
 def test_one_rank_is_absent(device, tmp_path):
     assert exit_codes(_one_rank_is_absent, 4, device, tmp_path) == [0] * 4
+
+
+def _dies_between_its_relays(rank, device):
+    """What its node's other rank then holds of the last relay is no index."""
+    group = _warm_group(device, "packed")
+    trip = Trip(group, 5, "packed")
+    torch.use_deterministic_algorithms(True)  # New memory is then out of range.
+    group.ll_dispatch(trip.x, trip.ids, layout="packed", defer=True)
+    if rank == 1:
+        first = [ops.ll_dispatch]
+        ops.ll_dispatch = lambda *a, **k: first.pop()(*a, **k) if first else os._exit(0)
+    if rank == 0:
+        _fails_in_time(group, group.receive, "rank 0 timed out .* waiting for rank 1")
+    else:
+        group.receive()
+
+
+def test_a_rank_dies_between_its_relays(device, tmp_path):
+    assert exit_codes(_dies_between_its_relays, 4, device, tmp_path) == [0] * 4
+
+
+def _ctrl_c(rank, device):
+    group = group_in_nodes_of(1, **settings(device, timeout_s=60))
+    trip = Trip(group, 5, "normal")
+    if rank == 0:
+        with interrupted():
+            trip.dispatch()
+    dist.barrier()
+    _fails_in_time(group, trip.dispatch, ("KeyboardInterrupt", "lost its link to rank 0")[rank])
+    group.close()
+
+
+def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(tmp_path):
+    assert exit_codes(_ctrl_c, 2, torch.device("cpu"), tmp_path) == [0] * 2
 
 
 def test_a_transfer_that_nccls_watchdog_aborted_is_not_taken_for_done(monkeypatch):

@@ -18,6 +18,7 @@ from tilemoe.benchmarks import nodes_model
 
 from tilemoe import LocalGroup, ops, routing
 from tilemoe.group.internode.relay import Relay
+from tilemoe.group.internode.signature import CallSignature
 
 CPU = torch.device("cpu")
 
@@ -134,7 +135,7 @@ def test_run_on_nodes(run):
     )
     relayed = counts[::2, 1::2].sum() + counts[1::2, ::2].sum()
     assert traffic["dispatch"]["within_nodes"] == row_bytes * relayed
-    headers = 4 * 4 * (12 + 4 + 2)
+    headers = 4 * 4 * (len(CallSignature._fields) + 2 + 4 + 2)
     assert traffic["combine"]["between_nodes"] == report["least_between_nodes"] + headers
     assert "do not divide among 2 nodes" in run(*SMALL[:-1], "--ranks", 3, code=2)
 

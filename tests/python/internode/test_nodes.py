@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from unittest import mock
 
 import pytest
 import test_compat_deep_ep as deep_ep_calls
@@ -15,7 +14,7 @@ from round_trips import MODES, Trip, settings
 from spanning import group_in_nodes_of, in_nodes_of, on_node
 
 import tilemoe
-from tilemoe import InvalidArgumentError, InvalidDataError, MismatchError, ops
+from tilemoe import InvalidArgumentError, MismatchError, ops
 from tilemoe.compat import deep_ep
 from tilemoe.compat.deep_ep import _config
 
@@ -246,6 +245,9 @@ def _bad_groups(rank, device):
     with refused(r"timeout_s is 1e\+30.*on node 1"):
         group_in_nodes_of(2, **sizes, timeout_s=1e30 if rank == 3 else 20)
 
+    with refused("ll_max_tokens is 40000, outside 0 to 32768"):
+        group_in_nodes_of(2, **sizes, ll_max_tokens=40000, max_topk=1)
+
     with group_in_nodes_of(2, **sizes, name="far"), refused("'far' already exists"):
         tilemoe.Group(**sizes, name="far")
 
@@ -256,114 +258,5 @@ def _bad_groups(rank, device):
         tokens.check_received(group.rank, group.dispatch(*tokens.of(group.rank, device)))
 
 
-def _bad_arguments(group, x, ids, weights):
-    """One rank alone makes these calls, so none may have sent anything."""
-    plain = tilemoe.Handle(*group.dispatch(x, ids).handle)
-    got, slots = group.dispatch(x, ids), group.ll_dispatch(x, ids)
-    if group.rank != 0:
-        return
-    before = group.network_bytes
-    for message, call in {
-        "x has 18 tokens, but the group's max_tokens is 9": lambda: group.dispatch(
-            x.repeat(2, 1), ids.repeat(2, 1)
-        ),
-        "rows of 1056 bytes, but the group holds 528": lambda: group.dispatch(x.float(), ids),
-        r"topk_ids is float32 \[9, 3\], but must be int32 or": lambda: group.dispatch(x, weights),
-        "top-k is 6": lambda: group.dispatch(x, ids.repeat(1, 2)),
-        "scales has 6 columns": lambda: group.dispatch(x, ids, scales=weights.repeat(1, 2)),
-        "capacity is 37": lambda: group.dispatch(x, ids, capacity=37),
-        "blocks is 9999": lambda: group.dispatch(x, ids, blocks=9999),
-        "needs topk_ids, or a handle": lambda: group.dispatch(x),
-        "must be dispatch's own": lambda: group.combine(got.x, plain),
-        "x has 0 rows, but dispatch delivered": lambda: group.combine(got.x[:0], got.handle),
-        r"out is bfloat16 \[1, 264\]": lambda: group.combine(got.x, got.handle, out=x[:1]),
-        "ll_max_tokens is 9": lambda: group.ll_dispatch(x.repeat(2, 1), ids.repeat(2, 1)),
-        r"dispatch delivered \[4, 9, 264\]": lambda: group.ll_combine(slots.x[:2], slots.handle),
-        "spans nodes, and an op serves one": lambda: ops.dispatch(
-            x, ids, group=group, num_experts=8
-        ),
-        "layout is 'slots', not padded or packed": lambda: group.dispatch_by_expert(
-            x, ids, layout="slots"
-        ),
-        r"topk_ids is int64 \[\], but must be": lambda: group.dispatch_by_expert(
-            x, ids[0, 0].long(), layout="packed"
-        ),
-        "spans nodes cannot recover": group.recover,
-        "has no buffer 'recv_x'": lambda: group.buffer("recv_x", (1,), torch.int8),
-    }.items():
-        with refused(message):
-            call()
-    with mock.patch("torch.compiler.is_compiling"), refused("cannot be in a graph"):
-        group.dispatch(x, ids)
-    assert group.network_bytes == before
-
-
-def _bad_data(group, tokens):
-    rank = group.rank
-    x, ids, weights = tokens.of(rank, group.device)
-    wrong = ids.clone()
-    if rank == 2:
-        wrong[1, 2] = 7  # The last rank has room for it.
-    tokens.ids[tokens.counts[0] + tokens.counts[1] + 1, 2] = -1
-    tokens.owners = tokens.ids // tokens.local_experts
-    for dispatch in group.dispatch, group.ll_dispatch:
-        got = dispatch(x, wrong, weights)
-        if rank == 2:
-            with refused("token 1 of rank 2 has expert id 7, outside -1 to 6", InvalidDataError):
-                group.check()
-        assert int(got.rows.sum()) == int(tokens.sent_to(rank).sum())
-
-    got = group.dispatch(x, tokens.of(rank, group.device)[1], capacity=1)
-    assert (len(got.x), int(got.rows)) == (1, 1)
-    with refused(f"rank {rank} received .* rows, but capacity is 1", InvalidDataError):
-        group.dispatch(x, ids)
-
-    group.dispatch_by_expert(x, ids, layout="packed", capacity=1)
-    with refused(f"dispatch_by_expert: rank {rank} has room for 1 routes", InvalidDataError):
-        group.check()
-
-    got = group.ll_dispatch(x, ids, layout="packed", capacity=1, defer=True)
-    with refused("the deferred ll_dispatch still needs its receive"):
-        group.dispatch(x, ids)
-    group.receive()
-    with refused(f"rank {rank} has room for 1 routes a group", InvalidDataError):
-        group.check()
-    # Relays meet the dropped routes, and must still finish their rounds.
-    y = group.ll_combine(torch.ones_like(got.x), got.handle)
-    kept = torch.tensor(float(y[:, 0].sum()))
-    dist.all_reduce(kept)
-    assert kept == group.rank_size
-
-
-def _misuse(rank, device):
-    _bad_groups(rank, device)
-    group, _ = both_ways(2, device, 7)
-    tokens = batch(4, 0, 7)
-    x, ids, weights = tokens.of(rank, device)
-    _bad_arguments(group, x, ids, weights)
-    _bad_data(group, tokens)
-
-    def other_op(group):
-        return (group.ll_dispatch if rank == 3 else group.dispatch)(x, ids)
-
-    def other_handle(group):
-        first, second = group.dispatch(x, ids), group.dispatch(x, ids)
-        return group.combine(first.x, (first if rank == 3 else second).handle)
-
-    for name, call in {
-        "hidden": lambda group: group.dispatch(x[:, : 100 + rank // 3], ids),
-        "dtype": lambda group: group.ll_dispatch(x, ids, quantize="int8" if rank == 3 else None),
-        "the op": other_op,
-        "the handle's dispatch": other_handle,
-    }.items():
-        with both_ways(2, device, 7)[0] as group:
-            with refused(f"ranks disagree on {name}: rank {rank} has .* poisoned", MismatchError):
-                call(group)
-            with refused(name, MismatchError):
-                group.dispatch(x, ids)
-            assert group.status().poisoned
-            dist.barrier()
-
-
-def test_misuse_is_refused_by_name(device, tmp_path):
-    assert exit_codes(_misuse, 4, device, tmp_path) == [0] * 4
+def test_bad_groups_are_refused_by_name(device, tmp_path):
+    assert exit_codes(_bad_groups, 4, device, tmp_path) == [0] * 4

@@ -21,6 +21,9 @@ class Buffers:
                 self._bytes[name] = self._find(name)
         return self._bytes[name]
 
+    def holds(self, name: str, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() == self.bytes(name).data_ptr()
+
     def view(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """None if it does not fit. For an output, the op will then name the argument at fault."""
         latest = self._views.get(name)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilemoe import devices
 from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._window import Window
-from tilemoe.errors import InvalidArgumentError, InvalidDataError
+from tilemoe.errors import InvalidArgumentError, InvalidDataError, MismatchError, RankTimeoutError
 from tilemoe.group import faults
 from tilemoe.group.interface import Exchange, Receive
 from tilemoe.group.intranode.exchange import IntraNode
@@ -296,8 +296,7 @@ class Group:
                 f"ll_combine: x is {list(x.shape)}, but the dispatch delivered {list(handle.shape)}"
             )
         if push is None:
-            buffer = self._exchange.buffers.bytes("ll_combine_x").data_ptr()
-            push = x.untyped_storage().data_ptr() != buffer or bool(x.storage_offset())
+            push = not self._exchange.buffers.holds("ll_combine_x", x) or bool(x.storage_offset())
         y, self._deferred = self._exchange.ll_combine(
             x,
             handle,
@@ -315,9 +314,14 @@ class Group:
     @exclusive
     def receive(self) -> None:
         """Launches the second half of the call that was deferred, if there is one."""
-        if self._deferred is not None:
+        if self._deferred is None:
+            return
+        try:
             self._deferred()  # If this raises bad data of an earlier step, it is still due.
-            self._deferred = None
+        except (RankTimeoutError, MismatchError):
+            self._deferred = self._exchange.check  # It raises the same, and holds no tensor.
+            raise
+        self._deferred = None
 
     # Buffers.
 

@@ -6,34 +6,32 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.group.interface import Form, Tokens
-from tilemoe.group.internode import checks, normal
-from tilemoe.group.internode.checks import Checks
+from tilemoe.group.internode import normal
 from tilemoe.group.internode.relay import Relay
-from tilemoe.group.results import RegroupedHandle
+from tilemoe.group.results import Handle, RegroupedHandle
 
 
 def dispatch(relay: Relay, tokens: Tokens, form: Form, blocks: int) -> tuple[Any, RegroupedHandle]:
-    ids, (layout, capacity, transpose_scales) = tokens[1], form
+    op, (layout, capacity, transpose_scales) = "dispatch_by_expert", form
+    relay.admit(op, **normal.by_name(tokens), layout=layout, capacity=capacity, blocks=blocks)
+    got = normal.deliver(relay, op, tokens, None, -1, blocks)
+    ids, bound = got.topk_ids, relay.settings.max_tokens
     assert ids is not None
-    check, bound = Checks(relay, "dispatch_by_expert", blocks), relay.settings.max_tokens
-    check.require(layout in ("padded", "packed"), f"layout is {layout!r}, not padded or packed")
-    check.tensor("topk_ids", ids, checks.IDS, "T", "K")
-    groups, each = (relay.experts_per_rank, 1) if layout == "padded" else (1, ids.shape[1])
-    rows = relay.ranks * bound * each if capacity < 0 else capacity
-    check.require(groups * rows < 2**31, f"{groups} groups of {rows} rows overflow int32")
-
-    got = normal.dispatch(relay, tokens, None, -1, True, blocks)
+    if capacity < 0:
+        capacity = relay.ranks * bound * (1 if layout == "padded" else ids.shape[1])
     sizes = relay.experts_per_rank, relay.ranks, bound
     out = ops.convert_dispatch_output(
-        got.x, got.scales, got.topk_ids, got.src, None, *sizes, layout, rows, transpose_scales
+        got.x, got.scales, ids, got.src, None, *sizes, layout, capacity, transpose_scales
     )
-    relay.warn_of_dropped("dispatch_by_expert", out)
+    relay.warn_of_dropped(ids, out)
     return out, RegroupedHandle(got.handle, out.slot_map, got.topk_weights, out.packed_x.shape)
 
 
 def combine(
     relay: Relay, x: Tensor, handle: RegroupedHandle, push: bool, blocks: int, out: Tensor | None
 ) -> Tensor:
-    Checks(relay, "combine_by_expert", blocks).rows(x, checks.SUMS, "G", "C")
+    op, by_rank = "combine_by_expert", dict(zip(Handle._fields, handle.by_rank, strict=True))
+    routes = {"slot_map": handle.slot_map, "recv_topk_weights": handle.topk_weights}
+    relay.admit(op, packed_x=x, **routes, **by_rank, blocks=blocks, out=out)
     rows = ops.convert_combine_input(x.detach(), handle.slot_map, None, handle.topk_weights)
-    return normal.combine(relay, rows, handle.by_rank, None, push, blocks, out)
+    return normal.sum_up(relay, op, rows, handle.by_rank, None, push, blocks, out)

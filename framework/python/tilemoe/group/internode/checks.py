@@ -1,58 +1,70 @@
 """Arguments are checked before anything is sent: by the time an op sees them, peers are waiting."""
 
-from collections.abc import Sequence
+import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilemoe import _native, devices
+from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.group.internode.relay import Relay
-
-SUMS = (torch.bfloat16, torch.float16, torch.float32)
-ROWS = (*SUMS, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8)
-IDS = (torch.int32, torch.int64)
-SCALES = (torch.float32, torch.int32)
-FLOAT, INT = (torch.float32,), (torch.int32,)
+from tilemoe.group.settings import Settings
 
 
 class Checks:
-    def __init__(self, relay: Relay, op: str, blocks: int = 0) -> None:
-        relay.ready(op)
-        self._span, self._op = relay, op
-        most = relay.window.info.max_blocks
-        self.require(0 <= blocks <= most, f"blocks is {blocks}, outside 0 to the group's {most}")
+    """Refuses what an op would, if all the group's ranks were on one node."""
 
-    def require(self, holds: bool, cause: str) -> None:
-        if not holds:
-            raise InvalidArgumentError(f"{self._op}: {cause}")
-
-    def at_most(self, what: str, value: int, setting: str, bound: int) -> None:
-        self.require(value <= bound, f"{what.format(value)}, but the group's {setting} is {bound}")
-
-    def tensor(
-        self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str
+    def __init__(
+        self, settings: Settings, device: torch.device, rank: int, ranks: int, max_blocks: int
     ) -> None:
-        """A size given by name may be anything."""
-        if tensor is None:
-            return
-        device = self._span.device
-        self.require(tensor.device == device, f"{name} is on {tensor.device}, not {device}")
-        sizes = zip(shape, tensor.shape, strict=False)
-        fits = all(isinstance(wanted, str) or wanted == found for wanted, found in sizes)
-        if not fits or tensor.dim() != len(shape) or tensor.dtype not in dtypes:
-            found = f"{name} is {tensor.dtype} {list(tensor.shape)}"
-            wanted = f"{' or '.join(map(str, dtypes))} [{', '.join(map(str, shape))}]"
-            self.require(False, f"{found}, but must be {wanted}".replace("torch.", ""))
+        native = devices.to_native(device)
+        config = settings.to_native(device, None, ranks)
+        self._target = _native.Target(native.platform, devices.info_of(native), config, rank, ranks)
+        self._target.device.cores = max_blocks
+        self._group: dict[str, Any] = {"group": None, "num_experts": settings.num_experts}
+        counts = torch.empty(ranks, dtype=torch.int32, device=device)
+        self("notify_dispatch", send_data=counts)  # The group's own limits.
 
-    def rows(self, x: Tensor, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
-        self.tensor("x", x, dtypes, *shape, "H")
-        settings, size = self._span.settings, x.shape[-1] * x.itemsize
-        most = settings.hidden * settings.dtype.itemsize
-        self.require(size <= most, f"x has rows of {size} bytes, but the group holds {most}")
+    def __call__(
+        self, name: str, *, out: Tensor | None = None, key: int = -1, **given: Any
+    ) -> None:
+        """`out` is the op's first output."""
+        op = DEFINITIONS[name]
+        if out is not None and out.requires_grad and torch.is_grad_enabled():
+            raise InvalidArgumentError(f"{name} has no gradient; call it under torch.no_grad()")
+        arguments = op.defaults | self._group | given
+        tensors = {
+            tensor["name"]: _as_taken(arguments[tensor["name"]], tensor["strides"])
+            for tensor in op.inputs
+        }
+        tensors |= {output["name"]: None for output in op.outputs} | {op.returned[0]: out}
+        described = [t if t is None else _describe(name, what, t) for what, t in tensors.items()]
+        _native.check(
+            _native.lib.tilemoeCheckCall(
+                op.c_name,
+                _native.tensor_pointers(described),
+                op.native_attrs(arguments),
+                ctypes.byref(self._target),
+                key,
+            )
+        )
 
-    def output(self, out: Tensor | None, x: Tensor, tokens: int) -> Tensor:
-        self.tensor("out", out, [x.dtype], tokens, x.shape[-1])
-        if out is None:
-            return x.new_empty(tokens, x.shape[-1])
-        self.require(out.numel() == 0 or 1 in (out.shape[1], out.stride(1)), "out has strided rows")
-        return out
+
+def _as_taken(tensor: Tensor | None, strides: str) -> Tensor | None:
+    """An op copies an input whose strides its kernel cannot follow."""
+    if tensor is None or strides == "any" or (strides == "rows" and tensor.stride()[-1:] == (1,)):
+        return tensor
+    return tensor.contiguous()
+
+
+def _describe(op: str, name: str, tensor: Tensor) -> _native.Tensor:
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InvalidArgumentError(f"{op}: {name} is on {tensor.device}, not the CPU or a GPU")
+    if tensor.dtype not in _native.DTYPES:
+        raise InvalidArgumentError(f"{op}: {name} is {tensor.dtype}, a dtype that no op takes")
+    most = _native.MAX_DIMS
+    described = _native.describe_tensor(tensor.dtype, tensor.shape[:most], tensor.stride()[:most])
+    described.data, described.device = tensor.data_ptr(), devices.to_native(tensor.device)
+    described.ndim = tensor.dim()
+    return described

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.errors import InvalidArgumentError
 from tilemoe.group.interface import Encoding, Form, Receive, Tokens
-from tilemoe.group.internode import checks
-from tilemoe.group.internode.checks import Checks
+from tilemoe.group.internode.normal import by_name
 from tilemoe.group.internode.relay import Relay, first_of_each
+from tilemoe.group.internode.signature import CallSignature
+from tilemoe.group.intranode.low_latency import combine_key
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 _INPUTS = "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales"
@@ -24,6 +26,7 @@ class InterNodeHandle(LowLatencyHandle):
 
     call: int  # The dispatch that made it.
     relays: dict[int, LowLatencyHandle]  # By node.
+    dropped = False  # Whether this rank had no room for some routes.
 
 
 def dispatch(
@@ -38,14 +41,16 @@ def dispatch(
     """The results are the caller's own, whatever `copy` is."""
     (x, ids, weights, scales), (layout, capacity, transpose_scales) = tokens, form
     assert ids is not None
-    check, by_expert = Checks(relay, "ll_dispatch", blocks), layout != "slots"
-    check.require(relay.encoder is not None, "the group was made without ll_max_tokens")
-    with torch.no_grad():  # This checks the other arguments too.
+    by_expert, (quantize, fp8) = layout != "slots", encoding
+    op = "ll_dispatch_by_expert" if by_expert else "ll_dispatch"
+    options = {"quantize": quantize, "fp8": fp8, "layout": layout, "capacity": capacity}
+    relay.admit(op, **by_name(tokens), **options, blocks=blocks)
+    with torch.no_grad():
         own = ops.ll_dispatch(
             x, torch.zeros_like(ids), weights, scales, relay.encoder, 1, *encoding
         )
     most, topk = own.recv_topk_ids.shape[1:]
-    valid, report_bad_ids = relay.screen("ll_dispatch", ids)
+    valid, report_bad_ids = relay.screen(ids)
     routes = _padded(valid, most, -1)
     nodes = torch.arange(relay.nodes, dtype=torch.int32, device=relay.device)[:, None, None]
     theirs = relay.on_node(routes, nodes)
@@ -62,22 +67,23 @@ def dispatch(
     out: dict[str, Tensor] = {}
     places, slot_map = _places(relay, routes), None
     if by_expert:
-        out = _room_by_expert(relay, check, slots, layout, capacity, transpose_scales)
+        out = _room_by_expert(relay, slots, layout, capacity, transpose_scales)
         message["token_slots"] = torch.stack([theirs, torch.where(theirs < 0, -1, places)], 3)
         slot_map = valid.new_empty(relay.ranks * most, topk)
     rows = out["packed_x"] if by_expert else slots["recv_x"]
-    terms = {
-        "the layout": "by expert" if by_expert else "slots",
-        "dtype": rows.dtype,
-        "hidden": rows.shape[2],
-        "top-k": topk,
-        "the dtype of topk_ids": ids.dtype,
-        "topk_weights": None if weights is None else "them",
-        "scales a row": 0 if own.recv_scales is None else own.recv_scales.shape[2],
-        "the dtype of scales": None if own.recv_scales is None else own.recv_scales.dtype,
-    }
-    with relay.committed("ll_dispatch"):
-        relay.agree(terms)
+    signature = CallSignature(
+        op,
+        dtype=rows.dtype,
+        hidden=rows.shape[2],
+        topk=topk,
+        id_dtype=ids.dtype,
+        weights=None if weights is None else "them",
+        scales=0 if own.recv_scales is None else own.recv_scales.shape[2],
+        scale_dtype=None if own.recv_scales is None else own.recv_scales.dtype,
+        blocks=relay.blocks(blocks),
+    )
+    with relay.committed(op):
+        relay.agree(signature)
         report_bad_ids()
         arrivals = relay.send_to_nodes(
             list(zip(*message.values(), strict=True)), [most] * relay.nodes
@@ -104,10 +110,11 @@ def dispatch(
             else:
                 routing = got.token_slots, got.recv_rows
                 handle.relays[node] = LowLatencyHandle(*routing, None, None, got.recv_x.shape)
+        relay.settle()  # What a failed relay delivered is no index.
         src = slots["recv_src"].view(relay.nodes, relay.node_size, most)
         src.add_((src >= 0) * nodes, alpha=relay.node_size * most)  # From local ranks to ranks.
         if slot_map is not None:
-            handle.relays = _regroup(relay, slots, form, out, slot_map, token_slots)
+            handle.relays, handle.dropped = _regroup(relay, slots, form, out, slot_map, token_slots)
 
     due = relay.second_half(receive, defer)
     if not by_expert:
@@ -136,7 +143,6 @@ def _places(relay: Relay, ids: Tensor) -> Tensor:
 
 def _room_by_expert(
     relay: Relay,
-    check: Checks,
     slots: dict[str, Tensor],
     layout: str,
     capacity: int,
@@ -145,7 +151,6 @@ def _room_by_expert(
     x, src, experts = slots["recv_x"], slots["recv_src"], relay.experts_per_rank
     groups, each = (experts, 1) if layout == "padded" else (1, slots["recv_topk_ids"].shape[2])
     rows = src.numel() * each if capacity < 0 else capacity
-    check.require(groups * rows < 2**31, f"{groups} groups of {rows} rows overflow int32")
     out = {
         "packed_x": x.new_empty(groups, rows, x.shape[2]),
         "count": src.new_empty(experts),
@@ -165,7 +170,7 @@ def _regroup(
     out: dict[str, Tensor],
     by_origin: Tensor,
     token_slots: dict[int, Tensor],
-) -> dict[int, LowLatencyHandle]:
+) -> tuple[dict[int, LowLatencyHandle], bool]:
     """Fills `out` and `by_origin`, and gives each relay its ll_dispatch_by_expert's handle."""
     layout, _, transpose_scales = form
     names = "recv_x", "recv_scales", "recv_topk_ids", "recv_src"
@@ -175,7 +180,7 @@ def _regroup(
     got = ops.convert_dispatch_output(
         *rows, None, *sizes, layout, shape[1], transpose_scales, out=out
     )
-    relay.warn_of_dropped("ll_dispatch", got)
+    dropped = relay.warn_of_dropped(slots["recv_topk_ids"], got)
 
     # By origin, not by slot. Unused slots all name the last row, which is spare.
     slot_map = got.slot_map.new_full((src.numel() + 1, got.slot_map.shape[1]), -1)
@@ -183,10 +188,11 @@ def _regroup(
     by_node = by_origin.copy_(slot_map[:-1]).chunk(relay.nodes)
     ranges = got.layout_range.view(-1, relay.nodes, relay.node_size).transpose(0, 1).contiguous()
     tokens = src.new_full((relay.node_size,), src.shape[1])
-    return {
+    relays = {
         node: LowLatencyHandle(routes, tokens, by_node[node], ranges[node], shape)
         for node, routes in token_slots.items()
     }
+    return relays, dropped
 
 
 def combine(
@@ -202,34 +208,41 @@ def combine(
     blocks: int,
     out: Tensor | None,
 ) -> tuple[Tensor, Receive | None]:
-    check = Checks(relay, "ll_combine", blocks)
-    check.require(
-        isinstance(handle, InterNodeHandle), "the handle is not of a group that spans nodes"
-    )
-    assert isinstance(handle, InterNodeHandle)
+    if not isinstance(handle, InterNodeHandle):
+        raise InvalidArgumentError("ll_combine: between nodes, a handle must be ll_dispatch's own")
+    by_expert, converted = handle.slot_map is not None, slot_map is not None
+    variant = f"{'push' if push else 'pull'} by {'expert' if by_expert else 'rank'}"
+    push = push or not by_expert  # A relay's slots would be staged over those that are still due.
+    x = x.detach().contiguous()
+    inputs = handle._asdict() | {"x": x, "topk_weights": weights, "recv_topk_weights": recv_weights}
+    inputs |= {"slot_map": slot_map} if converted else {}
+    relay.admit("ll_combine", **inputs, blocks=blocks, out=out, key=combine_key(x.dtype, push))
+    if not push and x.storage_offset() and relay.buffers.holds("ll_combine_x", x):
+        raise InvalidArgumentError(
+            "ll_combine: x lies in the group's buffer for x, which the exchange overwrites; "
+            "copy it first"
+        )
+
     owners = relay.nodes_of(handle.token_slots[:, :, 0])
     most, (tokens, topk) = relay.settings.ll_max_tokens or 0, owners.shape
-    by_expert, converted = handle.slot_map is not None, slot_map is not None
-    check.require(converted or recv_weights is None, "recv_topk_weights needs slot_map")
-    check.rows(x, checks.SUMS, *(("G", "C") if converted else handle.shape[:2]))
-    check.tensor("topk_weights", weights, checks.FLOAT, tokens, topk)
-    check.tensor("slot_map", slot_map, checks.INT, relay.ranks * most, topk)
-    check.tensor("recv_topk_weights", recv_weights, checks.FLOAT, relay.ranks, most, topk)
-    x, y = x.detach().contiguous(), check.output(out, x, tokens)
-    # A relay's slots would be staged over those of the first, which may still be due.
-    push = push if by_expert else True
+    y = x.new_empty(tokens, x.shape[2]) if out is None else out
     by_route = invariant and by_expert
     each = most * topk if by_route else most
 
-    terms = {
-        "the handle's dispatch": handle.call,
-        "dtype": x.dtype,
-        "hidden": x.shape[2],
-        "topk_weights": None if weights is None else "them",
-        "invariant": int(by_route),
-    }
+    signature = CallSignature(
+        "ll_combine",
+        variant=variant,
+        dtype=x.dtype,
+        hidden=x.shape[2],
+        weights=None if weights is None else "them",
+        blocks=relay.blocks(blocks),
+        invariant=int(by_route),
+        dispatch=handle.call,
+    )
     with relay.committed("ll_combine"):
-        relay.agree(terms)
+        _, remarks = relay.agree(signature, remark=(handle.dropped, 0))
+        if any(dropped for dropped, _ in remarks):
+            _tell_origins(relay, handle)
         weights_of = {}
         if weights is not None and not by_route:
             parts = [[_padded(weights, most, 0)]] * relay.nodes
@@ -262,6 +275,20 @@ def combine(
         ops.convert_combine_input(landing, landed, None, factors, out=y)
 
     return y, relay.second_half(receive, defer)
+
+
+def _tell_origins(relay: Relay, handle: LowLatencyHandle) -> None:
+    """Owners say how many rows they hold for each origin, which finds the routes that it lacks."""
+    assert handle.layout_range is not None
+    held = relay.all_to_all((handle.layout_range & 0xFFFFFFFF).int().T.contiguous()).flatten()
+    experts, places = handle.token_slots.unbind(2)
+    for token, k in (places >= held[experts]).nonzero()[:1].tolist():
+        expert, place = handle.token_slots[token, k].tolist()
+        relay.warn(
+            f"ll_combine: token {token} of rank {relay.rank} has slot {place} on rank "
+            f"{expert // relay.experts_per_rank}, which that rank does not hold; "
+            "that route was dropped"
+        )
 
 
 def _choice(handle: LowLatencyHandle, k: int) -> LowLatencyHandle:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.errors import InvalidArgumentError, MismatchError
 from tilemoe.group.interface import Tokens
-from tilemoe.group.internode import checks
-from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.relay import Relay, first_of_each
+from tilemoe.group.internode.signature import CallSignature
 from tilemoe.group.results import Counts, Handle, Received
 
 
@@ -32,11 +32,9 @@ class InterNodeHandle(Handle):
     plan: Plan
 
 
-def _plan_of(check: Checks, handle: Handle) -> Plan:
-    check.require(
-        isinstance(handle, InterNodeHandle), "between nodes, a handle must be dispatch's own"
-    )
-    assert isinstance(handle, InterNodeHandle)
+def plan_of(op: str, handle: Handle) -> Plan:
+    if not isinstance(handle, InterNodeHandle):
+        raise InvalidArgumentError(f"{op}: between nodes, a handle must be dispatch's own")
     return handle.plan
 
 
@@ -51,44 +49,41 @@ def _pack(relay: Relay, x: Tensor, words: Tensor | None, nodes: Tensor) -> Any:
 
 
 def count(relay: Relay, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts:
-    check, local = Checks(relay, "count"), relay.experts_per_rank
-    check.tensor("tokens_per_expert", per_expert, checks.INT, relay.settings.num_experts)
-    check.tensor("tokens_per_rank", per_rank, checks.INT, relay.ranks)
-    check.require(0 <= tokens < 2**31, f"tokens is {tokens}, not a possible count")
-    padded = torch.nn.functional.pad(per_expert, (0, relay.ranks * local - len(per_expert)))
-    with relay.committed("count"):
-        table = relay.agree({}, per_rank, per_rank.new_tensor([tokens]))
-        heard = dict(
-            relay.send_to_nodes([[p] for p in padded.view(relay.nodes, 1, -1)], [1] * relay.nodes)
-        )
-        routes = relay.gather_within(torch.cat([heard[node][0] for node in range(relay.nodes)]))
-    mine = routes.view(relay.ranks, relay.node_size, local)[:, relay.local_rank]
-    return Counts(mine, table[:, -1], table[:, :-1].contiguous())
+    op, experts = "notify_dispatch", relay.ranks * relay.experts_per_rank
+    counts = {"token_per_expert": per_expert, "tokens_per_rank": per_rank, "num_tokens": tokens}
+    relay.admit(op, send_data=per_expert.new_empty(3 * experts), **counts)
+    padded = torch.nn.functional.pad(per_expert, (0, experts - len(per_expert)))
+    with relay.committed(op):
+        signature = CallSignature(op, experts=len(per_expert))
+        table, _ = relay.agree(signature, per_rank, per_rank.new_tensor([tokens]))
+        routes = relay.all_to_all(padded.view(relay.ranks, -1))
+    return Counts(routes, table[:, -1], table[:, :-1].contiguous())
 
 
 def dispatch(
     relay: Relay, tokens: Tokens, handle: Handle | None, capacity: int, copy: bool, blocks: int
 ) -> Received:
     """The results are the caller's own, whatever `copy` is."""
-    x, ids, weights, scales = tokens
-    check, settings = Checks(relay, "dispatch", blocks), relay.settings
-    plan = None if handle is None else _plan_of(check, handle)
-    check.require(ids is not None or plan is not None, "it needs topk_ids, or a handle")
-    check.require(ids is not None or weights is None, "topk_weights was given without topk_ids")
-    check.rows(x, checks.ROWS, "T" if plan is None else len(plan.nodes))
-    check.tensor("topk_ids", ids, checks.IDS, len(x), "K" if plan is None else plan.nodes.shape[1])
+    routing = dict(zip(Handle._fields, handle or (), strict=False))
+    relay.admit("dispatch", **by_name(tokens), **routing, capacity=capacity, blocks=blocks)
+    return deliver(relay, "dispatch", tokens, handle, capacity, blocks)
+
+
+def by_name(tokens: Tokens) -> dict[str, Any]:
+    return dict(zip(("x", "topk_ids", "topk_weights", "scales"), tokens, strict=True))
+
+
+def deliver(
+    relay: Relay, op: str, tokens: Tokens, handle: Handle | None, capacity: int, blocks: int
+) -> Received:
+    """The dispatch within `op`, which has been admitted."""
+    (x, ids, weights, scales), settings = tokens, relay.settings
+    plan = None if handle is None else plan_of(op, handle)
     topk = 0 if ids is None else ids.shape[1]
-    check.tensor("topk_weights", weights, checks.FLOAT, len(x), topk)
-    check.tensor("scales", scales, checks.SCALES, len(x), "S")
     width = 0 if scales is None else scales.shape[1]
-    check.require(ids is None or topk > 0, "topk_ids has no columns")
-    check.at_most("x has {} tokens", len(x), "max_tokens", settings.max_tokens)
-    check.at_most("top-k is {}", topk, "max_topk", settings.max_topk)
-    check.at_most("scales has {} columns", width, "max_scales", relay.max_scales)
-    check.at_most("capacity is {}", capacity, "max_rows", relay.ranks * settings.max_tokens)
 
     # A row's words are its origin, scales, ids and weights.
-    valid, report_bad_ids = (None, None) if ids is None else relay.screen("dispatch", ids)
+    valid, report_bad_ids = (None, None) if ids is None else relay.screen(ids)
     first = relay.rank * settings.max_tokens
     origins = torch.arange(first, first + len(x), dtype=torch.int32, device=relay.device)
     given = [t for t in (origins[:, None], scales, valid, weights) if t is not None]
@@ -99,23 +94,26 @@ def dispatch(
         layout = ops.dispatch_layout(valid, settings.num_experts, relay.ranks)
     packed = _pack(relay, x.detach(), words, nodes if plan is None else plan.nodes)
 
-    terms = {
-        "the handle's dispatch": plan and plan.call,
-        "dtype": x.dtype,
-        "hidden": x.shape[1],
-        "top-k": topk,
-        "the dtype of topk_ids": None if ids is None else ids.dtype,
-        "topk_weights": None if weights is None else "them",
-        "scales a row": width,
-        "the dtype of scales": None if scales is None else scales.dtype,
-    }
-    with relay.committed("dispatch"):
+    signature = CallSignature(
+        op,
+        variant="no handle" if plan is None else "a handle",
+        dtype=x.dtype,
+        hidden=x.shape[1],
+        topk=topk,
+        id_dtype=None if ids is None else ids.dtype,
+        weights=None if weights is None else "them",
+        scales=width,
+        scale_dtype=None if scales is None else scales.dtype,
+        blocks=relay.blocks(blocks),
+        dispatch=None if plan is None else plan.call,
+    )
+    with relay.committed(op):
         if plan is None:
-            table = relay.agree(terms, layout.tokens_per_rank, packed.count)
+            table, _ = relay.agree(signature, layout.tokens_per_rank, packed.count)
             handle = InterNodeHandle(layout.token_slots, table[:, : relay.ranks].contiguous())
             plan = handle.plan = _make_plan(relay, table, nodes, packed.slot_map)
         else:
-            relay.agree(terms)
+            relay.agree(signature)
         payload = (t[0, : sum(plan.sent)].split(plan.sent) for t in packed[:2])
         arrivals = relay.send_to_nodes(list(zip(*payload, strict=True)), plan.relayed)
 
@@ -199,22 +197,42 @@ def combine(
     blocks: int,
     out: Tensor | None,
 ) -> Tensor:
-    check = Checks(relay, "combine", blocks)
-    plan = _plan_of(check, handle)
-    check.rows(x, checks.SUMS, "N")
-    total = plan.received[-1].stop
-    check.require(len(x) >= total, f"x has {len(x)} rows, but dispatch delivered {total}")
-    check.tensor("topk_weights", weights, checks.FLOAT, *plan.nodes.shape)
-    x, y = x.detach(), check.output(out, x, len(plan.nodes))
+    inputs = {"x": x, "topk_weights": weights, **dict(zip(Handle._fields, handle, strict=True))}
+    relay.admit("combine", **inputs, blocks=blocks, out=out)
+    return sum_up(relay, "combine", x, handle, weights, push, blocks, out)
 
-    terms = {
-        "the handle's dispatch": plan.call,
-        "dtype": x.dtype,
-        "hidden": x.shape[1],
-        "topk_weights": None if weights is None else "them",
-    }
-    with relay.committed("combine"):
-        relay.agree(terms)
+
+def sum_up(
+    relay: Relay,
+    op: str,
+    x: Tensor,
+    handle: Handle,
+    weights: Tensor | None,
+    push: bool,
+    blocks: int,
+    out: Tensor | None,
+) -> Tensor:
+    """The combine within `op`, which has been admitted."""
+    plan, x = plan_of(op, handle), x.detach()
+    y = x.new_empty(len(plan.nodes), x.shape[1]) if out is None else out
+    total = plan.received[-1].stop
+
+    signature = CallSignature(
+        op,
+        variant="push" if push else "pull",
+        dtype=x.dtype,
+        hidden=x.shape[1],
+        weights=None if weights is None else "them",
+        blocks=relay.blocks(blocks),
+        dispatch=plan.call,
+    )
+    with relay.committed(op):
+        _, remarks = relay.agree(signature, remark=(min(len(x), total), total))
+        for rank, (rows, delivered) in enumerate(remarks):
+            if rows < delivered:
+                raise MismatchError(
+                    f"x has {rows} rows on rank {rank}, but dispatch delivered {delivered}"
+                )
         weights_of = {}
         if weights is not None:  # They belong to ranks, which only the relays can tell apart.
             packed = _pack(relay, weights.detach(), None, plan.nodes).packed_x[0, : sum(plan.sent)]

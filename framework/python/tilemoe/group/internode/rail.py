@@ -184,4 +184,5 @@ def _started(start: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _as_bytes(messages: Iterable[Message]) -> list[Message]:
-    return [(node, t.view(-1).view(torch.uint8)) for node, t in messages if t.numel() > 0]
+    """A lone element may have any stride, which the new last dimension makes harmless."""
+    return [(node, t.view(-1)[:, None].view(torch.uint8)) for node, t in messages if t.numel() > 0]

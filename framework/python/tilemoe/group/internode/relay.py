@@ -19,10 +19,12 @@ from tilemoe.errors import (
     MismatchError,
     RankTimeoutError,
 )
+from tilemoe.group import faults
 from tilemoe.group.buffers import Buffers
-from tilemoe.group.faults import despite_bad_data
 from tilemoe.group.interface import Receive
+from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.rail import Transfer, connect
+from tilemoe.group.internode.signature import CallSignature, compare
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.modes import may_finish_writing
 from tilemoe.group.results import GroupStatus
@@ -31,11 +33,8 @@ from tilemoe.group.topology import Topology
 
 T = TypeVar("T")
 
-_OPS = ("close", "count", "dispatch", "combine", "ll_dispatch", "ll_combine")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-# A term travels as its place here, counted back from -1, or else as the number that it is.
-_WORDS = (None, *_OPS, *_DTYPES, torch.int8, torch.int32, torch.int64, "slots", "by expert", "them")
-_TERMS = 12
+_SIGNATURE_WORDS = len(CallSignature._fields)
+_FIXED_WORDS = _SIGNATURE_WORDS + 2  # With the remark.
 _NOTIFY_WORDS = 128 << 10  # The most in one notify_dispatch.
 _MAX_EXPERTS = 8192
 _FAREWELL_S = 2.0
@@ -78,9 +77,13 @@ class Relay:
         self.op: str | None = None
         self.calls = 0
         self._deferred = False
-        self._poison: Error | None = None
-        self._bad_data: InvalidDataError | None = None
-        self._header_words = _TERMS + self.ranks + self.nodes
+        # Faults are kept as text. An exception would keep the tensors of every call that it ended.
+        self._poison: tuple[type[Error], str] | None = None
+        self._bad_data: str | None = None
+        self._header_words = _FIXED_WORDS + self.ranks + self.nodes
+        self._checks = Checks(
+            settings, self.device, self.rank, self.ranks, self.window.info.max_blocks
+        )
         topology.gather(None)  # No rank connects to one that has failed by now.
         self.rail = connect(topology, self.window.info.timeout_s)
         SPANNING[self.name] = self
@@ -91,14 +94,15 @@ class Relay:
 
     # A call.
 
-    def ready(self, op: str) -> None:
-        """Raises what must stop a call before anything is sent."""
+    def admit(self, op: str, **arguments: Any) -> None:
+        """Raises what must stop a call before anything is sent. The arguments are the op's."""
         on_gpu = self.device.type != "cpu"
         if torch.compiler.is_compiling() or (on_gpu and torch.cuda.is_current_stream_capturing()):
             raise InvalidArgumentError(
                 f"{op}: a group that spans nodes waits on the host, so it cannot be in a graph"
             )
-        self.check()
+        self._checks(op, **arguments)
+        faults.admit(self.check, op)
         if self._deferred:
             raise InvalidArgumentError(f"{op}: the deferred {self.op} still needs its receive()")
 
@@ -113,18 +117,19 @@ class Relay:
             ours = isinstance(error, RankTimeoutError | MismatchError)
             cause = str(error) if ours else f"rank {self.rank} broke off with {error!r}"
             kind = MismatchError if isinstance(error, MismatchError) else RankTimeoutError
-            self._poison = kind(f"{op}: {cause} (call {self.calls}; the group is poisoned)")
-            if not ours:
-                raise
-            raise self._poison from error.__cause__
+            message = f"{op}: {cause} (call {self.calls}; the group is poisoned)"
+            self._poison = kind, message
+            if ours:
+                raise kind(message) from error.__cause__
+            self.rail.abort()
+            raise
 
     def second_half(self, receive: Receive, defer: bool) -> Receive | None:
         """Runs it, or with `defer` returns it. No other call may start until it has run."""
         self._deferred = True
 
         def finish() -> None:
-            if self._poison is not None:
-                raise self._poison
+            self._refuse_if_poisoned()
             self._deferred = False
             with self.committed(str(self.op)), torch.no_grad():
                 receive()
@@ -134,30 +139,35 @@ class Relay:
         finish()
         return None
 
-    def agree(self, terms: dict[str, Any], *counts: Tensor) -> Tensor:
-        """Checks that all ranks make the same call, and gathers their counts, as [R, counts].
+    def agree(
+        self, signature: CallSignature, *counts: Tensor, remark: tuple[int, int] = (0, 0)
+    ) -> tuple[Tensor, list[list[int]]]:
+        """Checks that all ranks make the same call. Gives their counts, [R, counts], and remarks.
 
         Neither gloo nor NCCL survives a message of another size than expected. A header has one
         size in every call, and after it all other sizes are known.
         """
         self.calls += 1
-        terms = {"the op": self.op} | terms
-        codes = [v if type(v) is int else -1 - _WORDS.index(v) for v in terms.values()]
-        headers = self.rail.swap(self._header(codes, *counts))
-        heard = self.gather_within(headers[:, :_TERMS]).cpu()
-        for term, rank in (heard != heard[self.rank]).T.nonzero()[:1].tolist():
-            name, mine = list(terms.items())[term]
-            theirs = int(heard[rank, term])
-            raise MismatchError(
-                f"ranks disagree on {name}: rank {self.rank} has {_spell(mine)}, "
-                f"rank {rank} has {_spell(theirs if theirs >= 0 else _WORDS[-1 - theirs])}"
-            )
-        return self.gather_within(headers[:, _TERMS : _TERMS + sum(map(len, counts))])
+        headers = self.rail.swap(self._header(signature, remark, *counts))
+        heard = self.gather_within(headers[:, :_FIXED_WORDS]).tolist()
+        compare([words[:_SIGNATURE_WORDS] for words in heard], self.rank)
+        table = self.gather_within(headers[:, _FIXED_WORDS:][:, : sum(map(len, counts))])
+        return table, [words[_SIGNATURE_WORDS:] for words in heard]
 
-    def _header(self, codes: list[int], *counts: Tensor) -> Tensor:
-        codes = codes + [0] * (_TERMS - len(codes))
-        header = torch.cat([torch.tensor(codes, dtype=torch.int32, device=self.device), *counts])
+    def blocks(self, wanted: int) -> int:
+        return int(wanted or self.window.info.blocks)
+
+    def _header(self, signature: CallSignature, remark: tuple[int, int], *counts: Tensor) -> Tensor:
+        fixed = torch.tensor([*signature.encode(), *remark], dtype=torch.int32, device=self.device)
+        header = torch.cat([fixed, *counts])
         return torch.nn.functional.pad(header, (0, self._header_words - len(header)))
+
+    def all_to_all(self, words: Tensor) -> Tensor:
+        """Row r of the words goes to rank r, where it is this rank's row."""
+        parts = [[part] for part in words.reshape(self.nodes, 1, -1)]
+        heard = dict(self.send_to_nodes(parts, [1] * self.nodes))
+        for_node = self.gather_within(torch.cat([heard[node][0] for node in range(self.nodes)]))
+        return for_node.view(self.ranks, self.node_size, -1)[:, self.local_rank]
 
     def gather_within(self, by_node: Tensor) -> Tensor:
         """From the words that each rank of this node has heard on its rail, those of all ranks."""
@@ -218,7 +228,7 @@ class Relay:
     def ranks_of(self, node: int) -> slice:
         return slice(node * self.node_size, (node + 1) * self.node_size)
 
-    def screen(self, op: str, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
+    def screen(self, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
         """The ids as int32, less those out of range, and a function that reports those."""
         experts = self.settings.num_experts
         bad = (ids < -1) | (ids >= experts)
@@ -226,8 +236,8 @@ class Relay:
         def report() -> None:
             for token, k in bad.nonzero()[:1].tolist():
                 self.warn(
-                    f"{op}: token {token} of rank {self.rank} has expert id {int(ids[token, k])}, "
-                    f"outside -1 to {experts - 1}; that route was dropped"
+                    f"{self.op}: token {token} of rank {self.rank} has expert id "
+                    f"{int(ids[token, k])}, outside -1 to {experts - 1}; that route was dropped"
                 )
 
         return ids.masked_fill(bad, -1).int(), report
@@ -242,14 +252,11 @@ class Relay:
     # Faults.
 
     def within(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-        """A call of this node's group, which bad data in an earlier one must not hold up."""
+        """A call of this node's group. A relay's bad data is not its own: the origin is told."""
         try:
-            return despite_bad_data(self._warn_within, call, *arguments, **keywords)
+            return faults.despite_bad_data(lambda _: None, call, *arguments, **keywords)
         except (RankTimeoutError, MismatchError) as error:
             raise type(error)(self._reworded(str(error))) from None
-
-    def _warn_within(self, cause: str) -> None:
-        self.warn(self._reworded(cause))
 
     def _reworded(self, cause: str) -> str:
         first = self.node * self.node_size
@@ -264,22 +271,30 @@ class Relay:
         self.within(self.local.check)
 
     def warn(self, message: str) -> None:
-        self._bad_data = self._bad_data or InvalidDataError(f"{message} (call {self.calls})")
+        self._bad_data = self._bad_data or f"{message} (call {self.calls})"
 
-    def warn_of_dropped(self, op: str, regrouped: Any) -> None:
-        """Takes the outputs of convert_dispatch_output."""
-        if dropped := int(regrouped.dropped):
-            room = regrouped.packed_x.shape[1]
-            self.warn(
-                f"{op}: rank {self.rank} has room for {room} routes a group, and dropped {dropped}"
-            )
+    def warn_of_dropped(self, local_ids: Tensor, regrouped: Any) -> bool:
+        """Takes the ids and the outputs of convert_dispatch_output. Gives whether any were."""
+        if not int(regrouped.dropped):
+            return False
+        routes = torch.bincount(local_ids.flatten() + 1, minlength=self.experts_per_rank + 1)[1:]
+        expert = int((routes > regrouped.count).nonzero()[0])
+        self.warn(
+            f"{self.op}: local expert {expert} of rank {self.rank} received {int(routes[expert])} "
+            f"routes, but has room for {int(regrouped.count[expert])}; the rest were dropped"
+        )
+        return True
+
+    def _refuse_if_poisoned(self) -> None:
+        if self._poison is not None:
+            kind, message = self._poison
+            raise kind(message)
 
     def check(self) -> None:
-        if self._poison is not None:
-            raise self._poison
+        self._refuse_if_poisoned()
         found, self._bad_data = self._bad_data, None
         if found is not None:
-            raise found
+            raise InvalidDataError(found)
 
     def status(self) -> GroupStatus:
         near = [self.node * self.node_size + rank for rank in self.local.status().awaited]
@@ -291,7 +306,7 @@ class Relay:
         SPANNING.pop(self.name, None)
         if self._poison is None and not self._deferred:
             with contextlib.suppress(RankTimeoutError):
-                self.rail.swap(self._header([-1 - _WORDS.index("close")]), _FAREWELL_S)
+                self.rail.swap(self._header(CallSignature("close"), (0, 0)), _FAREWELL_S)
         self.rail.close()
         self.local.close()
         if self.encoder is not None:
@@ -327,7 +342,3 @@ def _buffer(local: IntraNode, ranks: int, settings: Settings, name: str) -> Tens
 def first_of_each(nodes: Tensor) -> Tensor:
     """In each row, -1 for a value that stands further left too."""
     return nodes.masked_fill((nodes[:, :, None] == nodes[:, None, :]).tril(-1).any(2), -1)
-
-
-def _spell(term: Any) -> str:
-    return "none" if term is None else str(term).removeprefix("torch.")

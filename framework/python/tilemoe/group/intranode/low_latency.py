@@ -61,6 +61,12 @@ def _slot_views(endpoint: Endpoint, arguments: tuple[Any, ...]) -> dict[str, Ten
     }
 
 
+def combine_key(dtype: torch.dtype, push: bool) -> int:
+    """For a dtype that has no key, the op names the dtype."""
+    name = f"{'push' if push else 'pull'}_{str(dtype).removeprefix('torch.')}"
+    return int(_COMBINE_KEYS.get(name, -1))
+
+
 def combine(
     endpoint: Endpoint,
     x: Tensor,
@@ -75,8 +81,6 @@ def combine(
     out: Tensor | None,
 ) -> tuple[Tensor, Receive | None]:
     """On one node every combine by expert is `invariant`."""
-    # For a dtype that has no key, the op names the dtype.
-    key = f"{'push' if push else 'pull'}_{str(x.dtype).removeprefix('torch.')}"
     call = functools.partial(
         ops.ll_combine,
         x,
@@ -88,7 +92,7 @@ def combine(
         recv_weights,
         endpoint.name,
         blocks,
-        tiling_key=_COMBINE_KEYS.get(key, -1),
+        tiling_key=combine_key(x.dtype, push),
     )
     return _launch(call, out, defer)
 
