@@ -113,7 +113,8 @@ def test_the_local_ops_can_be_tiled_at_384_ranks():
 def test_the_docs_show_the_model():
     page = (Path(__file__).parents[3] / "docs/nodes.md").read_text()
     for table in nodes_model.tables(nodes_model.parser().parse_args([])).split("\n\n"):
-        assert table in page
+        times = table.partition("\n")[0].count(", ms")  # They rest on guesses, and are left out.
+        assert "\n".join(line.rsplit("|", times + 1)[0] + "|" for line in table.split("\n")) in page
 
 
 SMALL = ["run", "--nodes", "2", "--tokens", "9", "--experts", "8", "--topk", "3", "--hidden", "64"]
