@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-from tilemoe.errors import Error
+from tilemoe.errors import Error, InvalidArgumentError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# On the CPU, PyTorch raises a plain RuntimeError.
-_FAILED_ALLOCATION = re.compile("can't allocate memory|bad_alloc|size calculation overflowed")
+# A window, or a tensor on the CPU, fails with no exception class of its own.
+_FAILED_ALLOCATION = re.compile(
+    "(can't|Cannot) allocate memory|out of memory|bad_alloc|size calculation overflowed"
+)
 
 
 class OutOfMemoryError(Error):
@@ -52,9 +54,10 @@ def reporting_failures() -> Iterator[None]:
     """Turns a failed allocation of Python's, NumPy's or PyTorch's into an OutOfMemoryError."""
     try:
         yield
+    except (OutOfMemoryError, InvalidArgumentError):
+        raise
     except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_memory and not _FAILED_ALLOCATION.search(str(error)):
+        if not isinstance(error, MemoryError) and not _FAILED_ALLOCATION.search(str(error)):
             raise
         detail = str(error).partition("\n")[0] or "an allocation failed"
         raise OutOfMemoryError(f"out of memory: {detail}") from None

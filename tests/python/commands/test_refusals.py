@@ -3,7 +3,9 @@
 import contextlib
 import io
 import json
+import resource
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -68,6 +70,23 @@ def test_a_case_past_memory_is_not_the_failure_that_it_expects(run, tmp_path, mo
     for entry in report[:2]:
         [problem] = entry["trace_detail"]["problems"]
         assert problem.startswith("out of memory")
+
+
+def test_a_window_past_memory_is_no_failed_check(run, tmp_path):
+    [draft, *_] = json.loads(run("st", "--create", "dispatch"))
+    command = st(tmp_path, draft | {"group": {"max_tokens": 1 << 20, "hidden": 1 << 12}})
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (4 << 30), limits[1]))
+    try:
+        assert "out of memory: group: cannot map" in run(*command, code=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.parametrize("command", [["st", "cases.json"], ["bench"]])
+def test_a_filter_past_the_limits_of_a_regex(run, command):
+    assert "is not a regex" in run(*command, "--filter", "a{99999999999}", code=2)
 
 
 def test_names_stay_text_in_the_reports(tmp_path, monkeypatch):

@@ -116,6 +116,7 @@ def test_what_is_assumed_is_said(load):
     assert load("r.csv", WEIGHTED).notes == ("took the last 2 columns for weights",)
     assert load("r.csv", "token,e0\n5,1\n").notes == ("ignored the columns token",)
     assert "first row for ids" in load("r.csv", "0,1,2,3\n5,4,3,2\n").notes[0]
+    assert load("r.csv", "a,b\n5,1\n").notes == ("took the columns a, b for ids",)
     assert load("r.csv", HEADED).notes == ()
     misnamed = {"topk_ids": np.array(IDS), "weights": np.array(WEIGHTS)}
     for content in saved(np.savez, **misnamed), safetensors.numpy.save(misnamed):
@@ -267,9 +268,10 @@ BAD = [
     ("r.csv", "0,3,1\n1,0,1\n2,2,5\n3,4,6\n", "column 1 counts from 0 to 3, like an index"),
     ("r.csv", "token_id\n3\n1\n", "no column of ['token_id'] holds ids"),
     ("r.csv", "token,expert_rank\n0,1\n", "no column of ['token', 'expert_rank'] holds ids"),
-    ("r.csv", "expert_id,local_expert_id\n5,1\n", "'expert_id' and 'local_expert_id' are both"),
-    ("r.csv", "e0,e1,shared_expert\n5,1,7\n", "'e0' and 'shared_expert' are both named like ids"),
-    ("r.csv", "e0,e1,old_expert_0,old_expert_1\n5,1,7,2\n", "'e0' and 'old_expert_0' are both"),
+    ("r.csv", "expert_id,local_expert_id\n5,1\n", "'expert_id' and 'local_expert_id' could both"),
+    ("r.csv", "e0,e1,shared_expert\n5,1,7\n", "'e0' and 'shared_expert' could both hold ids"),
+    ("r.csv", "e0,e1,old_expert_0,old_expert_1\n5,1,7,2\n", "'e0' and 'old_expert_0' could both"),
+    ("r.csv", "c0,c1,latency_ms\n5,1,7\n", "'c0' and 'latency_ms' could both hold ids"),
     ("r.csv", b"\0\1\2\3", "is not text"),
     ("r.jsonl", RECORDS[:-9], "line 3: the record ends early; is the file truncated?"),
     ("r.jsonl", RECORDS + "{topk_ids: [1]}\n", "line 4: not JSON"),
@@ -308,6 +310,11 @@ def test_a_file_past_the_limit_is_refused(tmp_path, name, mib):
         file.truncate((mib << 20) + 1)
     with pytest.raises(InvalidArgumentError, match=f"over the limit of {mib} MiB"):
         routing.load(tmp_path / name)
+
+
+def test_unquoted_lists_between_tabs(load):
+    routes = load("r.tsv", "token\ttopk_ids\n0\t[3, 1, 4, 0, 5, 9]\n1\t[2, 6, 5, 3, 8, 7]\n")
+    assert routes.topk_ids.tolist() == [[3, 1, 4, 0, 5, 9], [2, 6, 5, 3, 8, 7]]
 
 
 def test_unicode_is_never_taken_for_a_code_page(load):

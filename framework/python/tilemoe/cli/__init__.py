@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,15 @@ def positive(text: str) -> int:
     if (value := int(text)) < 1:
         raise argparse.ArgumentTypeError(f"{value} is not positive")
     return value
+
+
+def compile_filter(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise tilemoe.InvalidArgumentError(
+            f"--filter {pattern!r} is not a regex: {error}"
+        ) from None
 
 
 def load_routing(path: Path, experts: int | None, layer: int | None) -> routing.Routing:

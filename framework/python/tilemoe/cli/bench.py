@@ -4,13 +4,12 @@ import argparse
 import dataclasses
 import importlib
 import json
-import re
 from pathlib import Path
 
 import torch
 
 from tilemoe import _memory, devices
-from tilemoe.cli import add_device_argument, load_routing
+from tilemoe.cli import add_device_argument, compile_filter, load_routing
 from tilemoe.errors import InvalidArgumentError
 
 # benchmarks/ in the source tree.
@@ -42,10 +41,7 @@ def _check_routing(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    try:
-        wanted = re.compile(args.filter)
-    except re.error as error:
-        raise InvalidArgumentError(f"--filter {args.filter!r} is not a regex: {error}") from None
+    wanted = compile_filter(args.filter)
     device = devices.resolve(args.device)
     _check_routing(args, device)
     bench = _benchmarks.Bench(

@@ -184,8 +184,9 @@ def main(args: argparse.Namespace) -> int:
         device,
         weight_bytes=1 if checkpoint else 2,
         uses_router=routes is None,
-        share=sharing / size,
-        copies=sharing if args.nodes else 1,
+        ranks=size,
+        ranks_here=sharing,
+        processes_here=sharing if args.nodes else 1,
     )
     low_latency = bound * size <= _MOST_SLOTS and (bound <= _FEW_TOKENS or args.invariant)
     settings: dict[str, Any] = {

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 import os
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tilemoe import devices
 from tilemoe._files import FileError, legible, write_text
-from tilemoe.cli import add_device_argument, find_op
+from tilemoe.cli import add_device_argument, compile_filter, find_op
 from tilemoe.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -46,10 +45,7 @@ def _select(args: argparse.Namespace) -> list["Case"]:
 
     if not args.cases:
         raise InvalidArgumentError("st needs case files, or --create OP")
-    try:
-        wanted = re.compile(args.filter)
-    except re.error as error:
-        raise InvalidArgumentError(f"--filter {args.filter!r} is not a regex: {error}") from None
+    wanted = compile_filter(args.filter)
     files = [file for path in args.cases for file in _files(path)]
     chosen = [case for file in files for case in cases.load(file) if wanted.search(case.name)]
     if not chosen:

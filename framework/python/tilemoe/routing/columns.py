@@ -1,6 +1,7 @@
 """What each column of a table holds, by its name."""
 
 import difflib
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from tilemoe.routing.recording import MAX_TOPK, too_wide
 
 # Unnamed weights may follow the ids, and are told from them only by their values.
 MAX_ID_COLUMNS = 2 * MAX_TOPK
+
+_DIGITS, _PUNCTUATION = re.compile(r"\d+"), re.compile(r"[\W_]")
 
 _INDEX = "(id|idx|index|no|num|number)?"
 LAYER = re.compile(f"(moe)?layer({_INDEX}|name)")
@@ -38,7 +41,7 @@ _KINDS = {
 }
 _PLAIN_IDS = re.compile(r"(topk|experts?)(ids?|idx|index|indices)?|ids")
 _MAY_BE_IDS = re.compile(r"id|idx|index|topk|k|slot|choice|unnamed\d*")  # As a table's only column.
-_ORDINAL = re.compile(r".*(\d|first|second|third|fourth|primary|backup).*|.*expert.")
+_ORDINAL = re.compile(r".*(\d|first|second|third|fourth|primary|backup).*|.*expert[a-h]")
 _NUMBERED_LAYER = re.compile(
     r"(?:layer|^l(?!\d+$))(\d{1,9})(?:$|[ekw]\d|.*(expert|top|weight|prob|score))"
 )
@@ -68,12 +71,16 @@ class Columns:
 
 def letters(name: str) -> str:
     """The name in lower case and without punctuation."""
-    return re.sub(r"[\W_]", "", name[:100].lower())
+    return _PUNCTUATION.sub("", name[:100].lower())
+
+
+@functools.lru_cache(256)
+def _kind_of_word(word: str) -> str:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(word)), "unknown")
 
 
 def kind_of(name: str) -> str:
-    word = letters(name)
-    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(word)), "unknown")
+    return _kind_of_word(_DIGITS.sub("0", letters(name)))  # Numbered columns share one look-up.
 
 
 def layer_of(name: str) -> int | None:

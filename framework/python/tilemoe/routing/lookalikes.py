@@ -74,7 +74,7 @@ def _refuse_rivals(found: Recording, columns: Columns) -> None:
     names = [columns.names[column] for column in columns.ids]
     if not has_unnamed_weights and (rivals := find_rivals(names)):
         cause = (
-            f"the columns {rivals[0]!r} and {rivals[1]!r} are both named like ids, but not as two "
+            f"the columns {rivals[0]!r} and {rivals[1]!r} could both hold ids, but not as two "
             "choices of a token; rename or remove the one that holds something else"
         )
         raise FileError(found.path, None, cause)
@@ -99,11 +99,11 @@ def check_table(found: Recording, columns: Columns, labels: Labels) -> None:
     _refuse_totals(found, columns, labels)
     _refuse_routes(found, columns, labels)
     _refuse_transposed(found, columns, labels)
-    if columns.are_ids_named:
+    if not columns.are_ids_named:
+        _refuse_index(found)
+    if columns.names:
         _refuse_rivals(found, columns)
     else:
-        _refuse_index(found)
-    if not columns.names:
         for what, numbers in (("row", found.ids[0]), ("column", found.ids[:, 0])):
             if numbers[0] == 0 and _counts_up(numbers):
                 found.notes.append(f"took the first {what} for ids, though it counts 0, 1, 2, …")

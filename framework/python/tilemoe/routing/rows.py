@@ -41,9 +41,14 @@ def items(cell: str) -> list[str]:
     return [cell]
 
 
-def count_numbers(row: Row) -> int:
+def _numeric_cells(row: Row) -> list[list[str]]:
     cells = (items(cell)[:_SAMPLE_CELLS] for cell in row.cells[:_SAMPLE_CELLS])
-    return sum(all(map(_NUMBER.fullmatch, cell)) for cell in cells)
+    return [cell for cell in cells if all(map(_NUMBER.fullmatch, cell))]
+
+
+def count_numbers(row: Row) -> int:
+    """A list of numbers counts as one."""
+    return len(_numeric_cells(row))
 
 
 def _split(texts: Iterable[str], separator: str) -> Iterator[Row]:
@@ -74,7 +79,9 @@ def split(texts: list[str]) -> Iterator[Row]:
 
     def score(separator: str) -> int:
         try:
-            return sum(map(count_numbers, _split(sample, separator)))
+            return sum(
+                len(cell) for row in _split(sample, separator) for cell in _numeric_cells(row)
+            )
         except csv.Error:
             return 0
 

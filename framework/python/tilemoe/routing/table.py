@@ -117,6 +117,9 @@ class _Table:
             found.notes.append(f"took what is above line {self.top.line} for a title")
         if ignored := columns.ignored():
             found.notes.append(f"ignored the columns {', '.join(ignored)}")
+        if self.header and not columns.are_ids_named:
+            names = ", ".join(columns.names[column] for column in columns.ids)
+            found.notes.append(f"took the columns {names} for ids")
         if not columns.weights and _halves_are_ids_and_weights(found.ids, self.first):
             found.ids, found.weights = np.hsplit(found.ids, 2)
             found.notes.append(f"took the last {found.ids.shape[1]} columns for weights")

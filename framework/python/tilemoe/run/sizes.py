@@ -27,20 +27,24 @@ def check_memory(
     *,
     weight_bytes: int,
     uses_router: bool,
-    share: float,
-    copies: int,
+    ranks: int,
+    ranks_here: int,
+    processes_here: int,
 ) -> None:
-    """The device holds `share` of the ranks, and `copies` of the tokens and their reference."""
-    hidden, width = config.hidden, config.intermediate
+    """`ranks_here` of the `ranks` are on the device. Each process holds a whole reference."""
+    hidden, width, experts = config.hidden, config.intermediate, config.num_experts
     expert = 3 * hidden * width
-    weights = weight_bytes * expert * config.num_experts
+    weights = weight_bytes * expert * experts
+    # A seeded router sends a token to over half the ranks that it could, and a row comes back.
+    windows = 4 * tokens * hidden * (-(-min(topk, ranks) // 2) if uses_router else 1)
     # A route has a row of each GEMM's output, in 16 bits.
     routes = 2 * tokens * topk * (hidden + width)
-    # The reference holds an expert in float32, and the tokens and their sums in 16 and 32 bits.
-    reference = copies * (4 * expert + 12 * tokens * hidden)
-    # Its router holds logits, scores, and the weights of both, in float64.
-    router = 32 * tokens * config.num_experts if uses_router else 0
-    what = f"{tokens} tokens and {config.num_experts} experts of {hidden} × {width}"
-    _memory.require(
-        int(share * weights + max(share * routes, share * router, reference)), device, what
-    )
+    # The router's reference holds logits, scores, and the weights of both, in float64.
+    router = 32 * tokens * experts if uses_router else 0
+    # The layer's holds an expert in float32, and tokens, sums and their difference in both widths.
+    reference = processes_here * (4 * expert + 18 * tokens * hidden)
+
+    share = ranks_here / ranks
+    needed = share * (weights + windows) + max(share * routes, share * router, reference)
+    what = f"{tokens} tokens and {experts} experts of {hidden} × {width}"
+    _memory.require(int(needed), device, what)
