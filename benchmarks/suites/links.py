@@ -21,7 +21,7 @@ from tilemoe.timing import time_us
 
 from ..bench import Bench, Row, verify
 from ..rotation import EXPERTS, TOPK
-from ..traffic import Traffic
+from ..traffic import Traffic, marked
 
 _OPS = ("dispatch", "combine", "combine-push", "ll-round-trip", "ll-round-trip-push")
 _LL_MAX_TOKENS = 128
@@ -35,7 +35,7 @@ def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
     """Each but dispatch returns this rank's sums. Combine's input is in the window already."""
     inputs = traffic.of_rank(group.rank)
     got = group.dispatch(*inputs, capacity=group.max_rows)
-    rows = group.combine_buffer().copy_(got.x)
+    rows = group.combine_buffer().copy_(marked(got.x, group.rank))
     calls: dict[str, Callable[[], Any]] = {
         "dispatch": lambda: group.dispatch(*inputs, capacity=group.max_rows),
         "combine": lambda: group.combine(rows, got.handle),
@@ -43,7 +43,7 @@ def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
     }
     if group.settings.ll_max_tokens:
         slots = group.ll_dispatch(*inputs)
-        ll_rows = group.ll_combine_buffer(slots.handle).copy_(slots.x)
+        ll_rows = group.ll_combine_buffer(slots.handle).copy_(marked(slots.x, group.rank))
 
         def round_trip(push: bool) -> torch.Tensor:
             return group.ll_combine(ll_rows, group.ll_dispatch(*inputs).handle, push=push)
