@@ -10,6 +10,7 @@
 #include <mutex>
 #include <utility>
 
+#include "op_host/exchange/host_call.h"
 #include "op_host/tensor.h"
 #include "tiling/error.h"
 
@@ -44,7 +45,9 @@ Backend* load(int32_t platform) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "tilemoe_backend");
   if (entry == nullptr) fail(Status::kUnavailable, dlerror());
-  return reinterpret_cast<decltype(&tilemoe_backend)>(entry)();
+  Backend* backend = reinterpret_cast<decltype(&tilemoe_backend)>(entry)();
+  backend->set_idle_hook(HostCall::poll_interrupt);
+  return backend;
 }
 
 std::vector<Kernel> kernels_for(const DeviceInfo& info, const Backend& backend) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "op_host/exchange/host_call.h"
 #include "op_host/overlap.h"
 #include "op_host/tensor.h"
 #include "tiling/arguments.h"
@@ -168,10 +169,16 @@ void Executor::launch(void* workspace, uint64_t bytes, void* stream) {
   check_workspace(workspace, bytes);
   if (moved_) check_overlaps();
   Context context{.workspace = static_cast<std::byte*>(workspace)};
-  if (group_) group_->admit(op().name, plan_.steps, context);
-
-  in_op(op(), [&] { launcher_.launch(plan_, arguments_, context, stream); });
-  if (group_) group_->launched(op().name, plan_.steps);
+  const auto enqueue = [&] { launcher_.launch(plan_, arguments_, context, stream); };
+  if (!group_) {
+    in_op(op(), enqueue);
+    return;
+  }
+  const HostCall call(*group_, op().name);
+  group_->admit(op().name, plan_, stream, context);
+  in_op(op(), enqueue);
+  group_->launched(op().name, plan_.steps);
+  HostCall::throw_if_interrupted();
 }
 
 }  // namespace tilemoe

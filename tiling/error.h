@@ -17,6 +17,7 @@ enum class Status {
   kTimeout,
   kMismatch,
   kInvalidData,
+  kInterrupted,
 };
 
 class __attribute__((visibility("default"))) Error : public std::runtime_error {

@@ -1,10 +1,14 @@
 // The C API: groups.
 #include "tilemoe/group.h"
 
+#include <string_view>
 #include <utility>
 
 #include "op_host/api/guard.h"
+#include "op_host/exchange/faults.h"
+#include "op_host/exchange/host_call.h"
 #include "op_host/exchange/recovery.h"
+#include "op_host/exchange/settings.h"
 
 using namespace tilemoe;
 
@@ -14,12 +18,23 @@ Group& rank_of(const tilemoeGroup* group) { return *required(group, "group")->me
 
 }  // namespace
 
+tilemoeStatus tilemoeGroupGetTimeout(const tilemoeGroupConfig* config, double* seconds) {
+  return guard([&] { *required(seconds, "seconds") = timeout_of(*required(config, "config")); });
+}
+
 tilemoeStatus tilemoeGroupCreate(const tilemoeGroupConfig* config, int32_t rank, int32_t rank_size,
                                  tilemoeAllGather all_gather, void* user, tilemoeGroup** group) {
+  return tilemoeGroupCreateV2(config, nullptr, rank, rank_size, all_gather, user, group);
+}
+
+tilemoeStatus tilemoeGroupCreateV2(const tilemoeGroupConfig* config,
+                                   const tilemoeGroupOption* options, int32_t rank,
+                                   int32_t rank_size, tilemoeAllGather all_gather, void* user,
+                                   tilemoeGroup** group) {
   return guard([&] {
     *required(group, "group") = nullptr;
     required(all_gather, "all_gather");
-    auto member = join_group(*required(config, "config"), rank, rank_size,
+    auto member = join_group(*required(config, "config"), options, rank, rank_size,
                              [&](const void* mine, void* all, size_t bytes) {
                                if (const int code = all_gather(mine, all, bytes, user); code != 0) {
                                  fail(Status::kRuntime, "group: the all-gather failed with ", code);
@@ -31,13 +46,25 @@ tilemoeStatus tilemoeGroupCreate(const tilemoeGroupConfig* config, int32_t rank,
 
 tilemoeStatus tilemoeGroupCreateLocal(const tilemoeGroupConfig* configs, int32_t rank_size,
                                       tilemoeGroup** groups) {
+  return tilemoeGroupCreateLocalV2(configs, nullptr, rank_size, groups);
+}
+
+tilemoeStatus tilemoeGroupCreateLocalV2(const tilemoeGroupConfig* configs,
+                                        const tilemoeGroupOption* options, int32_t rank_size,
+                                        tilemoeGroup** groups) {
   return guard([&] {
     required(groups, "groups");
-    for (auto& member : make_local_group(required(configs, "configs"), rank_size)) {
+    for (auto& member : make_local_group(required(configs, "configs"), options, rank_size)) {
       *groups++ = new tilemoeGroup{std::move(member)};
     }
   });
 }
+
+tilemoeStatus tilemoeGroupAbort(tilemoeGroup* group) {
+  return guard([&] { rank_of(group).abort(); });
+}
+
+void tilemoeSetInterruptCheck(bool (*check)()) { HostCall::set_interrupt_check(check); }
 
 tilemoeStatus tilemoeGroupRecover(tilemoeGroup* group, double wait_s, tilemoeGroup** fresh) {
   return guard([&] {
@@ -80,6 +107,14 @@ tilemoeStatus tilemoeGroupGetInfo(const tilemoeGroup* group, tilemoeGroupInfo* i
   });
 }
 
+tilemoeStatus tilemoeGroupGetProperty(const tilemoeGroup* group, const char* name, int64_t* value) {
+  return guard([&] {
+    if (std::string_view(required(name, "name")) != "processes_on_device")
+      refuse("a group has no property '", name, "'");
+    *required(value, "value") = rank_of(group).placement().processes_on_device;
+  });
+}
+
 tilemoeStatus tilemoeGroupGetBuffer(const tilemoeGroup* group, const char* name, void** data,
                                     uint64_t* bytes) {
   return guard([&] {
@@ -91,6 +126,10 @@ tilemoeStatus tilemoeGroupGetBuffer(const tilemoeGroup* group, const char* name,
 
 tilemoeStatus tilemoeGroupCheck(tilemoeGroup* group) {
   return guard([&] { rank_of(group).check(); });
+}
+
+tilemoeStatus tilemoeRaiseFault(const tilemoeFault* fault) {
+  return guard([&] { throw FaultError(from_c(*required(fault, "fault"))); });
 }
 
 tilemoeStatus tilemoeGroupGetStatus(const tilemoeGroup* group, tilemoeGroupStatus* status) {

@@ -3,15 +3,17 @@
 #include <array>
 #include <cstdio>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "op_host/api/guard.h"
 #include "op_host/device.h"
+#include "op_host/exchange/faults.h"
 #include "op_host/tensor.h"
 
 using namespace tilemoe;
 
-static_assert(TILEMOE_INVALID_DATA == static_cast<int>(Status::kInvalidData));
+static_assert(TILEMOE_INTERRUPTED == static_cast<int>(Status::kInterrupted));
 static_assert(TILEMOE_BOOL == static_cast<int>(DType::kBool));
 static_assert(TILEMOE_ROCM == static_cast<int>(Vendor::kRocm));
 static_assert(TILEMOE_MAX_DIMS == kMaxDims && TILEMOE_MAX_RANKS == kMaxRanks &&
@@ -21,6 +23,7 @@ namespace {
 
 thread_local tilemoeStatus last_status = TILEMOE_SUCCESS;
 thread_local std::array<char, 2048> last_error{};
+thread_local std::optional<Fault> last_fault;
 
 struct Allocations {
   std::mutex mutex;
@@ -40,6 +43,8 @@ Backend& backend(tilemoeDevice device) { return *open_device(device).backend; }
 tilemoeStatus tilemoe::report(const std::exception& error) noexcept {
   std::snprintf(last_error.data(), last_error.size(), "%s", error.what());
   const auto* ours = dynamic_cast<const Error*>(&error);
+  const auto* reported = dynamic_cast<const FaultError*>(&error);
+  last_fault = reported != nullptr ? std::optional(reported->fault()) : std::nullopt;
   last_status =
       ours != nullptr ? static_cast<tilemoeStatus>(ours->status()) : TILEMOE_RUNTIME_ERROR;
   return last_status;
@@ -48,6 +53,11 @@ tilemoeStatus tilemoe::report(const std::exception& error) noexcept {
 tilemoeStatus tilemoeLastStatus() { return last_status; }
 
 const char* tilemoeLastError() { return last_error.data(); }
+
+bool tilemoeLastFault(tilemoeFault* fault) {
+  if (last_fault && fault != nullptr) *fault = to_c(*last_fault);
+  return last_fault.has_value();
+}
 
 const char* tilemoeVersion() { return TILEMOE_VERSION; }
 
@@ -72,10 +82,24 @@ tilemoeStatus tilemoeGetDeviceInfo(tilemoeDevice device, tilemoeDeviceInfo* info
   });
 }
 
+tilemoeStatus tilemoeGetPeerInfo(tilemoeDevice device, int32_t peer, tilemoePeerInfo* info) {
+  return guard([&] {
+    Backend& platform = backend_of(device.platform);
+    const int count = platform.device_count();
+    if (std::min(device.index, peer) < 0 || std::max(device.index, peer) >= count ||
+        device.index == peer) {
+      refuse("devices ", device.index, " and ", peer, " are not two of the platform's ", count);
+    }
+    const PeerLink link = platform.link_to(device.index, peer);
+    *required(info, "info") = {link.access, link.native_atomics};
+  });
+}
+
 tilemoeStatus tilemoeMalloc(tilemoeDevice device, size_t bytes, void** data) {
   return guard([&] {
     *required(data, "data") = nullptr;
     if (bytes == 0) return;
+    if (bytes > PTRDIFF_MAX) refuse("bytes is ", bytes, ", more than any memory holds");
     const Memory memory = backend(device).allocate(device.index, bytes);
     const std::scoped_lock lock(allocations().mutex);
     allocations().owned.emplace(memory.get(), memory);
@@ -95,6 +119,7 @@ tilemoeStatus tilemoeFree(void* data) {
 tilemoeStatus tilemoeMemcpy(tilemoeDevice device, void* to, const void* from, size_t bytes,
                             tilemoeStream stream) {
   return guard([&] {
+    if (bytes > PTRDIFF_MAX) refuse("bytes is ", bytes, ", more than any memory holds");
     if (bytes > 0)
       backend(device).copy(device.index, required(to, "to"), required(from, "from"), bytes, stream);
   });

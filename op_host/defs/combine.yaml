@@ -15,6 +15,7 @@ inputs:
   token_slots: {type: "int32[T, K, 2]", doc: The handle's slots.}
   rank_counts: {type: "int32[rank_size, rank_size]", doc: The handle's counts.}
   topk_weights: {type: "float32[T, K]", strided: any, optional: true, doc: The weights of this rank's own tokens.}
+  dispatch_id: {type: "int32[1]", optional: true, since: 2, doc: "The handle's dispatch, which is compared between ranks."}
 
 attrs:
   group: {type: group, doc: The ranks that take part.}

@@ -12,6 +12,7 @@ types:
   Row: [bfloat16, float16, float32, float8_e4m3fn, float8_e4m3fnuz, int8]
   Id: [int32, int64]
   Scale: [float32, int32]
+  Layer: [bfloat16, float16, float32, int32, int64]
 
 inputs:
   x: {type: "Row[T, H]", strided: rows, doc: This rank's tokens.}
@@ -20,6 +21,12 @@ inputs:
   scales: {type: "Scale[T, S]", strided: any, optional: true, doc: "Scales of x, plain or packed."}
   token_slots: {type: "int32[T, K, 2]", optional: true, doc: The handle's slots.}
   rank_counts: {type: "int32[rank_size, rank_size]", optional: true, doc: The handle's counts.}
+  layer_id:
+    type: Layer[LayerRows, LayerColumns]
+    optional: true
+    since: 2
+    doc: "What all ranks hold alike for this layer, such as its router's weights. A digest of it is compared."
+  dispatch_id: {type: "int32[1]", optional: true, since: 2, doc: "The handle's dispatch, which is compared between ranks."}
 
 attrs:
   group: {type: group, doc: The ranks that take part.}
@@ -30,6 +37,7 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The caller's bound on any rank's tokens, which is compared; 0 is none."}
 
 require:
   - that: has(topk_ids) or has(token_slots)
@@ -46,6 +54,9 @@ require:
   - {that: S <= max_scales, else: "scales has {S} columns, but the group's max_scales is {max_scales}"}
   - that: -1 <= capacity <= rank_size * max_tokens
     else: "capacity is {capacity}, outside 0 to rank_size × max_tokens = {rank_size * max_tokens}"
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but x has {T} tokens"
+  - {that: has(token_slots) or not has(dispatch_id), else: dispatch_id was given without a handle}
 
 let:
   C: rank_size * max_tokens if capacity < 0 else capacity
@@ -76,6 +87,11 @@ outputs:
     type: int32[rank_size, rank_size]
     when: not has(token_slots)
     doc: The handle's counts, by source and destination.
+  dispatch_id_out:
+    type: int32[1]
+    when: not has(token_slots)
+    since: 2
+    doc: "Names this call, for those that follow its handle."
 
 tiling_keys:
   30: {name: one_lays_out, when: not has(token_slots), doc: The first block lays out the tokens.}

@@ -9,12 +9,18 @@ types:
   Row: [bfloat16, float16, float32, float8_e4m3fn, float8_e4m3fnuz, int8]
   Id: [int32, int64]
   Scale: [float32, int32]
+  Layer: [bfloat16, float16, float32, int32, int64]
 
 inputs:
   x: {type: "Row[T, H]", strided: rows, doc: This rank's tokens.}
   topk_ids: {type: "Id[T, K]", strided: any, doc: "Global expert ids; -1 is unrouted."}
   topk_weights: {type: "float32[T, K]", strided: any, optional: true, doc: Routing weights.}
   scales: {type: "Scale[T, S]", strided: any, optional: true, doc: "Scales of x, plain or packed."}
+  layer_id:
+    type: Layer[LayerRows, LayerColumns]
+    optional: true
+    since: 2
+    doc: "What all ranks hold alike for this layer, such as its router's weights. A digest of it is compared."
 
 attrs:
   group: {type: group, doc: The ranks that take part.}
@@ -30,6 +36,7 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The caller's bound on any rank's tokens, which is compared; 0 is none."}
 
 require:
   - {that: 1 <= num_experts <= 8192, else: "num_experts is {num_experts}, outside 1 to 8192"}
@@ -41,6 +48,8 @@ require:
   - {that: -1 <= capacity <= 2147483647, else: "capacity is {capacity}, outside 0 to 2147483647"}
   - {that: N * K <= 1073741824, else: "{N} rows of top-{K} could arrive, more than 1073741824 routes"}
   - {that: G * C <= 2147483647, else: "packed_x would have {G} × {C} rows, which overflows int32"}
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but x has {T} tokens"
 
 let:
   N: rank_size * max_tokens
@@ -68,6 +77,7 @@ outputs:
     type: float32[N, K]
     when: has(topk_weights)
     doc: The weights of slot_map's routes. Rows past recv_rows are unspecified.
+  dispatch_id: {type: "int32[1]", since: 2, doc: "Names this call, for those that follow its handle."}
 
 tiling_keys:
   35: {name: one_lays_out, doc: The first block lays out the tokens.}

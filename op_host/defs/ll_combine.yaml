@@ -26,6 +26,7 @@ inputs:
     type: float32[rank_size, ll_max_tokens, K]
     optional: true
     doc: "With slot_map alone, the weights that ll_dispatch delivered, for the owner to apply."
+  dispatch_id: {type: "int32[1]", optional: true, since: 2, doc: "The handle's dispatch, which is compared between ranks."}
 
 attrs:
   group: {type: group, doc: The ranks that take part.}

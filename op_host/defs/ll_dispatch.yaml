@@ -9,12 +9,18 @@ types:
   Row: [bfloat16, float16, float32, float8_e4m3fn, float8_e4m3fnuz, int8]
   Id: [int32, int64]
   Scale: [float32, int32]
+  Layer: [bfloat16, float16, float32, int32, int64]
 
 inputs:
   x: {type: "Row[T, H]", strided: rows, doc: This rank's tokens.}
   topk_ids: {type: "Id[T, K]", strided: any, doc: "Global expert ids; -1 is unrouted."}
   topk_weights: {type: "float32[T, K]", strided: any, optional: true, doc: Routing weights.}
   scales: {type: "Scale[T, S]", strided: any, optional: true, doc: "Scales of x, if it is quantised already."}
+  layer_id:
+    type: Layer[LayerRows, LayerColumns]
+    optional: true
+    since: 2
+    doc: "What all ranks hold alike for this layer, such as its router's weights. A digest of it is compared."
 
 attrs:
   group: {type: group, doc: The ranks that take part.}
@@ -32,6 +38,7 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The caller's bound on any rank's tokens, which is compared; 0 is none."}
 
 require:
   - {that: ll_max_tokens > 0, else: the group was made without ll_max_tokens}
@@ -45,6 +52,8 @@ require:
   - that: H * itemsize(Sent) <= max_row_bytes
     else: "rows of {H} {Sent} are {H * itemsize(Sent)} bytes, but the group holds {max_row_bytes}"
   - {that: W <= max_scales, else: "a row has {W} scales, but the group's max_scales is {max_scales}"}
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but x has {T} tokens"
 
 let:
   Sent: Row if quantize == 'none' else int8 if quantize == 'int8' else fp8
@@ -69,6 +78,7 @@ outputs:
     doc: "Each row's origin, as rank × ll_max_tokens + token; -1 in unused slots."
   recv_rows: {type: "int32[rank_size]", doc: The slots that each source filled.}
   token_slots: {type: "int32[T, K, 2]", doc: "Each route's rank and slot, or -1."}
+  dispatch_id: {type: "int32[1]", since: 2, doc: "Names this call, for those that follow its handle."}
 
 tiling_keys:
   70: {name: copy, when: quantize == 'none', doc: Rows travel as they are.}

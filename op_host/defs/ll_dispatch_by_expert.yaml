@@ -3,17 +3,23 @@ summary: Delivers a row for each route, grouped by expert, with no count exchang
 doc: >
   ll_dispatch and convert_dispatch_output in one launch. Rows are ordered by local expert, source
   rank, token and k, and a token crosses to a rank once. Routes past the capacity are dropped and
-  reported. The handle for ll_combine is the last four outputs.
+  reported. The handle for ll_combine is token_slots, recv_tokens, slot_map and layout_range.
 
 types:
   Row: [bfloat16, float16, float32, float8_e4m3fn, float8_e4m3fnuz, int8]
   Id: [int32, int64]
   Scale: [float32, int32]
+  Layer: [bfloat16, float16, float32, int32, int64]
 
 inputs:
   x: {type: "Row[T, H]", strided: rows, doc: This rank's tokens.}
   topk_ids: {type: "Id[T, K]", strided: any, doc: "Global expert ids; -1 is unrouted."}
   scales: {type: "Scale[T, S]", strided: any, optional: true, doc: "Scales of x, if it is quantised already."}
+  layer_id:
+    type: Layer[LayerRows, LayerColumns]
+    optional: true
+    since: 2
+    doc: "What all ranks hold alike for this layer, such as its router's weights. A digest of it is compared."
 
 attrs:
   group: {type: group, doc: The ranks that take part.}
@@ -37,6 +43,7 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The caller's bound on any rank's tokens, which is compared; 0 is none."}
 
 require:
   - {that: ll_max_tokens > 0, else: the group was made without ll_max_tokens}
@@ -52,6 +59,8 @@ require:
   - {that: W <= max_scales, else: "a row has {W} scales, but the group's max_scales is {max_scales}"}
   - {that: capacity >= -1, else: "capacity is {capacity}, but must be a number of rows or -1"}
   - {that: G * C <= 2147483647, else: "{G} groups of {C} rows are more than 2147483647"}
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but x has {T} tokens"
 
 let:
   L: ceil_div(num_experts, rank_size)
@@ -79,6 +88,7 @@ outputs:
   layout_range:
     type: int64[L, rank_size]
     doc: "For each expert and source, first index × 2³² + rows."
+  dispatch_id: {type: "int32[1]", since: 2, doc: "Names this call, for those that follow its handle."}
 
 tiling_keys:
   75: {name: copy, when: quantize == 'none', doc: Rows travel as they are.}

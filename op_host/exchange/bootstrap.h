@@ -14,8 +14,6 @@
 
 namespace tilemoe {
 
-inline constexpr double kMaxTimeoutS = 1e9;
-
 // A connected rank, published under its name for as long as this lives.
 class Membership {
  public:
@@ -42,10 +40,12 @@ GroupShape imagine_group(const tilemoeGroupConfig& config, int32_t rank, int32_t
 using AllGather = std::function<void(const void* mine, void* all, size_t bytes)>;
 
 // Collective. A failure on one rank is thrown on all.
-std::unique_ptr<Membership> join_group(const tilemoeGroupConfig& config, int32_t rank,
+std::unique_ptr<Membership> join_group(const tilemoeGroupConfig& config,
+                                       const tilemoeGroupOption* options, int32_t rank,
                                        int32_t rank_size, const AllGather& all_gather);
 
 std::vector<std::unique_ptr<Membership>> make_local_group(const tilemoeGroupConfig* configs,
+                                                          const tilemoeGroupOption* options,
                                                           int32_t rank_size);
 
 }  // namespace tilemoe

@@ -1,5 +1,6 @@
 #include "op_host/exchange/faults.h"
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -8,27 +9,56 @@
 namespace tilemoe {
 namespace {
 
-std::string field_name(int64_t field, int32_t op) {
-  constexpr std::array<const char*, kFieldCount> kNames{
-      "the op", "the variant",           "dtype",        "hidden",       "num_experts",
-      "top-k",  "the dtype of topk_ids", "topk_weights", "scales a row", "the dtype of scales",
-      "blocks"};
-  if (field == kFieldExperts && op == kLlCombine) return "the experts a rank";
-  return field == kFieldWidth && op == kNotifyDispatch ? "send_count" : kNames.at(field);
+// In the order of FaultKind and of SignatureField.
+constexpr std::array kKindNames{"",         "timeout",  "signature", "handle",   "count",
+                                "few_rows", "bad_row",  "left",      "aborted",  "overlap",
+                                "bad_id",   "bad_slot", "capacity",  "overflow", "inexact"};
+constexpr std::array kFieldNames{"op",     "variant", "dtype",   "width",   "experts",
+                                 "topk",   "id_type", "weights", "scales",  "scale_type",
+                                 "blocks", "bound",   "layer",   "dispatch"};
+static_assert(kKindNames.size() == static_cast<size_t>(FaultKind::kInexact) + 1);
+static_assert(kFieldNames.size() == kFieldCount);
+
+template <class Names>
+int32_t number_of(const char* what, const char* name, const Names& names) {
+  const auto found = std::ranges::find(names, std::string_view(name == nullptr ? "" : name));
+  if (found == names.end()) refuse("the fault's ", what, " must be one of ", join(names));
+  return static_cast<int32_t>(found - names.begin());
 }
 
-std::string variant_name(int32_t op, int64_t variant) {
-  if (op == kDispatch) return variant != 0 ? "a handle" : "no handle";
-  if (op == kCombine || op == kCombineByExpert) return variant != 0 ? "push" : "pull";
-  if (op == kLlCombine)
+std::string field_name(int64_t field, Collective op) {
+  constexpr std::array<const char*, kFieldCount> kNames{"the op",
+                                                        "the variant",
+                                                        "dtype",
+                                                        "hidden",
+                                                        "num_experts",
+                                                        "top-k",
+                                                        "the dtype of topk_ids",
+                                                        "topk_weights",
+                                                        "scales a row",
+                                                        "the dtype of scales",
+                                                        "blocks",
+                                                        "max_tokens",
+                                                        "the layer",
+                                                        "the handle"};
+  if (field == kFieldExperts && op == Collective::kLlCombine) return "the experts a rank";
+  return field == kFieldWidth && op == Collective::kNotifyDispatch ? "send_count"
+                                                                   : kNames.at(field);
+}
+
+std::string variant_name(Collective op, int64_t variant) {
+  if (op == Collective::kDispatch) return variant != 0 ? "a handle" : "no handle";
+  if (op == Collective::kCombine || op == Collective::kCombineByExpert)
+    return variant != 0 ? "push" : "pull";
+  if (op == Collective::kLlCombine)
     return concat(variant % 2 != 0 ? "push" : "pull", variant >= 2 ? " by expert" : " by rank");
-  if (op != kNotifyDispatch) return std::to_string(variant);
+  if (op != Collective::kNotifyDispatch) return std::to_string(variant);
   constexpr std::array kSends{"send_data alone", "token_per_expert", "tokens_per_rank",
                               "token_per_expert and tokens_per_rank"};
   return kSends.at(variant);
 }
 
-std::string field_value(int64_t field, int32_t op, int64_t value) {
+std::string field_value(int64_t field, Collective op, int64_t value) {
   switch (field) {
     case kFieldOp:
       return collective_name(value);
@@ -38,6 +68,10 @@ std::string field_value(int64_t field, int32_t op, int64_t value) {
     case kFieldIdType:
     case kFieldScaleType:
       return std::string(value < 0 ? "none" : dtype_name(value));
+    case kFieldLayer:
+      return concat("weights with the digest ", std::hex, static_cast<uint32_t>(value));
+    case kFieldDispatch:
+      return concat("that of call ", static_cast<uint32_t>(value - 1));
     case kFieldWeights:
       return value != 0 ? "them" : "none";
     default:
@@ -55,7 +89,10 @@ std::string cause(const Fault& f) {
     case FaultKind::kSignature:
       return concat("ranks disagree on ", field_name(f.index, f.op), ": ", reporter, " has ",
                     field_value(f.index, f.op, f.limit), ", ", peer, " has ",
-                    field_value(f.index, f.op, f.value));
+                    field_value(f.index, f.op, f.value),
+                    f.index == kFieldLayer ? "; one may have skipped a call" : "");
+    case FaultKind::kOverlap:
+      return concat(reporter, " ran two calls at once; order each after the last, on one stream");
     case FaultKind::kHandle:
       return concat("ranks disagree on the handle: ", peer, " sends ", f.value, " rows to rank ",
                     f.index, ", but the handle of ", reporter, " says ", f.limit);
@@ -63,8 +100,8 @@ std::string cause(const Fault& f) {
       return concat("the handle of ", peer, " has ", f.value, " rows for rank ", f.index,
                     ", outside 0 to max_tokens = ", f.limit);
     case FaultKind::kFewRows:
-      return concat(f.op == kCombine ? "x" : "slot_map", " has ", f.limit, " rows on ", reporter,
-                    ", but dispatch delivered ", f.value);
+      return concat(f.op == Collective::kCombine ? "x" : "slot_map", " has ", f.limit, " rows on ",
+                    reporter, ", but dispatch delivered ", f.value);
     case FaultKind::kBadRow:
       return concat("the handle of ", reporter, " has a count or row of ", f.value, " for ", peer,
                     ", outside 0 to ", f.limit - 1);
@@ -73,7 +110,7 @@ std::string cause(const Fault& f) {
                     ", outside -1 to ", f.limit - 1, "; that route was dropped");
     case FaultKind::kBadSlot:
       return concat("token ", f.index, " of ", reporter, " has slot ", f.value, " on ", peer,
-                    ", which ", f.op == kLlCombine ? "that rank" : "rank_counts",
+                    ", which ", f.op == Collective::kLlCombine ? "that rank" : "rank_counts",
                     " does not hold; that route was dropped");
     case FaultKind::kCapacity:
       return concat(reporter, " received ", f.value, " rows, but capacity is ", f.limit,
@@ -87,25 +124,55 @@ std::string cause(const Fault& f) {
   }
 }
 
+std::string words(const Fault& fault) {
+  if (fault.kind == FaultKind::kLeft || fault.kind == FaultKind::kAborted) {
+    const char* act = fault.kind == FaultKind::kLeft ? "has begun a recovery" : "was interrupted";
+    return concat("group: rank ", fault.reporter, ' ', act, "; the group is poisoned");
+  }
+  return concat(collective_name(static_cast<int64_t>(fault.op)), ": ", cause(fault), " (call ",
+                fault.epoch, fault.kind >= FaultKind::kBadId ? ")" : "; the group is poisoned)");
+}
+
+Status status_of(FaultKind kind) {
+  if (kind >= FaultKind::kBadId) return Status::kInvalidData;
+  const bool absent =
+      kind == FaultKind::kTimeout || kind == FaultKind::kLeft || kind == FaultKind::kAborted;
+  return absent ? Status::kTimeout : Status::kMismatch;
+}
+
 }  // namespace
 
 const char* collective_name(int64_t op) {
-  constexpr std::array kNames{"",           "notify_dispatch",    "dispatch",
-                              "combine",    "ll_dispatch",        "ll_dispatch_by_expert",
-                              "ll_combine", "dispatch_by_expert", "combine_by_expert"};
-  return op >= 0 && op < std::ssize(kNames) ? kNames[op] : "an unknown op";
+  return op >= 0 && op < std::ssize(kCollectiveNames) ? kCollectiveNames[op] : "an unknown op";
 }
 
-Error to_error(const Fault& fault) {
-  if (fault.kind == FaultKind::kLeft) {
-    return {Status::kTimeout,
-            concat("group: rank ", fault.reporter, " has begun a recovery; the group is poisoned")};
-  }
-  const std::string text =
-      concat(collective_name(fault.op), ": ", cause(fault), " (call ", fault.epoch);
-  if (fault.kind >= FaultKind::kBadId) return {Status::kInvalidData, text + ")"};
-  return {fault.kind == FaultKind::kTimeout ? Status::kTimeout : Status::kMismatch,
-          text + "; the group is poisoned)"};
+FaultError::FaultError(const Fault& fault, const std::string& advice)
+    : Error(status_of(fault.kind), words(fault) + advice), fault_(fault) {}
+
+tilemoeFault to_c(const Fault& f) {
+  return {.kind = kKindNames.at(static_cast<size_t>(f.kind)),
+          .op = collective_name(static_cast<int64_t>(f.op)),
+          .field = f.kind == FaultKind::kSignature ? kFieldNames.at(f.index) : "",
+          .reporter = f.reporter,
+          .peer = f.peer,
+          .index = f.index,
+          .value = f.value,
+          .limit = f.limit,
+          .epoch = f.epoch};
+}
+
+Fault from_c(const tilemoeFault& f) {
+  const auto kind = static_cast<FaultKind>(number_of("kind", f.kind, kKindNames));
+  if (kind == FaultKind::kNone) refuse("the fault has no kind");
+  return {
+      .kind = kind,
+      .op = static_cast<Collective>(number_of("op", f.op, kCollectiveNames)),
+      .reporter = f.reporter,
+      .peer = f.peer,
+      .index = kind == FaultKind::kSignature ? number_of("field", f.field, kFieldNames) : f.index,
+      .value = f.value,
+      .limit = f.limit,
+      .epoch = f.epoch};
 }
 
 }  // namespace tilemoe

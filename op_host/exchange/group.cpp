@@ -39,16 +39,28 @@ Directory& directory() {
 
 }  // namespace
 
-Group::Group(const Device& device, const GroupShape& shape, double timeout_s)
+Group::Group(const Device& device, const GroupShape& shape, Placement placement, double timeout_s)
     : device_(&device),
       shape_(shape),
+      placement_(placement),
       layout_(WindowLayout::of(shape)),
       low_latency_(LowLatencyWindow::of(shape)),
       timeout_s_(timeout_s),
-      memory_(device.backend->allocate_window(device.id.index, window_bytes(), handle_)),
       status_(device.backend->allocate_host_visible(device.id.index, sizeof(GroupStatus))),
       trace_(Trace::start(device, shape)) {
   new (status_.get()) GroupStatus{};
+  allocate_window();
+}
+
+void Group::allocate_window() {
+  Lease::free_parked();
+  memory_ = device_->backend->allocate_window(device_->id.index, window_bytes(), handle_);
+  if (placement_.one_process) return;
+  // Peers that are waiting for this rank's next call must not time out meanwhile.
+  const double wait_s = std::min(timeout_s_ / 8, 1.0);
+  const auto lease = std::make_shared<Lease>(memory_, wait_s, lease_handle_);
+  lease_ = lease.get();
+  memory_ = Memory(lease, memory_.get());
 }
 
 void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
@@ -59,6 +71,7 @@ void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
 
   std::vector<std::byte> image(layout_.recv_x.offset);
   void* base = image.data();
+  layout_.control.in(base)->announced = static_cast<int32_t>(first_epoch);
   layout_.control.in(base)->last_warning = before;
   std::fill_n(layout_.epochs.in(base), kMaxExchangeBlocks, first_epoch);
   std::fill_n(layout_.barriers.in(base), kBarrierCount * layout_.max_blocks, before);
@@ -98,13 +111,17 @@ std::span<std::byte> Group::buffer(std::string_view name) const {
 
 void Group::check() {
   GroupStatus& status = reports();
-  if (load(status.poison.posted) != 0) throw to_error(status.poison.fault);
+  if (load(status.poison.posted) != 0) throw FaultError(status.poison.fault);
+  if (load(status.aborted) != 0)
+    throw FaultError({.kind = FaultKind::kAborted, .reporter = shape_.rank});
   if (load(status.warning.posted) != 0) {
     const Fault fault = status.warning.fault;
     std::atomic_ref(status.warning.posted).store(0, std::memory_order_release);
-    throw to_error(fault);
+    throw FaultError(fault);
   }
 }
+
+void Group::abort() { std::atomic_ref(reports().aborted).store(1); }
 
 void Group::retire() {
   // Freed last, when no peer is waiting any more.
@@ -127,22 +144,34 @@ tilemoeGroupStatus Group::status() const {
   tilemoeGroupStatus out{};
   out.op = collective_name(load(status.op));
   out.epoch = load(status.epoch);
-  out.poisoned = load(status.poison.posted) != 0;
+  out.poisoned = load(status.poison.posted) != 0 || load(status.aborted) != 0;
   for (int32_t peer = 0; peer < shape_.rank_size; ++peer) {
     if (load(status.awaited[peer]) != 0) out.awaited[out.awaited_count++] = peer;
   }
   return out;
 }
 
-void Group::admit(std::string_view op, uint32_t steps, Context& context) {
+// A collective's blocks wait for each other, and each fills a core.
+void Group::check_residency(std::string_view op, const Plan& plan, void* stream) const {
+  const std::optional<int32_t> cores = device_->backend->stream_cores(device_->id.index, stream);
+  for (const Launch& launch : plan.launches) {
+    if (cores && launch.blocks > *cores) {
+      refuse(op, ": its ", launch.blocks, " blocks wait for each other, but the stream has only ",
+             *cores, " cores; set blocks to at most that on every rank");
+    }
+  }
+}
+
+void Group::admit(std::string_view op, const Plan& plan, void* stream, Context& context) {
   if (retired_) refuse(op, ": the group was given up for a recovery");
   try {
     check();
-  } catch (const Error& error) {
+  } catch (const FaultError& error) {
     if (error.status() != Status::kInvalidData) throw;
-    fail(error.status(), error.what(), ". This ", op, " was not launched; call it again");
+    throw FaultError(error.fault(), concat(". This ", op, " was not launched; call it again"));
   }
-  const uint32_t first = steps & -steps;
+  check_residency(op, plan, stream);
+  const uint32_t first = plan.steps & -plan.steps;
   if (next_step_ != kAnnounce && (op != open_op_ || first != next_step_)) {
     refuse(op, ": a ", open_op_, " is in flight on this rank, and its ", step_name(next_step_),
            " step must come next; receive it first");

@@ -1,6 +1,7 @@
 // One rank of a group: its window, its peers' windows, and what its kernels have reported.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "op_host/device.h"
+#include "op_host/exchange/lease.h"
 #include "op_host/exchange/trace.h"
 #include "tilemoe/group.h"
 #include "tiling/arguments.h"
@@ -18,13 +20,21 @@
 
 namespace tilemoe {
 
+// How a group's ranks lie in processes.
+struct Placement {
+  bool one_process = true;
+  int32_t processes_on_device = 1;  // On this rank's.
+};
+
 class Group {
  public:
   // Allocates the window. The rank is usable once it is connected; see bootstrap.h.
-  Group(const Device& device, const GroupShape& shape, double timeout_s);
+  Group(const Device& device, const GroupShape& shape, Placement placement, double timeout_s);
 
   const WindowHandle& handle() const { return handle_; }
+  const WindowHandle& lease_handle() const { return lease_handle_; }
   const Memory& memory() const { return memory_; }
+  void pin_window() const { lease_->pin(); }
 
   // Takes every rank's window, and sets this one up for a first call numbered `first_epoch`.
   // A rank that has no window has failed.
@@ -32,6 +42,7 @@ class Group {
 
   const Device& device() const { return *device_; }
   const GroupShape& shape() const { return shape_; }
+  Placement placement() const { return placement_; }
   const WindowLayout& layout() const { return layout_; }
   int64_t window_bytes() const { return low_latency_.end; }
   std::byte* window() const { return memory_.get(); }
@@ -47,6 +58,9 @@ class Group {
     if (trace_) trace_->save();
   }
 
+  // Any thread may ask that the rank's waits end. That poisons the group.
+  void abort();
+
   // Refuses all further launches, and tells the peers to stop waiting. No kernel may be running.
   void retire();
   bool retired() const { return retired_; }
@@ -55,25 +69,33 @@ class Group {
   // waits for the whole process, in which a peer may by then be waiting for this rank.
   void keep(std::shared_ptr<Group> predecessor) { predecessor_ = std::move(predecessor); }
 
-  // Throws unless these steps of `op` may be launched now. Fills in the group's part of `context`.
-  void admit(std::string_view op, uint32_t steps, Context& context);
+  // Throws unless the plan may be launched now. Fills in the group's part of `context`.
+  void admit(std::string_view op, const Plan& plan, void* stream, Context& context);
   void launched(std::string_view op, uint32_t steps);
 
  private:
+  friend class HostCall;
+
+  void allocate_window();
+  void check_residency(std::string_view op, const Plan& plan, void* stream) const;
   GroupStatus& reports() const { return *reinterpret_cast<GroupStatus*>(status_.get()); }
 
   const Device* device_;
   GroupShape shape_;
+  Placement placement_;
   WindowLayout layout_;
   LowLatencyWindow low_latency_;
   double timeout_s_;
   WindowHandle handle_{};
+  WindowHandle lease_handle_{};
   Memory memory_;
+  Lease* lease_ = nullptr;  // Lives as long as `memory_`. Null if all ranks are in this process.
   Memory status_;
   std::unique_ptr<Trace> trace_;
-  std::vector<Memory> windows_;
+  std::vector<Memory> windows_;  // Unmapped before `memory_` waits for its peers to do the same.
   std::shared_ptr<Group> predecessor_;
   bool retired_ = false;
+  std::atomic_flag in_call_;
 
   // The exchange that has been launched in part, if any.
   std::string_view open_op_;

@@ -11,12 +11,6 @@
 namespace tilemoe {
 namespace {
 
-// Unlike a pid, this tells apart processes in different containers.
-uint64_t process_token() {
-  static const uint64_t salt = uint64_t{std::random_device{}()} << 32;
-  return salt | static_cast<uint32_t>(getpid());
-}
-
 // What this process's ranks have offered, by its address.
 class Offers {
  public:
@@ -45,6 +39,11 @@ class Offers {
 
 }  // namespace
 
+uint64_t process_token() {
+  static const uint64_t salt = uint64_t{std::random_device{}()} << 32;
+  return salt | static_cast<uint32_t>(getpid());
+}
+
 Outcome Outcome::of(const std::function<void()>& step) {
   Outcome outcome;
   try {
@@ -67,17 +66,22 @@ Address Address::offer(const Memory& memory, const WindowHandle& handle, int32_t
 }
 
 Address Address::offer(const Group& group) {
-  return offer(group.memory(), group.handle(), group.device().id.index);
+  Address address = offer(group.memory(), group.handle(), group.device().id.index);
+  address.lease = group.lease_handle();
+  return address;
 }
 
 bool Address::in_this_process() const { return process == process_token(); }
 
-Memory Address::open_for(const Group& reader) const {
+Lease::Mapping Address::open_for(const Group& reader) const {
   Backend& backend = *reader.device().backend;
   const int32_t own_device = reader.device().id.index;
-  if (!in_this_process()) return backend.map_window(own_device, reader.window_bytes(), handle);
+  if (!in_this_process()) {
+    return Lease::take(
+        lease, [&] { return backend.map_window(own_device, reader.window_bytes(), handle); });
+  }
   if (device != own_device) backend.enable_peer_access(own_device, device);
-  return Offers::instance().take(pointer);
+  return {Offers::instance().take(pointer), true};
 }
 
 Memory Address::open_file(size_t bytes) const {

@@ -23,7 +23,7 @@ struct Text {
 // How a step went on one rank.
 struct Outcome {
   Status status = Status::kSuccess;
-  Text<320> error;
+  Text<640> error;
 
   static Outcome of(const std::function<void()>& step);
 
@@ -31,19 +31,23 @@ struct Outcome {
   void check(int32_t rank) const;
 };
 
+// Unlike a pid, this tells apart processes in different containers.
+uint64_t process_token();
+
 // Where a peer finds some of a rank's memory. Peers in the same process share it, and map nothing.
 struct Address {
   uint64_t process = 0;
   uint64_t pointer = 0;
   int32_t device = 0;
   WindowHandle handle{};
+  WindowHandle lease{};  // Of a window.
 
   static Address offer(const Memory& memory, const WindowHandle& handle, int32_t device = 0);
   static Address offer(const Group& group);
 
   bool in_this_process() const;
-  Memory open_for(const Group& reader) const;  // A window.
-  Memory open_file(size_t bytes) const;        // A SharedFile.
+  Lease::Mapping open_for(const Group& reader) const;  // A window.
+  Memory open_file(size_t bytes) const;                // A SharedFile.
 };
 
 }  // namespace tilemoe

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "op_host/exchange/host_call.h"
 #include "op_host/exchange/message.h"
+#include "op_host/exchange/settings.h"
 
 namespace tilemoe {
 namespace {
@@ -43,7 +45,8 @@ class Recovery {
     std::shared_ptr<Group> fresh;
     Answer answer;
     answer.outcome = Outcome::of([&] {
-      fresh = std::make_shared<Group>(old_->device(), old_->shape(), old_->timeout_s());
+      fresh = std::make_shared<Group>(old_->device(), old_->shape(), old_->placement(),
+                                      old_->timeout_s());
       answer.window = Address::offer(*fresh);
     });
     meet(answer, wait_s_);
@@ -56,7 +59,9 @@ class Recovery {
     for (size_t peer = 0; peer < windows.size(); ++peer) {
       if (rendezvous_.absent().contains(peer)) continue;
       const Address& window = answers_[peer].window;
-      windows[peer] = window.open_for(fresh);
+      const Lease::Mapping mapping = window.open_for(fresh);
+      if (!mapping.leased) fail(Status::kRuntime, "rank ", peer, " has left, or is out of reach");
+      windows[peer] = mapping.window;
       if (window.in_this_process() && windows[peer] != fresh.memory()) fresh.keep(old_);
     }
     fresh.connect(std::move(windows), 0);
@@ -99,6 +104,7 @@ std::unique_ptr<Membership> recover_group(const Membership& member, double wait_
   if (find_group(member.name()) != member.group())
     refuse("group: this group has been recovered already; use the fresh one");
 
+  const HostCall call(old, "recover");
   old.retire();
   const std::shared_ptr<Group> fresh =
       Recovery(member, wait_s == 0 ? old.timeout_s() : wait_s).run();

@@ -18,6 +18,7 @@
 #include <thread>
 #include <utility>
 
+#include "op_host/exchange/host_call.h"
 #include "tiling/error.h"
 
 namespace tilemoe {
@@ -90,6 +91,9 @@ uint64_t Rendezvous::await_verdict(double wait_s) const {
   for (;; std::this_thread::sleep_for(kPause)) {
     uint64_t verdict = standing.load();
     if (round_of(verdict) >= round_) return verdict;
+
+    HostCall::poll_interrupt();
+    HostCall::throw_if_interrupted();
 
     // The clock comes first, so that a rank that was stopped looks again before it judges.
     const bool late = Clock::now() > deadline;

@@ -77,7 +77,8 @@ class Combine {
 
   __device__ void announce() const {
     if (block::thread() == 0) link_.control().next_item = 2 * grid::waves();
-    link_.post({0, link_.ranks()}, [&](int /*peer*/, void* payload) {
+    const Identity identity(tiling_.link, nullptr, t_.dispatch_id, nullptr);
+    link_.post({0, link_.ranks()}, identity, [&](int /*peer*/, void* payload) {
       for (const int i : wave::by_lane(link_.ranks()))
         static_cast<int32_t*>(payload)[i] = counts_of(link_.rank())[i];
     });

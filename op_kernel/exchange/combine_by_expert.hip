@@ -74,6 +74,7 @@ void combine_by_expert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_I
   combine::Tensors by_rank{};
   by_rank.token_slots = t.token_slots;
   by_rank.rank_counts = t.rank_counts;
+  by_rank.dispatch_id = t.dispatch_id;
   by_rank.y = t.y;
   combine::Combine<T, kWay, Sums<T>>(by_rank, tiling.by_rank, context, t, tiling).process();
 }

@@ -80,6 +80,9 @@ class Dispatch {
 
   __device__ void announce() const {
     if (grid::thread() == 0) link_.control().next_item = grid::waves();
+    const Identity identity = block::index() == 0 ? Identity(tiling_.link, t_.layer_id,
+                                                             t_.dispatch_id, t_.dispatch_id_out)
+                                                  : Identity();
     const dispatch_layout::Layout layout(tiling_.layout, t_.topk_ids, t_.token_slots_out, nullptr);
     if constexpr (kKey == kAllLayOut) {
       layout.count_into(workspace_);
@@ -94,17 +97,18 @@ class Dispatch {
       for (const int i : block::by_thread(layout.columns()))
         counts[i] = layout.total(workspace_, i, block::count());
       block::sync();
-      post(counts);
+      post(identity, counts);
     } else if (block::index() == 0) {
-      post(kKey == kReplay ? t_.rank_counts + link_.rank() * link_.ranks() : layout.count());
+      post(identity,
+           kKey == kReplay ? t_.rank_counts + link_.rank() * link_.ranks() : layout.count());
     }
   }
 
   // The header to this rank itself hands block 0's slots, and the queue, to the other blocks.
-  __device__ void post(const int32_t* counts) const {
+  __device__ void post(const Identity& identity, const int32_t* counts) const {
     const int ranks = link_.ranks();
     link_.mark(kLaidOut);
-    link_.post({0, ranks}, [&](int peer, void* payload) {
+    link_.post({0, ranks}, identity, [&](int peer, void* payload) {
       auto* words = static_cast<int32_t*>(payload);
       for (const int i : wave::by_lane(ranks)) words[i] = counts[i];
       for (const int i : wave::by_lane(counted_experts())) {

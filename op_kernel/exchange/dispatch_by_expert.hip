@@ -23,9 +23,11 @@ __device__ dispatch::Tensors for_dispatch(const Tensors& t) {
   by_rank.topk_ids = t.topk_ids;
   by_rank.topk_weights = t.topk_weights;
   by_rank.scales = t.scales;
+  by_rank.layer_id = t.layer_id;
   by_rank.recv_rows = t.recv_rows;
   by_rank.token_slots_out = t.token_slots;
   by_rank.rank_counts_out = t.rank_counts;
+  by_rank.dispatch_id_out = t.dispatch_id;
   return by_rank;
 }
 

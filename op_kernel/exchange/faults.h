@@ -23,6 +23,7 @@ struct CallState {
     return region.in(context.window);
   }
 
+  __device__ Collective op() const { return static_cast<Collective>(tiling.signature[kFieldOp]); }
   __device__ Control& control() const { return *own(tiling.window.control); }
   __device__ std::byte* window_of(int peer) const {
     return as_global(own(tiling.window.peers)[peer]);
@@ -42,7 +43,7 @@ struct CallState {
 
   __device__ Fault fault(FaultKind kind, int peer, int64_t index, int64_t value,
                          int64_t limit) const {
-    return {kind, tiling.signature[kFieldOp], tiling.rank, peer, index, value, limit, epoch};
+    return {kind, op(), tiling.rank, peer, index, value, limit, epoch};
   }
 };
 
@@ -103,6 +104,10 @@ class Deadline {
     const uint64_t waited = clock_ns() - since_;
     const bool reports = waited >= reported_ + kReportNs;
     if (reports) report(waited);
+    if (reports && load_relaxed(&call_.context.status->aborted) != 0) {
+      poison(call_, FaultKind::kAborted, peer_, 0, 0, 0);
+      return true;
+    }
     // Now and then it looks further, in case another rank has given up on this peer already.
     for (const int i : one_by_one(reports ? call_.tiling.rank_size : 1)) {
       const int other = peer_ + i;

@@ -25,6 +25,10 @@
 // as mailboxes do; ll_dispatch.hip explains the fixed slots, which cannot. A done flag may pass
 // to e + 1 before its reader has seen e, and says no less for that.
 //
+// Signatures. A difference in shapes would lead out of bounds, so it is found before rows are read.
+// A difference in identity only makes the results wrong. An idle wave seeks that beside the wait
+// for the done flags, when the block has acquired every header and none can have been reused.
+//
 // Early starts. A collective's blocks may wait on the device for the previous kernel. They admit
 // the next only when they wait for nobody any more, as it could take the cores of a rank on this
 // device.
@@ -33,6 +37,7 @@
 #pragma once
 
 #include "op_kernel/exchange/faults.h"
+#include "op_kernel/exchange/identity.h"
 
 namespace tilemoe {
 
@@ -49,7 +54,9 @@ class Link : public CallState {
   __device__ Link(const LinkTiling& tiling, const Context& context)
       : CallState{tiling, context, begin(tiling, context)},
         poisoned_(load_relaxed(&control().poisoned) != 0) {
-    if (runs(kAnnounce)) mark(kStarted);
+    if (!runs(kAnnounce)) return;
+    mark(kStarted);
+    if (grid::thread() == 0) atomic::add(&control().announced, 1);
   }
 
   __device__ int rank() const { return tiling.rank; }
@@ -62,13 +69,15 @@ class Link : public CallState {
 
   // Whether the group's last call was of this op, as the header that this rank sent itself shows.
   __device__ bool follows(Collective op) const {
-    return mailbox(context.window, rank(), epoch - 1)->signature[kFieldOp] == op;
+    return mailbox(context.window, rank(), epoch - 1)->signature[kFieldOp] ==
+           static_cast<int32_t>(op);
   }
 
   // A block posts to these peers. A wave writes each payload, in `write(peer, void*)`. The headers
   // also vouch for all that the block has written before.
   template <class Write>
-  __device__ void post(Range peers, Write write) const {
+  __device__ void post(Range peers, const Identity& identity, Write write) const {
+    if (block::thread() == 0) identity.name_call(epoch);
     const int count = peers.end - peers.begin;
     for (const int i : block::by_wave(count)) {
       // A poisoned rank writes to itself. Skipping it would put the loads behind a branch.
@@ -76,8 +85,8 @@ class Link : public CallState {
       Header* header =
           poisoned_ ? mailbox(context.window, peers.begin + i) : mailbox(window, rank());
       write(peers.begin + i, static_cast<void*>(header + 1));
-      if (wave::lane() < kFieldCount)
-        header->signature[wave::lane()] = tiling.signature[wave::lane()];
+      const int32_t field = identity.complete(tiling.signature[own_field()]);
+      if (wave::lane() < kFieldCount) header->signature[wave::lane()] = field;
     }
     const bool whole = block::all(!poisoned_);  // Threads may have found it at different moments.
     block::publish();
@@ -96,21 +105,24 @@ class Link : public CallState {
   }
 
   // A wave waits for a header. Returns whether all is well. Its lanes read the payload in
-  // `read(const void*)`, which returns an FaultCause. So that both load at once, that runs before
-  // the signature are compared, and must be safe on any bytes.
+  // `read(const void*)`, which returns a FaultCause. So that both load at once, that runs before
+  // the signatures are compared, and must be safe on any bytes.
   template <class Read>
   __device__ bool receive(int peer, Read read) const {
     const Header* header = mailbox(context.window, peer);
     if (!await(peer, &header->flag, 1)) return false;
     mark_wait(kGotHeader, peer);
 
-    const int field = least(wave::lane(), kFieldCount - 1);
+    const int field = own_field();
+    const int32_t mine = tiling.signature[field];
     const int32_t theirs = header->signature[field];
     FaultCause cause = read(static_cast<const void*>(header + 1));
-    if (const bool differs = theirs != tiling.signature[field];
-        wave::any(differs) && !failed(peer)) {
-      cause = {differs ? FaultKind::kSignature : FaultKind::kNone, field, theirs,
-               tiling.signature[field]};
+    const bool differs = theirs != mine && field < kFieldBound;
+    if (wave::any(differs) && !failed(peer)) {
+      // A layer chooses its op by the bound, so unequal bounds are the root of any difference.
+      const bool bound_differs = field == kFieldBound && theirs != mine && theirs != 0 && mine != 0;
+      const bool blamed = wave::any(bound_differs) ? bound_differs : differs;
+      cause = {blamed ? FaultKind::kSignature : FaultKind::kNone, field, theirs, mine};
     }
     return accepts(peer, cause);
   }
@@ -125,19 +137,24 @@ class Link : public CallState {
   }
 
   // A block posts headers that have no payload, or waits for them all.
-  __device__ void post_header() const {
-    post({0, ranks()}, [](int /*peer*/, void* /*payload*/) {});
+  __device__ void post_headers(const Identity& identity) const {
+    post({0, ranks()}, identity, [](int /*peer*/, void* /*payload*/) {});
   }
 
   __device__ bool receive_headers() const {
     return receive_all([](int /*peer*/, const void* /*payload*/) { return FaultCause{}; });
   }
 
-  // Whether no lane of the wave objects. The lowest that does poisons the group.
+  // Whether no lane of the wave has a cause. The lowest that has one poisons the group.
   __device__ bool accepts(int peer, const FaultCause& cause) const {
+    return accepts(peer, cause, rank());
+  }
+
+  __device__ bool accepts(int peer, const FaultCause& cause, int reporter) const {
     const wave::Mask faulty = wave::ballot(cause.kind != FaultKind::kNone);
     if (faulty != 0 && wave::lane() == wave::first(faulty)) {
-      faults::poison(*this, cause.kind, peer, cause.index, cause.value, cause.limit);
+      faults::spread(
+          *this, {cause.kind, op(), reporter, peer, cause.index, cause.value, cause.limit, epoch});
     }
     return faulty == 0;
   }
@@ -146,7 +163,7 @@ class Link : public CallState {
   __device__ const void* payload(int peer) const { return mailbox(context.window, peer) + 1; }
 
   // A block tells every rank that its reads and writes are done. Unless it `kWrote` something that
-  // a peer will read, no fence waits for its stores.
+  // a peer will read, then among streams of one device no fence waits for its stores.
   template <bool kWrote = true>
   __device__ void signal_done() const {
     block::publish();
@@ -158,7 +175,7 @@ class Link : public CallState {
       // at its notice must precede the done flag, by the release or else by an acquire.
       const uint32_t* notice = &notice_from(peer).posted;
       const uint32_t gave_up = kWrote ? load_relaxed(notice) : load_acquire(notice);
-      if constexpr (kWrote) {
+      if (kWrote || !tiling.one_device) {
         store_release(done, epoch);
       } else {
         store_after_reads(done, epoch);
@@ -168,9 +185,10 @@ class Link : public CallState {
     mark(kSignalled);
   }
 
-  // A block waits for every block of every rank. Returns whether they came.
+  // A block waits for every block of every rank, having received every header. Returns whether
+  // they came, and the call was the same on all.
   __device__ bool await_done() const {
-    bool ok = true;
+    bool ok = wave::index() != wave::count() - 1 || is_one_call();
     for (const int peer : block::by_wave(ranks())) {
       ok = ok && await(peer, own(tiling.window.done_flags) + peer * tiling.window.max_blocks,
                        block::count());
@@ -225,6 +243,34 @@ class Link : public CallState {
     }
     grid::await_previous();
     return window.epochs.in(context.window)[block::index()];
+  }
+
+  // Each lane handles one field of a signature.
+  __device__ static int own_field() { return least(wave::lane(), kFieldCount - 1); }
+
+  // A wave checks that all ranks' identities agree, and that no other call of this rank has started
+  // beside this one, on a stream that is not ordered after it.
+  __device__ bool is_one_call() const {
+    const auto next = static_cast<int32_t>(epoch + 1);
+    const int32_t announced = block::index() == 0 ? load_relaxed(&control().announced) : next;
+    Agreement agreements[kIdentityFields];
+    for (const int first : Stride<int>{0, ranks(), wave::kSize}) {
+      const int peer = least(first + wave::lane(), ranks() - 1);
+      int32_t theirs[kIdentityFields];
+      TILEMOE_UNROLL
+      for (int i = 0; i < kIdentityFields; ++i)
+        theirs[i] = mailbox(context.window, peer)->signature[kFieldBound + i];
+      FaultCause cause;
+      int32_t stated_by = 0;
+      TILEMOE_UNROLL
+      for (int i = kIdentityFields - 1; i >= 0; --i) {
+        if (!agreements[i].dissents(first, theirs[i])) continue;
+        cause = {FaultKind::kSignature, kFieldBound + i, theirs[i], agreements[i].value};
+        stated_by = agreements[i].rank;
+      }
+      if (!accepts(peer, cause, stated_by)) return false;
+    }
+    return accepts(rank(), {announced == next ? FaultKind::kNone : FaultKind::kOverlap});
   }
 
   __device__ void mark_wait(Milestone milestone, int peer) const {

@@ -34,6 +34,7 @@ class Combine {
     const Step returning = push ? kTransfer : kAnnounce;
     const Step summing = push ? kFinish : kTransfer;
     const bool announces = link_.runs(kAnnounce) && block::index() == 0;
+    const Identity identity(tiling_.link, nullptr, announces ? t_.dispatch_id : nullptr, nullptr);
 
     bool sound = !link_.poisoned();
     for (const int peer : block::by_thread(link_.ranks())) {
@@ -42,14 +43,14 @@ class Combine {
     }
     const Route first_route = route_for(grid::wave());  // It loads while the headers travel.
     bool ok = block::all(sound);
-    if (announces && ok && !staging) announce();
+    if (announces && ok && !staging) announce(identity);
     if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
 
     if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
     if (link_.runs(returning) && ok && staging) {
       link_.barrier_arrive(kFirstBarrier);
       link_.mark(kStaged);
-      if (announces && link_.barrier_wait(kFirstBarrier)) announce();
+      if (announces && link_.barrier_wait(kFirstBarrier)) announce(identity);
     }
     if (link_.runs(kTransfer) && ok && push) link_.signal_done();
 
@@ -81,8 +82,8 @@ class Combine {
     return {static_cast<int32_t>(first), static_cast<int32_t>(count)};
   }
 
-  __device__ void announce() const {
-    link_.post({0, link_.ranks()}, [&](int peer, void* payload) {
+  __device__ void announce(const Identity& identity) const {
+    link_.post({0, link_.ranks()}, identity, [&](int peer, void* payload) {
       for (const int i : wave::by_lane(runs())) static_cast<Run*>(payload)[i] = run_for(peer, i);
     });
   }

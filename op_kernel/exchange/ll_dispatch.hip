@@ -28,8 +28,9 @@ class Dispatch {
         members_(block::shared(tiling.shared_members)) {}
 
   __device__ void process() const {
-    const bool slots_in_use = link_.follows(kLlDispatch);
-    if (link_.runs(kAnnounce) && block::index() == 0) link_.post_header();
+    const bool slots_in_use = link_.follows(Collective::kLlDispatch);
+    if (link_.runs(kAnnounce) && block::index() == 0)
+      link_.post_headers({tiling_.link, t_.layer_id, nullptr, t_.dispatch_id});
     if (link_.runs(kTransfer)) lay_out();
     bool ok = block::all(!link_.poisoned());
     const bool waits = link_.runs(kTransfer) && slots_in_use;

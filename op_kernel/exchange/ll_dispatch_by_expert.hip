@@ -45,7 +45,8 @@ class Dispatch {
     bool ok = block::all(!link_.poisoned());
     // Not block 0, which has the routes to sort.
     if (link_.runs(kAnnounce) && block::index() == block::count() - 1) {
-      link_.post({0, link_.ranks()}, [&](int /*peer*/, void* payload) {
+      const Identity identity(tiling_.link, t_.layer_id, nullptr, t_.dispatch_id);
+      link_.post({0, link_.ranks()}, identity, [&](int /*peer*/, void* payload) {
         if (wave::lane() == 0) *static_cast<int32_t*>(payload) = tiling_.tokens;
       });
     }

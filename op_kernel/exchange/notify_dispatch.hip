@@ -27,7 +27,7 @@ class NotifyDispatch {
   __device__ void process() const {
     const Range peers = tiling_.peers.of(block::index());
     if (link_.runs(kAnnounce))
-      link_.post(peers, [&](int peer, void* payload) { write(peer, payload); });
+      link_.post(peers, {}, [&](int peer, void* payload) { write(peer, payload); });
     // Early, while the headers travel: no done flags follow them.
     if (link_.runs(kFinish)) {
       block::sync();

@@ -22,23 +22,7 @@ void check(hipError_t error, const char* doing, Status status = Status::kRuntime
   fail(status, doing, " failed: ", hipGetErrorString(error));
 }
 
-// Makes a device current for a scope. A failure shows in the call that follows.
-class OnDevice {
- public:
-  explicit OnDevice(int device) noexcept : device_(device), previous_(device) {
-    static_cast<void>(hipGetDevice(&previous_));
-    if (previous_ != device_) static_cast<void>(hipSetDevice(device_));
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-  ~OnDevice() {
-    if (previous_ != device_) static_cast<void>(hipSetDevice(previous_));
-  }
-
- private:
-  int device_;
-  int previous_;
-};
+using vendor::OnDevice;
 
 Memory own(int device, void* data, hipError_t (*release)(void*)) {
   return {static_cast<std::byte*>(data), [device, release](std::byte* owned) {
@@ -82,6 +66,13 @@ class GpuBackend final : public Backend {
     check(vendor::launch(kernel.entry, launch, kernel.early, arguments, native(stream)),
           "the launch");
   }
+
+  std::optional<int32_t> stream_cores(int device, void* stream) override {
+    const OnDevice scope(device);
+    return vendor::stream_cores(native(stream));
+  }
+
+  void set_idle_hook(void (* /*hook*/)()) override {}
 
   void* create_stream(int device) override {
     const OnDevice scope(device);
@@ -141,7 +132,7 @@ class GpuBackend final : public Backend {
     std::memcpy(&exported, handle.data(), sizeof(exported));
     void* data = nullptr;
     check(hipIpcOpenMemHandle(&data, exported, hipIpcMemLazyEnablePeerAccess),
-          "mapping a peer's window, which needs peer access,");
+          "opening its IPC handle");
     // Unlike freeing, unmapping is not documented to wait for the kernels that use the memory.
     return own(device, data, [](void* mapped) {
       static_cast<void>(hipDeviceSynchronize());
@@ -157,6 +148,22 @@ class GpuBackend final : public Backend {
     } else {
       check(error, concat("enabling access from device ", device, " to device ", peer).c_str());
     }
+  }
+
+  PeerLink link_to(int device, int peer) override {
+    const auto has = [&](hipDeviceP2PAttr attribute) {
+      int value = 0;
+      check(hipDeviceGetP2PAttribute(&value, attribute, device, peer), "asking about a peer");
+      return value != 0;
+    };
+    return {has(hipDevP2PAttrAccessSupported), has(hipDevP2PAttrNativeAtomicSupported)};
+  }
+
+  std::optional<int> device_at(const std::string& bus_id) override {
+    int device = 0;
+    if (hipDeviceGetByPCIBusId(&device, bus_id.c_str()) == hipSuccess) return device;
+    static_cast<void>(hipGetLastError());
+    return {};
   }
 };
 

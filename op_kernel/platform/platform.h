@@ -12,7 +12,8 @@
 //   wave::prefetch(p, bytes)   a hint, for whole aligned words that are about to be read
 //   load_acquire, store_release, load_relaxed, store_relaxed    at system scope
 //   store_release_on_device   a release of a 64-bit word that only this device will acquire
-//   store_after_reads   a release of a 64-bit word that covers only loads, whose values were used
+//   store_after_reads   a release of a 64-bit word that covers only loads, whose values were used,
+//                      and that only a stream of this process on this device will acquire
 //   atomic::add, bit_or, exchange   relaxed, at device scope, on global or shared integers
 //   load_once, store_once   a Word that this multiprocessor will not touch again
 //   to_float, pack_pair<T>  16-bit floats, rounding to nearest even

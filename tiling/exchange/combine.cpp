@@ -33,7 +33,7 @@ Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
 void tile(const Call& call, Plan& plan) {
   const bool push = plan.key() >= kPushFloat16;
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kCombine, steps_of(call.phase, sending_steps(push)));
+  tiling.link = tile_link(plan, Collective::kCombine, steps_of(call.phase, sending_steps(push)));
   plan.launches.push_back(tile_combine(call, push, tiling, plan));
   if (!push) plan.window_uses.push_back(tiling.link.window.combine_x.for_tensor(kX));
 }

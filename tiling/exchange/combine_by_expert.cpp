@@ -15,8 +15,8 @@ void tile(const Call& call, Plan& plan) {
   };
 
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.by_rank.link =
-      tile_link(plan, kCombineByExpert, steps_of(call.phase, combine::sending_steps(push)));
+  tiling.by_rank.link = tile_link(plan, Collective::kCombineByExpert,
+                                  steps_of(call.phase, combine::sending_steps(push)));
   plan.launches.push_back(tile_combine(by_rank, push, tiling.by_rank, plan));
   if (!push) plan.window_uses.push_back(tiling.by_rank.link.window.combine_x.for_no_tensor());
 

@@ -46,7 +46,8 @@ Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& p
 void tile(const Call& call, Plan& plan) {
   if (!call.has_token_slots && prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  tiling.link = tile_link(plan, Collective::kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  identify(call, tiling.link);
   plan.launches.push_back(tile_dispatch(call, plan.key() == kAllLayOut, tiling, plan));
 
   const WindowLayout& window = tiling.link.window;

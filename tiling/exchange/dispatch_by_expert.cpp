@@ -50,7 +50,8 @@ void tile(const Call& call, Plan& plan) {
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.hidden = static_cast<int32_t>(call.H);
   tiling.by_rank.link =
-      tile_link(plan, kDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
+      tile_link(plan, Collective::kDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
+  identify(call, tiling.by_rank.link);
   Launch launch =
       dispatch::tile_dispatch(as_dispatch(call), plan.key() == kAllLayOut, tiling.by_rank, plan);
 

@@ -4,6 +4,12 @@
 
 namespace tilemoe {
 
+LayerSamples LayerSamples::of(int64_t bytes) {
+  const auto words = static_cast<int32_t>(std::min<int64_t>(bytes / 2, INT32_MAX));
+  // An odd step visits different columns, and both halves of 32-bit elements.
+  return {words == 0 ? 0 : words / kCount | 1, words - 1};
+}
+
 LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
   const GroupShape& group = *plan.group;
   plan.steps = steps;
@@ -14,11 +20,13 @@ LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
       .local_rank_size = group.node_size,
       .max_tokens = group.max_tokens,
       .steps = steps,
+      .one_device = group.one_device,
       .signature = {},
+      .layer = {},
       .window = WindowLayout::of(group),
       .failed = group.failed,
   };
-  link.signature[kFieldOp] = op;
+  link.signature[kFieldOp] = static_cast<int32_t>(op);
   return link;
 }
 
@@ -27,7 +35,7 @@ int32_t exchange_blocks(const GroupShape& group, int64_t wanted) {
     refuse("blocks is ", wanted, ", but a rank of this group can keep 1 to ", group.max_blocks,
            " resident");
   }
-  return wanted == 0 ? group.blocks : static_cast<int32_t>(wanted);
+  return wanted == 0 ? group.blocks : std::min(static_cast<int32_t>(wanted), group.usable_blocks);
 }
 
 int32_t exchange_threads(const Platform& platform) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "tiling/arena.h"
+#include "tiling/dtype.h"
 #include "tiling/exchange/window.h"
 #include "tiling/pieces.h"
 #include "tiling/plan.h"
@@ -46,6 +47,16 @@ constexpr uint32_t steps_of(Phase phase, uint32_t sending) {
   }
 }
 
+// The 16-bit words of layer_id that go into its digest: word i × step for each i, up to the last.
+struct LayerSamples {
+  static constexpr int32_t kCount = 128;
+
+  int32_t step;  // 0 if there is no layer_id.
+  int32_t last;
+
+  static LayerSamples of(int64_t bytes);
+};
+
 struct LinkTiling {
   int32_t rank;
   int32_t rank_size;
@@ -53,13 +64,22 @@ struct LinkTiling {
   int32_t local_rank_size;
   int32_t max_tokens;
   uint32_t steps;
+  bool one_device;
   CallSignature signature;
+  LayerSamples layer;
   WindowLayout window;
   RankSet failed;
 };
 
-// Fills in all but the signature other than the op.
+// Of the signature, this fills in only the op.
 LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps);
+
+// Adds what identifies a call of any of the dispatches.
+template <class Call>
+void identify(const Call& call, LinkTiling& link) {
+  link.signature[kFieldBound] = static_cast<int32_t>(call.token_bound);
+  link.layer = LayerSamples::of(call.LayerRows * call.LayerColumns * itemsize(call.Layer));
+}
 
 // The blocks of a dispatch or combine: `wanted`, or the group's setting for 0.
 int32_t exchange_blocks(const GroupShape& group, int64_t wanted);

@@ -12,7 +12,7 @@ void tile(const Call& call, Plan& plan) {
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.push = plan.key() < kPullFloat16;
   tiling.form = by_expert ? Form::kByExpert : call.has_slot_map ? Form::kConverted : Form::kSlots;
-  tiling.link = tile_link(plan, kLlCombine,
+  tiling.link = tile_link(plan, Collective::kLlCombine,
                           steps_of(call.phase, tiling.push ? kAnnounce | kTransfer : kAnnounce));
   tiling.window = LowLatencyWindow::of(group);
   CallSignature& signature = tiling.link.signature;

@@ -5,7 +5,9 @@ namespace tilemoe::ops::ll_dispatch {
 void tile(const Call& call, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kLlDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  tiling.link =
+      tile_link(plan, Collective::kLlDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  identify(call, tiling.link);
   tiling.window = LowLatencyWindow::of(*plan.group);
 
   CallSignature& signature = tiling.link.signature;

@@ -9,7 +9,9 @@ static_assert(sorting::kThreads == kExchangeThreads);
 void tile(const Call& call, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kLlDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
+  tiling.link =
+      tile_link(plan, Collective::kLlDispatchByExpert, steps_of(call.phase, kAnnounce | kTransfer));
+  identify(call, tiling.link);
   tiling.window = LowLatencyWindow::of(*plan.group);
   tiling.encoding = Encoding::of(call, plan.platform, tiling.link.signature);
   tiling.link.signature[kFieldBlocks] = blocks;

@@ -15,7 +15,7 @@ ExactRange exact_range(DType dtype) {
 void tile(const Call& call, Plan& plan) {
   const GroupShape& group = *plan.group;
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, kNotifyDispatch, steps_of(call.phase, kAnnounce));
+  tiling.link = tile_link(plan, Collective::kNotifyDispatch, steps_of(call.phase, kAnnounce));
 
   const int64_t room =
       tiling.link.window.payload_bytes() - call.rank_size * itemsize(DType::kInt32);

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "collectives.h"
 #include "tiling/arena.h"
 #include "tiling/plan.h"
 
@@ -37,9 +38,11 @@ struct GroupShape {
   int32_t max_scales = 0;
   int32_t blocks = 1;      // What an exchange uses unless told otherwise.
   int32_t max_blocks = 1;  // What a rank can keep resident beside the ranks that share its device.
+  int32_t usable_blocks = 1;  // What it launches at most, so that other kernels find a core.
   int32_t ll_max_tokens = 0;
   int32_t ll_combine_rows = 0;
-  RankSet failed;  // Those that the group has gone on without.
+  bool one_device = false;  // Whether all ranks are streams of one process on one device.
+  RankSet failed;           // Those that the group has gone on without.
 
   constexpr int64_t max_rows() const { return int64_t{rank_size} * max_tokens; }
 };
@@ -60,29 +63,24 @@ enum SignatureField : int32_t {
   kFieldScales,
   kFieldScaleType,
   kFieldBlocks,
+  // The call's identity, in which 0 matches anything. See op_kernel/exchange/identity.h.
+  kFieldBound,
+  kFieldLayer,
+  kFieldDispatch,
   kFieldCount,
 };
 
+inline constexpr int32_t kIdentityFields = kFieldCount - kFieldBound;
+
 using CallSignature = std::array<int32_t, kFieldCount>;
 
-// Mirrors the op names in op_host/exchange/faults.cpp.
-enum Collective : int32_t {
-  kNoCollective,
-  kNotifyDispatch,
-  kDispatch,
-  kCombine,
-  kLlDispatch,
-  kLlDispatchByExpert,
-  kLlCombine,
-  kDispatchByExpert,
-  kCombineByExpert,
-};
-
-// The head of a mailbox. Its payload follows.
+// The start of a mailbox. The payload follows.
 struct alignas(64) Header {
   Epoch flag;
   CallSignature signature;
 };
+
+static_assert(sizeof(Header) == 64);
 
 enum class FaultKind : int32_t {
   kNone,
@@ -94,6 +92,8 @@ enum class FaultKind : int32_t {
   kFewRows,    // combine got `limit` rows for the `value` that were received.
   kBadRow,     // The handle of `reporter` has `value` for `peer`, outside [0, limit).
   kLeft,       // The host of `reporter` has begun a recovery.
+  kAborted,    // The host of `reporter` has aborted the group.
+  kOverlap,    // `reporter` ran two calls at once.
   // These are raised once, and the group goes on.
   kBadId,     // Token `index` names expert `value` of `limit`.
   kBadSlot,   // Token `index` has slot `value` on rank `peer`, which the handle does not hold.
@@ -104,7 +104,7 @@ enum class FaultKind : int32_t {
 
 struct Fault {
   FaultKind kind;
-  int32_t op;
+  Collective op;
   int32_t reporter;
   int32_t peer;
   int64_t index;
@@ -125,6 +125,7 @@ struct GroupStatus {
   FaultNotice warning;  // The host clears `posted` when it has raised it.
   Epoch epoch;          // Of the latest call to start.
   int32_t op;
+  uint32_t aborted;                        // The host's request that every wait end.
   std::array<int32_t, kMaxRanks> awaited;  // Non-zero while a wait for that rank is dragging on.
 };
 
@@ -134,6 +135,7 @@ enum GridBarrier : int32_t { kFirstBarrier, kSecondBarrier, kThirdBarrier, kBarr
 // Words that only the window's own rank writes.
 struct Control {
   uint32_t poisoned;
+  int32_t announced;   // The low bits of the first epoch, plus the calls that have started.
   int32_t next_item;   // The work queue of the call in flight.
   uint64_t heartbeat;  // Changes every millisecond while a wait drags on.
   Epoch last_warning;  // So that one thread of a call reports, however many find bad data.

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -36,6 +37,11 @@ struct DeviceInfo {
   bool early_starts = false;  // Whether it honours Kernel::early.
 };
 
+struct PeerLink {
+  bool access = true;
+  bool native_atomics = true;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -53,6 +59,12 @@ class Backend {
   virtual void launch(int device, const Kernel& kernel, const Launch& launch, void** arguments,
                       void* stream) = 0;
 
+  // The cores that a stream's kernels may use, if a green context or a CU mask limits them.
+  virtual std::optional<int32_t> stream_cores(int device, void* stream) = 0;
+
+  // A platform whose launches wait on the calling thread calls `hook` there whenever they idle.
+  virtual void set_idle_hook(void (*hook)()) = 0;
+
   virtual void* create_stream(int device) = 0;
   virtual void destroy_stream(int device, void* stream) noexcept = 0;
   virtual void synchronize(int device, void* stream) = 0;
@@ -69,6 +81,9 @@ class Backend {
   virtual Memory map_window(int device, size_t bytes, const WindowHandle& handle) = 0;
   // Lets `device` address the windows that this process holds on `peer`.
   virtual void enable_peer_access(int device, int peer) = 0;
+  virtual PeerLink link_to(int device, int peer) = 0;
+  // The device at a DeviceInfo::bus_id, if this process sees it.
+  virtual std::optional<int> device_at(const std::string& bus_id) = 0;
 };
 
 }  // namespace tilemoe

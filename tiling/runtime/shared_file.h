@@ -22,7 +22,17 @@ class SharedFile {
  public:
   // The memory is zeroed. `name` is only what /proc shows.
   static Memory create(const char* name, size_t bytes, WindowHandle& handle) {
-    const auto file = std::make_shared<SharedFile>(memfd_create(name, MFD_CLOEXEC), name);
+    const std::shared_ptr<SharedFile> file = make(name, bytes, handle);
+    return file->map(bytes, file);
+  }
+
+  static Memory open(size_t bytes, const WindowHandle& handle) {
+    return find(handle)->map(bytes, nullptr);
+  }
+
+  // The same, for a file that is only locked and never mapped.
+  static std::shared_ptr<SharedFile> make(const char* name, size_t bytes, WindowHandle& handle) {
+    auto file = std::make_shared<SharedFile>(memfd_create(name, MFD_CLOEXEC), name);
     struct stat status{};
     if (ftruncate(file->descriptor_, static_cast<off_t>(bytes)) != 0 ||
         fstat(file->descriptor_, &status) != 0) {
@@ -30,10 +40,10 @@ class SharedFile {
     }
     const Address address{getpid(), file->descriptor_, status.st_ino};
     std::memcpy(handle.data(), &address, sizeof(address));
-    return file->map(bytes, file);
+    return file;
   }
 
-  static Memory open(size_t bytes, const WindowHandle& handle) {
+  static std::shared_ptr<SharedFile> find(const WindowHandle& handle) {
     Address address{};
     std::memcpy(&address, handle.data(), sizeof(address));
     const std::string path = concat("/proc/", address.pid, "/fd/", address.descriptor);
@@ -42,8 +52,10 @@ class SharedFile {
       fail(Status::kRuntime, path,
            " is not a peer's shared memory: ranks must share a user and a PID namespace");
     }
-    return SharedFile(::open(path.c_str(), O_RDWR | O_CLOEXEC), path).map(bytes, nullptr);
+    return std::make_shared<SharedFile>(::open(path.c_str(), O_RDWR | O_CLOEXEC), path);
   }
+
+  int descriptor() const { return descriptor_; }
 
   SharedFile(int descriptor, const std::string& name) : descriptor_(descriptor) {
     if (descriptor < 0) fail_with_errno("cannot open ", name);

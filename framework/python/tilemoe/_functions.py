@@ -156,7 +156,7 @@ def make_function(op: Definition) -> Callable[..., Any]:
         made = overloads.default(*in_order(returning, *arguments, tiling_key))
         return made if single else result._make(made)
 
-    def typed(error: RuntimeError, arguments: tuple[Any, ...], out: Any) -> Exception:
+    def typed(error: RuntimeError, arguments: tuple[Any, ...], out: Any) -> BaseException:
         for name, argument in zip(op.parameters, arguments, strict=True):
             if argument is _REQUIRED:
                 return TypeError(f"{op.name}() is missing the argument {name!r}")
@@ -170,8 +170,8 @@ def make_function(op: Definition) -> Callable[..., Any]:
         outputs = _in_order(op, {} if out is None else out)
         for output, given in zip(op.outputs, outputs, strict=True):
             require_tensor(op.name, f"{output['name']} in out", given, optional=True)
-        ours = _native.last_error()
-        return ours if str(ours) and str(error).startswith(str(ours)) else error
+        ours = str(_native.last_error())
+        return _native.to_raise() if ours and str(error).startswith(ours) else error
 
     defaults = op.defaults
     for name in op.parameters[

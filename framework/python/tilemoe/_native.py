@@ -1,6 +1,7 @@
 """The C API through ctypes, for all but launching ops, which goes through torch.ops."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from ctypes import (
     POINTER,
@@ -20,11 +21,13 @@ from typing import Any
 
 import torch
 
+from tilemoe import _interrupts
 from tilemoe.errors import BY_STATUS, Error, InvalidArgumentError
 
 LIBRARY_DIR = Path(__file__).parent / "lib"
 MAX_RANKS = 384
 MAX_DIMS = 6
+_INTERRUPTED = 8  # A tilemoeStatus.
 
 # In the order of tilemoePlatform and tilemoeDtype.
 PLATFORMS = ("cpu", "cuda", "rocm")
@@ -89,6 +92,28 @@ class GroupConfig(ctypes.Structure):
     )
 
 
+class GroupOption(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", Attr))
+
+
+class PeerInfo(ctypes.Structure):
+    _fields_ = (("access", c_bool), ("native_atomics", c_bool))
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_char_p),
+        ("op", c_char_p),
+        ("field", c_char_p),
+        ("reporter", c_int32),
+        ("peer", c_int32),
+        ("index", c_int64),
+        ("value", c_int64),
+        ("limit", c_int64),
+        ("epoch", c_uint64),
+    )
+
+
 class Target(ctypes.Structure):
     _fields_ = (
         ("platform", c_int32),
@@ -138,6 +163,10 @@ lib.tilemoeGroupDestroy.restype = None
 lib.tilemoeExecutorDestroy.restype = None
 lib.tilemoeGroupRecover.argtypes = (c_void_p, c_double, POINTER(c_void_p))
 lib.tilemoeGetDeviceInfo.argtypes = (Device, POINTER(DeviceInfo))
+lib.tilemoeLastFault.restype = c_bool
+lib.tilemoeSetInterruptCheck.restype = None
+if threading.current_thread() is threading.main_thread():  # Only it runs signal handlers.
+    lib.tilemoeSetInterruptCheck(_interrupts.CHECK)
 torch.ops.load_library(str(LIBRARY_DIR / "libtilemoe_torch.so"))
 
 
@@ -151,9 +180,14 @@ def last_error() -> Error:
     return BY_STATUS.get(lib.tilemoeLastStatus(), Error)(message)
 
 
+def to_raise() -> BaseException:
+    """The same, or what a signal handler raised if that ended the call."""
+    return _interrupts.take() if lib.tilemoeLastStatus() == _INTERRUPTED else last_error()
+
+
 def check(status: int) -> None:
     if status != 0:
-        raise last_error()
+        raise to_raise()
 
 
 def dtype_code(dtype: torch.dtype) -> int:

@@ -20,7 +20,8 @@ typedef enum {
   TILEMOE_RUNTIME_ERROR = 4,      /* The device runtime or the system failed. */
   TILEMOE_TIMEOUT = 5,            /* A rank did not come. The group is poisoned. */
   TILEMOE_MISMATCH = 6,           /* Ranks disagree. The group is poisoned. */
-  TILEMOE_INVALID_DATA = 7        /* An earlier call met bad data. The group goes on. */
+  TILEMOE_INVALID_DATA = 7,       /* An earlier call met bad data. The group goes on. */
+  TILEMOE_INTERRUPTED = 8 /* The thread's interrupt check ended a wait. The group is poisoned. */
 } tilemoeStatus;
 
 /* The status and the message of this thread's latest failure. */
@@ -49,6 +50,15 @@ typedef struct {
 /* Fails with the reason if the platform has no device. */
 TILEMOE_API tilemoeStatus tilemoeGetDeviceCount(int32_t platform, int32_t* count);
 TILEMOE_API tilemoeStatus tilemoeGetDeviceInfo(tilemoeDevice device, tilemoeDeviceInfo* info);
+
+typedef struct {
+  bool access;         /* Whether the device can address the peer's memory, as a group needs. */
+  bool native_atomics; /* Whether the link carries atomics, which PCIe may not. */
+} tilemoePeerInfo;
+
+/* `peer` is another device of the same platform. */
+TILEMOE_API tilemoeStatus tilemoeGetPeerInfo(tilemoeDevice device, int32_t peer,
+                                             tilemoePeerInfo* info);
 
 /* A cudaStream_t or hipStream_t. The CPU twin ignores it and runs on the calling thread. */
 typedef void* tilemoeStream;

@@ -1,7 +1,8 @@
 /* Groups: ranks on one node that can address each other's windows.
  *
  * Every rank makes the same collective calls in the same order, each after its last one in stream
- * order. One thread at a time may launch on a rank; tilemoeGroupGetStatus is safe from any. */
+ * order. A launch is refused while another thread is in one on that rank. tilemoeGroupGetStatus and
+ * tilemoeGroupAbort are safe from any thread. */
 #ifndef TILEMOE_GROUP_H_
 #define TILEMOE_GROUP_H_
 
@@ -26,7 +27,19 @@ typedef struct {
   int64_t ll_combine_rows; /* Of the buffer "ll_combine_x". Default: rank_size × ll_max_tokens. */
 } tilemoeGroupConfig;
 
-/* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. */
+/* The config is fixed for good. Later settings are options, in a list that a null name ends:
+ *
+ *   "num_experts"  i  Equal on all ranks. Default: not stated. */
+typedef struct {
+  const char* name;
+  tilemoeAttr value;
+} tilemoeGroupOption;
+
+/* The deadline of each wait that this config asks for. */
+TILEMOE_API tilemoeStatus tilemoeGroupGetTimeout(const tilemoeGroupConfig* config, double* seconds);
+
+/* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. It is the only
+ * wait in making a group, so it should give up after tilemoeGroupGetTimeout. */
 typedef int (*tilemoeAllGather)(const void* mine, void* all, size_t bytes, void* user);
 
 /* Collective. If it fails on one rank, it fails on all. */
@@ -34,10 +47,27 @@ TILEMOE_API tilemoeStatus tilemoeGroupCreate(const tilemoeGroupConfig* config, i
                                              int32_t rank_size, tilemoeAllGather all_gather,
                                              void* user, tilemoeGroup** group);
 
+TILEMOE_API tilemoeStatus tilemoeGroupCreateV2(const tilemoeGroupConfig* config,
+                                               const tilemoeGroupOption* options, int32_t rank,
+                                               int32_t rank_size, tilemoeAllGather all_gather,
+                                               void* user, tilemoeGroup** group);
+
 /* Makes all ranks in this process, from a config each. Give each rank a stream of its own, or on
  * the CPU twin a thread. */
 TILEMOE_API tilemoeStatus tilemoeGroupCreateLocal(const tilemoeGroupConfig* configs,
                                                   int32_t rank_size, tilemoeGroup** groups);
+
+TILEMOE_API tilemoeStatus tilemoeGroupCreateLocalV2(const tilemoeGroupConfig* configs,
+                                                    const tilemoeGroupOption* options,
+                                                    int32_t rank_size, tilemoeGroup** groups);
+
+/* Poisons the group, and ends this rank's waits within a few milliseconds. */
+TILEMOE_API tilemoeStatus tilemoeGroupAbort(tilemoeGroup* group);
+
+/* While this thread waits for a peer, in a launch on the CPU twin or in a recovery, `check` is
+ * called some twenty times a second. If it returns true, the group is aborted and the call returns
+ * TILEMOE_INTERRUPTED. Null removes it. */
+TILEMOE_API void tilemoeSetInterruptCheck(bool (*check)(void));
 
 /* Goes on after a fault, when this rank's stream is idle. The ranks that call within `wait_s` of
  * the first (0: the group's timeout) agree that the rest have failed, and each gets a `fresh` group
@@ -57,7 +87,9 @@ TILEMOE_API tilemoeStatus tilemoeGroupSaveTrace(tilemoeGroup* group);
  * stay valid. */
 TILEMOE_API void tilemoeGroupWithdraw(tilemoeGroup* group);
 
-/* The window lives on until the rank's executors, and its peers in this process, are gone too. */
+/* The window lives on until the rank's executors, and its peers in this process, are gone too.
+ * It is then freed once no other process maps it. That is awaited for an eighth of the timeout, and
+ * a second at most; otherwise it is freed when this process next makes or frees a window. */
 TILEMOE_API void tilemoeGroupDestroy(tilemoeGroup* group);
 
 typedef struct {
@@ -79,6 +111,13 @@ typedef struct {
 
 TILEMOE_API tilemoeStatus tilemoeGroupGetInfo(const tilemoeGroup* group, tilemoeGroupInfo* info);
 
+/* The info is fixed for good. Later facts go by name:
+ *
+ *   "processes_on_device"  The group's processes that use this rank's GPU. They take turns on it,
+ *                          which makes each exchange last milliseconds. 1 on the CPU twin. */
+TILEMOE_API tilemoeStatus tilemoeGroupGetProperty(const tilemoeGroup* group, const char* name,
+                                                  int64_t* value);
+
 /* A buffer of the window. A contiguous tensor that starts at it is not copied by its op.
  *
  * "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales" and "recv_src" are for those
@@ -93,6 +132,41 @@ TILEMOE_API tilemoeStatus tilemoeGroupGetBuffer(const tilemoeGroup* group, const
 /* Returns what finished kernels have reported. It does not synchronise. Every launch on the group
  * makes this check first, and launches nothing if it fails. */
 TILEMOE_API tilemoeStatus tilemoeGroupCheck(tilemoeGroup* group);
+
+/* What a kernel reported. `kind` gives the meaning of the rest:
+ *
+ *   "timeout"    `peer` did not come within `limit` ms.
+ *   "signature"  In `field`, `peer` has `value` and `reporter` has `limit`.
+ *   "handle"     `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
+ *   "count"      `peer` has `value` rows for rank `index`, outside [0, limit].
+ *   "few_rows"   A combine got `limit` rows for the `value` that were received.
+ *   "bad_row"    The handle of `reporter` has `value` for `peer`, outside [0, limit).
+ *   "left", "aborted", "overlap"   `reporter` began a recovery, aborted, or ran two calls at once.
+ *   "bad_id"     Token `index` names expert `value` of `limit`.
+ *   "bad_slot"   Token `index` has slot `value` on `peer`, which the handle does not hold.
+ *   "capacity"   `value` rows arrived for a capacity of `limit`.
+ *   "overflow"   `value` routes arrived for local expert `index`, which has room for `limit`.
+ *   "inexact"    Dtype `limit` cannot hold what `peer` has for expert `index`.
+ *
+ * The fields are "op", "variant", "dtype", "width", "experts", "topk", "id_type", "weights",
+ * "scales", "scale_type", "blocks", "bound", "layer" and "dispatch". */
+typedef struct {
+  const char* kind;
+  const char* op;
+  const char* field;
+  int32_t reporter;
+  int32_t peer;
+  int64_t index;
+  int64_t value;
+  int64_t limit;
+  uint64_t epoch;
+} tilemoeFault;
+
+/* Whether this thread's latest failure was such a report. If so, it is put in `fault`. */
+TILEMOE_API bool tilemoeLastFault(tilemoeFault* fault);
+
+/* Fails as tilemoeGroupCheck would with this report, so that tilemoeLastError gives its words. */
+TILEMOE_API tilemoeStatus tilemoeRaiseFault(const tilemoeFault* fault);
 
 typedef struct {
   const char* op; /* The latest call to start on the device; "" before the first. */

@@ -3,13 +3,46 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <array>
+#include <bit>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 
 #include "tiling/plan.h"
 #include "tiling/platform.h"
 
 namespace tilemoe::vendor {
+
+// Makes a device current for a scope. A failure shows in the call that follows.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) noexcept : device_(device), previous_(device) {
+    static_cast<void>(hipGetDevice(&previous_));
+    if (previous_ != device_) static_cast<void>(hipSetDevice(device_));
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  ~OnDevice() {
+    if (previous_ != device_) static_cast<void>(hipSetDevice(previous_));
+  }
+
+ private:
+  int device_;
+  int previous_;
+};
+
+// The compute units in the stream's mask.
+inline std::optional<int32_t> stream_cores(hipStream_t stream) {
+  std::array<uint32_t, 32> mask{};
+  if (hipExtStreamGetCUMask(stream, mask.size(), mask.data()) != hipSuccess) {
+    static_cast<void>(hipGetLastError());
+    return {};
+  }
+  int32_t units = 0;
+  for (const uint32_t word : mask) units += std::popcount(word);
+  return units > 0 ? std::optional(units) : std::nullopt;
+}
 
 inline Platform describe(const hipDeviceProp_t& properties) {
   constexpr int32_t kVoteBytes = 16;  // block::all keeps these for itself.

@@ -36,6 +36,9 @@ class TwinBackend final : public Backend {
               kernel.early);
   }
 
+  std::optional<int32_t> stream_cores(int /*device*/, void* /*stream*/) override { return {}; }
+  void set_idle_hook(void (*hook)()) override { twin::set_idle_hook(hook); }
+
   void* create_stream(int /*device*/) override { return nullptr; }
   void destroy_stream(int /*device*/, void* /*stream*/) noexcept override {}
   void synchronize(int /*device*/, void* /*stream*/) override {}
@@ -62,6 +65,8 @@ class TwinBackend final : public Backend {
   }
 
   void enable_peer_access(int /*device*/, int /*peer*/) override {}
+  PeerLink link_to(int /*device*/, int /*peer*/) override { return {}; }
+  std::optional<int> device_at(const std::string& /*bus_id*/) override { return {}; }
 };
 
 }  // namespace

@@ -34,6 +34,8 @@ constexpr uint32_t kPoison = 0x7fc17fc1;
 // Passes in which every fiber only spins, after which the host thread sleeps between passes.
 constexpr int kEagerPasses = 200;
 
+void (*idle_hook)() = [] {};
+
 enum class Meeting : uint8_t { kBallot, kShuffle, kMatch, kMax, kTogether, kWaveSync, kBarrier };
 
 // Where the threads of a wave or a block wait for each other. A thread can be one meeting ahead of
@@ -251,6 +253,7 @@ class Machine {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
+      idle_hook();
     }
   }
 
@@ -338,6 +341,8 @@ void run(Entry entry, void** arguments, const Launch& launch, bool early) {
   }
   Machine::instance().run(entry, arguments, launch, early);
 }
+
+void set_idle_hook(void (*hook)()) { idle_hook = hook; }
 
 void await_previous() { Machine::self().awaited = true; }
 

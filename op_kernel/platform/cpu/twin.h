@@ -37,6 +37,9 @@ using Entry = void (*)(void** arguments);
 // is `early` and a thread ends without await_previous().
 void run(Entry entry, void** arguments, const Launch& launch, bool early = false);
 
+// `hook` is called on the host thread's own stack, whenever all fibers have long been spinning.
+void set_idle_hook(void (*hook)());
+
 void await_previous();
 
 // Each waits for the whole wave.

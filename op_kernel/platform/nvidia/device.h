@@ -119,7 +119,7 @@ __device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
 }
 
 // A load whose value has gone into a store is over, so there is nothing for a fence to wait for.
-// That is how the hardware works. PTX's memory model does not promise it.
+// That is how one GPU works. PTX's memory model does not promise it, so no link may rely on it.
 __device__ inline void store_after_reads(uint64_t* to, uint64_t value) { store_relaxed(to, value); }
 
 namespace atomic {

@@ -3,21 +3,27 @@
 
 #include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <optional>
 
 #include "tiling/plan.h"
 #include "tiling/platform.h"
 
 #define hipDeviceEnablePeerAccess cudaDeviceEnablePeerAccess
+#define hipDevP2PAttrAccessSupported cudaDevP2PAttrAccessSupported
+#define hipDevP2PAttrNativeAtomicSupported cudaDevP2PAttrNativeAtomicSupported
+#define hipDeviceGetByPCIBusId cudaDeviceGetByPCIBusId
+#define hipDeviceGetP2PAttribute cudaDeviceGetP2PAttribute
+#define hipDeviceP2PAttr cudaDeviceP2PAttr
 #define hipDeviceGetPCIBusId cudaDeviceGetPCIBusId
 #define hipDeviceSynchronize cudaDeviceSynchronize
 #define hipError_t cudaError_t
 #define hipErrorPeerAccessAlreadyEnabled cudaErrorPeerAccessAlreadyEnabled
 #define hipFree cudaFree
-#define hipGetDevice cudaGetDevice
 #define hipGetDeviceCount cudaGetDeviceCount
 #define hipGetDeviceProperties cudaGetDeviceProperties
 #define hipGetErrorString cudaGetErrorString
@@ -30,7 +36,6 @@
 #define hipMalloc cudaMalloc
 #define hipMemcpyAsync cudaMemcpyAsync
 #define hipMemcpyDefault cudaMemcpyDefault
-#define hipSetDevice cudaSetDevice
 #define hipStream_t cudaStream_t
 #define hipStreamCreateWithFlags cudaStreamCreateWithFlags
 #define hipStreamDestroy cudaStreamDestroy
@@ -42,30 +47,72 @@
 
 namespace tilemoe::vendor {
 
-// Kernels replace its address and sizes. Without it they are only slower.
-inline TensorMap streaming_map() {
-#if CUDART_VERSION >= 12080
-  int device = 0;
-  void* encode = nullptr;
-  // Setting the device gives the thread the context that the driver asks for.
-  if (cudaGetDevice(&device) != cudaSuccess || cudaSetDevice(device) != cudaSuccess ||
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
-                                       cudaEnableDefault) != cudaSuccess ||
-      encode == nullptr) {
-    static_cast<void>(cudaGetLastError());
+// A function of the driver's, or null. The library does not link to the driver, so that it loads on
+// a machine that has none.
+template <class Function>
+Function* driver_function(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  return reinterpret_cast<Function*>(driver == nullptr ? nullptr : dlsym(driver, name));
+}
+
+#define TILEMOE_DRIVER(name) static auto* const name = driver_function<decltype(::name)>(#name)
+
+// Makes a device current for a scope. A failure shows in the call that follows.
+//
+// It restores the driver's context, which may be none. cudaSetDevice would make one on device 0,
+// which is what a thread has that never chose.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) noexcept {
+    TILEMOE_DRIVER(cuCtxGetCurrent);
+    int current = 0;
+    if (cuCtxGetCurrent(&previous_) != CUDA_SUCCESS) previous_ = nullptr;
+    if (previous_ != nullptr) static_cast<void>(cudaGetDevice(&current));
+    restores_ = current != device;
+    if (restores_ || previous_ == nullptr) static_cast<void>(cudaSetDevice(device));
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  ~OnDevice() {
+    TILEMOE_DRIVER(cuCtxSetCurrent);
+    if (restores_) static_cast<void>(cuCtxSetCurrent(previous_));
+  }
+
+ private:
+  CUcontext previous_ = nullptr;
+  bool restores_;
+};
+
+// The multiprocessors of the stream's green context, if it has one.
+inline std::optional<int32_t> stream_cores([[maybe_unused]] cudaStream_t stream) {
+#if CUDA_VERSION >= 12040
+  TILEMOE_DRIVER(cuStreamGetGreenCtx);
+  TILEMOE_DRIVER(cuGreenCtxGetDevResource);
+  CUgreenCtx green = nullptr;
+  if (cuStreamGetGreenCtx == nullptr || cuStreamGetGreenCtx(stream, &green) != CUDA_SUCCESS ||
+      green == nullptr) {
     return {};
   }
+  CUdevResource cores{};
+  if (cuGreenCtxGetDevResource(green, &cores, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+    return static_cast<int32_t>(cores.sm.smCount);
+#endif
+  return {};
+}
+
+// Kernels replace its address and sizes. Without it they are only slower.
+inline TensorMap streaming_map() {
+  TILEMOE_DRIVER(cuTensorMapEncodeTiled);
+  if (cuTensorMapEncodeTiled == nullptr) return {};
   constexpr std::array<cuuint64_t, 2> kSizes{4096, 1024};
   constexpr std::array<cuuint32_t, 2> kBox{128, 32};
   constexpr std::array<cuuint32_t, 2> kSteps{1, 1};
   CUtensorMap map{};
-  const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
+  const CUresult result = cuTensorMapEncodeTiled(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, &map, kSizes.data(), kSizes.data(), kBox.data(),
       kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return std::bit_cast<TensorMap>(map);
-#endif
-  return {};
+  return result == CUDA_SUCCESS ? std::bit_cast<TensorMap>(map) : TensorMap{};
 }
 
 inline Platform describe(const cudaDeviceProp& properties) {

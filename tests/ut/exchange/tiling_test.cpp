@@ -19,7 +19,8 @@ GroupShape group_of(int32_t rank, int32_t ranks, int32_t max_tokens, int32_t row
           .max_topk = 32,
           .max_scales = ceil_div(row_bytes, 256),
           .blocks = 32,
-          .max_blocks = 304};
+          .max_blocks = 304,
+          .usable_blocks = 304};
 }
 
 TEST(Tiling, NotifyDispatchGivesEveryPeerToOneBlock) {

@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -30,6 +31,25 @@ def _survey(vendor: str) -> tuple[list[platforms.Platform], str | None]:
     return found, devices.why_unavailable(vendor)
 
 
+def _links(vendor: str, devices_found: int) -> list[dict[str, Any]]:
+    """From each device to each other."""
+    links = []
+    for source, peer in itertools.permutations(range(devices_found), 2):
+        link, device = _native.PeerInfo(), _native.Device(_native.PLATFORMS.index(vendor), source)
+        _native.check(_native.lib.tilemoeGetPeerInfo(device, peer, ctypes.byref(link)))
+        abilities = {"peer_access": link.access, "native_atomics": link.native_atomics}
+        links.append({"device": source, "peer": peer} | abilities)
+    return links
+
+
+def _describe_links(links: list[dict[str, Any]], device: int) -> str:
+    def peers(ability: str) -> str:
+        able = [str(link["peer"]) for link in links if link["device"] == device and link[ability]]
+        return ", ".join(able) or "none"
+
+    return f"peer access to {peers('peer_access')}; native atomics to {peers('native_atomics')}"
+
+
 def main(args: argparse.Namespace) -> int:
     surveyed = {vendor: _survey(vendor) for vendor in _native.PLATFORMS}
     libraries = sorted(_native.LIBRARY_DIR.glob("libtilemoe_*.so"))
@@ -49,6 +69,7 @@ def main(args: argparse.Namespace) -> int:
                 "available": reason is None,
                 "reason": reason,
                 "devices": [dataclasses.asdict(platform) for platform in found],
+                "links": _links(vendor, len(found)),
             }
             for vendor, (found, reason) in surveyed.items()
         }
@@ -58,8 +79,11 @@ def main(args: argparse.Namespace) -> int:
     print("tilemoe {version} with {ops} ops, Python {python}, PyTorch {torch}".format(**info))
     print(f"kernels for {', '.join(info['built']) or 'nothing'} in {info['libraries']}\n")
     for vendor, (found, reason) in surveyed.items():
+        links = _links(vendor, len(found))
         for index, platform in enumerate(found):
             print(f"{f'{vendor}:{index}':7} {platform}")
+            if links:
+                print(f"{'':7} {_describe_links(links, index)}")
         if reason:
             print(f"{vendor:7} not available: {reason}")
     if info["environment"]:

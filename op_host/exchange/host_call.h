@@ -1,0 +1,35 @@
+// A thread's stay in a call on one rank: it keeps other threads out, and can be interrupted.
+#pragma once
+
+#include <chrono>
+#include <string_view>
+
+namespace tilemoe {
+
+class Group;
+
+class HostCall {
+ public:
+  // Throws if another call is under way on the rank.
+  HostCall(Group& group, std::string_view name);
+  HostCall(const HostCall&) = delete;
+  HostCall& operator=(const HostCall&) = delete;
+  ~HostCall();
+
+  // These three concern the calling thread.
+  static void set_interrupt_check(bool (*check)());
+  // For whatever waits to call often. If the thread's check says so, the group is aborted.
+  static void poll_interrupt();
+  static void throw_if_interrupted();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Group& group_;
+  std::string_view name_;
+  HostCall* outer_;  // An interrupt check may itself make calls.
+  Clock::time_point next_poll_;
+  bool interrupted_ = false;
+};
+
+}  // namespace tilemoe

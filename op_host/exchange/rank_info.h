@@ -1,0 +1,48 @@
+// What a rank tells the others while they make a group, and what follows from all of it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "op_host/exchange/message.h"
+#include "op_host/exchange/settings.h"
+
+namespace tilemoe {
+
+// What decides whether two processes can map each other's memory.
+struct Environment {
+  Text<64> boot_id;
+  Text<72> host_name;
+  uint64_t pid_namespace = 0;
+  uint64_t shm_device = 0;  // Of /dev/shm.
+  uint32_t user = 0;
+
+  static Environment of_this_process();
+};
+
+// Each round of the bootstrap adds to it.
+struct RankInfo {
+  Outcome outcome;
+  int32_t rank = 0;
+  Settings settings{};
+  Environment environment;
+  uint64_t process = 0;
+  Text<32> bus_id;  // Empty on the twin.
+  int32_t cores = 0;
+  Address window;
+  Address board;  // Rank 0's.
+  bool holds_leases = true;
+};
+
+// Every rank sees the same, and so throws the same error.
+void check_ranks(std::span<const RankInfo> ranks);
+
+BlockLimits block_limits(std::span<const RankInfo> ranks);
+Placement placement_of(const RankInfo& own, std::span<const RankInfo> ranks);
+bool are_streams_of_one_device(std::span<const RankInfo> ranks);
+
+// The likely reason that `own`, on `device`, could not map the peer's window, and what to set.
+std::string explain_unmapped(const Device& device, const RankInfo& own, const RankInfo& peer);
+
+}  // namespace tilemoe
