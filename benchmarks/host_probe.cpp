@@ -42,7 +42,7 @@ void allocate_only(StableIValue* stack, uint64_t /*inputs*/, uint64_t outputs) {
 [[gnu::noinline]] void hollow(const Op& op, StableIValue* stack) {
   thread_local std::vector<std::vector<Argument>> schemas(all_ops().size());
   std::vector<Argument>& arguments = schemas[&op - all_ops().data()];
-  if (arguments.empty()) arguments = schema_arguments(op, false);
+  if (arguments.empty()) arguments = schema_arguments(op, Overload::kReturning);
 
   const auto like = to<Tensor>(stack[0]);
   int64_t present = 0;
@@ -83,7 +83,7 @@ void register_kernels(Library& library, std::index_sequence<kOps...> /*ops*/) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY(tilemoe_host_probe, library) {
-  for (const Op& op : all_ops()) library.def(returning_schema(op).c_str());
+  for (const Op& op : all_ops()) library.def(schema(op, Overload::kReturning).c_str());
   std::string returns = "Tensor";
   for (size_t outputs = 1; outputs < kMaxTensors; ++outputs, returns += ", Tensor")
     library.def(concat(allocate_name(outputs), "(Tensor like) -> (", returns, ')').c_str());

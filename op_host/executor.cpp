@@ -114,11 +114,10 @@ void Executor::pack_arguments() {
   }
 }
 
-bool Executor::fits(const tilemoeTensor* const* tensors, size_t count) const {
-  return std::equal(tensors, tensors + count, tensors_.begin(),
+bool Executor::fits(const tilemoeTensor* const* tensors) const {
+  return std::equal(tensors, tensors + op().tensors.size(), tensors_.begin(),
                     [](const tilemoeTensor* given, const std::optional<tilemoeTensor>& planned) {
-                      return given != nullptr && planned ? same_but_for_data(*given, *planned)
-                                                         : given == nullptr && !planned;
+                      return given == nullptr || (planned && same_but_for_data(*given, *planned));
                     });
 }
 

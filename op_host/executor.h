@@ -27,8 +27,8 @@ class Executor {
   tilemoeDevice device() const { return device_->id; }
   const std::optional<tilemoeTensor>& tensor(size_t index) const { return tensors_[index]; }
 
-  // Whether the first `count` tensors differ from those planned in nothing but their data.
-  bool fits(const tilemoeTensor* const* tensors, size_t count) const;
+  // Whether those of the tensors that are not null were planned, with all but the same data.
+  bool fits(const tilemoeTensor* const* tensors) const;
 
   // Takes the data of tensors that all fit. If it throws, nothing may launch until it succeeds.
   void set_data(const tilemoeTensor* const* tensors);

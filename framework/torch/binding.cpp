@@ -1,4 +1,4 @@
-// Registers every op as torch.ops.tilemoe.<op> and <op>.out, through PyTorch's stable ABI.
+// Registers every op as torch.ops.tilemoe.<op>, with its overloads, through PyTorch's stable ABI.
 // One boxed kernel serves them all: it reads the stack as the op's definition lays it out.
 #include <dlfcn.h>
 #include <torch/csrc/stable/library.h>
@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <bitset>
 #include <memory>
 #include <optional>
 #include <string>
@@ -130,14 +131,14 @@ struct LatestCall {
   std::optional<Executor> executor;  // It must not keep the group alive, so it does not own it.
   std::weak_ptr<Group> group;
   int64_t key = kAnyKey;
+  std::bitset<kMaxTensors> given;
   std::array<tilemoeAttr, kMaxAttrs> attrs{};
   std::array<std::string, kMaxAttrs> texts;
 
-  // Filled outputs may have strides that returned ones must not, so each overload has its own.
-  static LatestCall& of(const Op& op, bool filling) {
-    thread_local std::vector<LatestCall> calls(2 * all_ops().size());
-    LatestCall& call = calls[2 * (&op - all_ops().data()) + (filling ? 1 : 0)];
-    if (call.arguments.empty()) call.arguments = schema_arguments(op, filling);
+  static LatestCall& of(const Op& op, Overload overload) {
+    thread_local std::vector<std::array<LatestCall, kOverloads.size()>> calls(all_ops().size());
+    LatestCall& call = calls[&op - all_ops().data()][static_cast<size_t>(overload)];
+    if (call.arguments.empty()) call.arguments = schema_arguments(op, overload);
     return call;
   }
 };
@@ -145,8 +146,8 @@ struct LatestCall {
 class BoxedCall {
  public:
   // Takes over all that the stack owns, before anything can be refused.
-  BoxedCall(const Op& op, bool filling, StableIValue* stack)
-      : op_(op), filling_(filling), stack_(stack), latest_(LatestCall::of(op, filling)) {
+  BoxedCall(const Op& op, Overload overload, StableIValue* stack)
+      : op_(op), overload_(overload), stack_(stack), latest_(LatestCall::of(op, overload)) {
     for (const StableIValue* next = stack; const auto [kind, index] : latest_.arguments) {
       if (kind == Argument::kTensor) take_tensor(index, *next);
       if (kind == Argument::kAttr) take_attr(index, *next);
@@ -170,17 +171,19 @@ class BoxedCall {
     tilemoeTensor scratch = tilemoeMakeTensor(nullptr, executor.device(), TILEMOE_UINT8, 1, &bytes);
     if (bytes > 0) workspace_ = allocate(scratch);
     executor.launch(scratch.data, bytes, current_stream(executor.device()));
-    if (!filling_) return_outputs();
+    return_outputs();
   }
 
  private:
-  bool is_optional(size_t index) const { return op_.tensors[index].may_be_absent(); }
-  size_t returned_end() const { return op_.input_count + op_.returned_count; }
+  size_t returned_end() const {
+    return op_.input_count + (overload_ == Overload::kFilling ? 0 : op_.returned_count);
+  }
 
   void take_tensor(size_t index, StableIValue value) {
-    tensors_[index].reset(is_optional(index)
+    tensors_[index].reset(is_optional(op_, index, overload_)
                               ? to<std::optional<AtenTensorHandle>>(value).value_or(nullptr)
                               : to<AtenTensorHandle>(value));
+    given_[index] = tensors_[index] != nullptr;
   }
 
   void take_attr(size_t index, StableIValue value) {
@@ -225,14 +228,16 @@ class BoxedCall {
   }
 
   bool repeats(const LatestCall& latest, const std::shared_ptr<Group>& group) const {
-    if (!latest.executor || latest.key != key_ || latest.group.lock() != group) return false;
+    if (!latest.executor || latest.key != key_ || latest.given != given_ ||
+        latest.group.lock() != group)
+      return false;
     for (size_t i = 0; i < op_.attrs.size(); ++i) {
       const bool is_text = !texts_[i].empty() || !latest.texts[i].empty();
       if (is_text ? texts_[i] != latest.texts[i]
                   : std::bit_cast<int64_t>(attrs_[i]) != std::bit_cast<int64_t>(latest.attrs[i]))
         return false;
     }
-    return latest.executor->fits(pointers_.data(), filling_ ? op_.tensors.size() : op_.input_count);
+    return latest.executor->fits(pointers_.data());
   }
 
   Executor& reuse(Executor& executor) {
@@ -247,6 +252,7 @@ class BoxedCall {
     latest.executor.reset();
     latest.group = group;
     latest.key = key_;
+    latest.given = given_;
     latest.attrs = attrs_;
     std::copy_n(texts_.begin(), op_.attrs.size(), latest.texts.begin());
     const std::shared_ptr<Group> unowned(std::shared_ptr<void>(), group.get());
@@ -255,7 +261,8 @@ class BoxedCall {
 
   template <class Describe>
   void allocate_outputs(Describe describe_output) {
-    for (size_t i = op_.input_count; !filling_ && i < returned_end(); ++i) {
+    for (size_t i = op_.input_count; i < returned_end(); ++i) {
+      if (given_[i]) continue;
       if (const std::optional<tilemoeTensor> output = describe_output(i)) {
         descs_[i] = *output;
         tensors_[i] = allocate(descs_[i]);
@@ -267,20 +274,22 @@ class BoxedCall {
   void return_outputs() {
     for (size_t i = op_.input_count; i < returned_end(); ++i) {
       StableIValue& result = stack_[i - op_.input_count];
-      if (AtenTensorHandle tensor = tensors_[i].release(); tensor == nullptr) {
+      if (AtenTensorHandle tensor = given_[i] ? nullptr : tensors_[i].release();
+          tensor == nullptr) {
         result = from(std::nullopt);
       } else {
-        result = is_optional(i) ? torch::stable::detail::from(std::optional(tensor))
-                                : torch::stable::detail::from(tensor);
+        result = is_optional(op_, i, overload_) ? torch::stable::detail::from(std::optional(tensor))
+                                                : torch::stable::detail::from(tensor);
       }
     }
   }
 
   const Op& op_;
-  bool filling_;
+  Overload overload_;
   StableIValue* stack_;
   LatestCall& latest_;
   int64_t key_ = kAnyKey;
+  std::bitset<kMaxTensors> given_;
   Tensor workspace_;
   std::array<Tensor, kMaxTensors> tensors_;
   std::array<tilemoeTensor, kMaxTensors> descs_;
@@ -290,45 +299,60 @@ class BoxedCall {
 };
 
 // The error also goes to tilemoeLastStatus, from which Python picks the exception's class.
-[[gnu::noinline]] void run_boxed(size_t op, bool filling, StableIValue* stack) {
+[[gnu::noinline]] void run_boxed(size_t op, Overload overload, StableIValue* stack) {
   try {
-    BoxedCall(all_ops()[op], filling, stack).run();
+    BoxedCall(all_ops()[op], overload, stack).run();
   } catch (const Error& error) {
     report(error);
     throw;
   }
 }
 
-template <size_t kOp, bool kFilling>
+template <size_t kOp, Overload kOverload>
 void boxed(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-  run_boxed(kOp, kFilling, stack);
+  run_boxed(kOp, kOverload, stack);
 }
 
-template <class Library, size_t... kOps>
-void register_kernels(Library& library, std::index_sequence<kOps...> /*ops*/) {
-  constexpr std::array kReturning{&boxed<kOps, false>...};
-  constexpr std::array kFilling{&boxed<kOps, true>...};
+template <Overload kOverload>
+void define(torch::stable::detail::StableLibrary& library) {
+  for (const Op& op : all_ops()) {
+    if (has_overload(op, kOverload)) library.def(schema(op, kOverload).c_str());
+  }
+}
+
+template <Overload kOverload>
+void implement(torch::stable::detail::StableLibrary& library) {
+  constexpr auto kKernels = []<size_t... kOps>(std::index_sequence<kOps...>) {
+    return std::array{&boxed<kOps, kOverload>...};
+  }(std::make_index_sequence<kMaxOps>());
   for (size_t i = 0; const Op& op : all_ops()) {
-    library.impl(op.name.c_str(), kReturning.at(i));
-    library.impl((op.name + ".out").c_str(), kFilling.at(i++));
+    if (has_overload(op, kOverload))
+      library.impl(overload_name(op, kOverload).c_str(), kKernels.at(i));
+    ++i;
   }
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(tilemoe, library) {
-  for (const Op& op : all_ops()) {
-    library.def(returning_schema(op).c_str());
-    library.def(filling_schema(op).c_str());
-  }
+  define<Overload::kReturning>(library);
+  define<Overload::kFilling>(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tilemoe, CPU, library) {
-  register_kernels(library, std::make_index_sequence<kMaxOps>());
+  implement<Overload::kReturning>(library);
+  implement<Overload::kFilling>(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tilemoe, CUDA, library) {
-  register_kernels(library, std::make_index_sequence<kMaxOps>());
+  implement<Overload::kReturning>(library);
+  implement<Overload::kFilling>(library);
+}
+
+STABLE_TORCH_LIBRARY(tilemoe_partial, library) { define<Overload::kPartial>(library); }
+STABLE_TORCH_LIBRARY_IMPL(tilemoe_partial, CPU, library) { implement<Overload::kPartial>(library); }
+STABLE_TORCH_LIBRARY_IMPL(tilemoe_partial, CUDA, library) {
+  implement<Overload::kPartial>(library);
 }
 
 }  // namespace tilemoe

@@ -16,9 +16,9 @@ struct Parameter {
   std::string fallback;  // Empty if it has none.
 };
 
-Parameter tensor_parameter(const Definition& def, size_t index) {
+Parameter tensor_parameter(const Definition& def, size_t index, Overload overload) {
   const TensorDef& tensor = def.tensors[index];
-  const bool optional = tensor.may_be_absent();
+  const bool optional = is_optional(def, index, overload);
   const std::string alias = tensor.written ? concat('(', static_cast<char>('a' + index), "!)") : "";
   return {concat("Tensor", alias, optional ? "? " : " ", tensor.name), optional ? "None" : ""};
 }
@@ -48,10 +48,10 @@ Parameter attr_parameter(const Definition& def, size_t index) {
           fallback_text(attr, def.scope)};
 }
 
-std::string parameters(const Definition& def, bool with_outputs) {
+std::string parameters(const Definition& def, Overload overload) {
   std::vector<Parameter> all;
-  for (const auto [kind, index] : schema_arguments(def, with_outputs)) {
-    if (kind == Argument::kTensor) all.push_back(tensor_parameter(def, index));
+  for (const auto [kind, index] : schema_arguments(def, overload)) {
+    if (kind == Argument::kTensor) all.push_back(tensor_parameter(def, index, overload));
     if (kind == Argument::kAttr) all.push_back(attr_parameter(def, index));
     if (kind == Argument::kKey) all.push_back({"int tiling_key", "-1"});
   }
@@ -64,7 +64,7 @@ std::string parameters(const Definition& def, bool with_outputs) {
 
 }  // namespace
 
-std::vector<Argument> schema_arguments(const Definition& def, bool with_outputs) {
+std::vector<Argument> schema_arguments(const Definition& def, Overload overload) {
   std::vector<Argument> all;
   for (int version = 1; version <= def.version; ++version) {
     const auto add_tensors = [&](size_t begin, size_t end) {
@@ -77,21 +77,26 @@ std::vector<Argument> schema_arguments(const Definition& def, bool with_outputs)
       if (def.attrs[i].since == version) all.push_back({Argument::kAttr, i});
     }
     if (version == 1) all.push_back({Argument::kKey});
-    if (with_outputs) add_tensors(def.input_count, def.tensors.size());
+    if (overload != Overload::kReturning) add_tensors(def.input_count, def.tensors.size());
   }
   return all;
 }
 
-std::string returning_schema(const Definition& def) {
-  const auto outputs = std::span(def.tensors).subspan(def.input_count, def.returned_count);
-  return concat(
-      def.name, '(', parameters(def, false), ") -> (",
-      join(outputs, [](const TensorDef& tensor) { return tensor.when ? "Tensor?" : "Tensor"; }),
-      ')');
+bool has_overload(const Definition& def, Overload overload) {
+  return overload != Overload::kPartial || def.tensors.back().since > 1;
 }
 
-std::string filling_schema(const Definition& def) {
-  return concat(def.name, ".out(", parameters(def, true), ") -> ()");
+std::string overload_name(const Definition& def, Overload overload) {
+  return overload == Overload::kFilling ? def.name + ".out" : def.name;
+}
+
+std::string schema(const Definition& def, Overload overload) {
+  const size_t count = overload == Overload::kFilling ? 0 : def.returned_count;
+  const auto returned = [&](const TensorDef& tensor) {
+    return tensor.when || overload == Overload::kPartial ? "Tensor?" : "Tensor";
+  };
+  return concat(overload_name(def, overload), '(', parameters(def, overload), ") -> (",
+                join(std::span(def.tensors).subspan(def.input_count, count), returned), ')');
 }
 
 }  // namespace tilemoe

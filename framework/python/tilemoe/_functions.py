@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from tilemoe import _native, onnx
 from tilemoe._arguments import require_tensor
-from tilemoe._graphs import count_writes
+from tilemoe._graphs import partial_overload
 from tilemoe._outputs import Outputs, allocate
 from tilemoe._window import refuse_spanning
 from tilemoe.definitions import DTYPES_BY_NAME, Definition
@@ -24,10 +25,10 @@ def {name}({signature}, *, out=None, tiling_key=-1):
     try:
         if _compiling() or {requires_grad}:
             return _trace(({traced},), tiling_key, out)
+        if out is not None:
+            return _fill(({arguments},), tiling_key, out)
         guard = _BelowAutograd()
         try:
-            if out is not None:
-                return _fill(({arguments},), tiling_key, out, _filling)
             return {wrap}(_returning({returning}))
         finally:
             del guard
@@ -52,21 +53,25 @@ class _Default(float):
 
 
 def _in_order(op: Definition, out: Any) -> Outputs:
-    names = [output["name"] for output in op.outputs]
+    """With None for each output that was left out."""
     if isinstance(out, torch.Tensor):
-        out = [out]
+        given: Outputs = [out]
     elif isinstance(out, Mapping):
+        names = [output["name"] for output in op.outputs]
         if unknown := sorted(set(out) - set(names)):
             raise InvalidArgumentError(f"{op.name}: out names {unknown}, but outputs are {names}")
         return [out.get(name) for name in names]
-    elif not isinstance(out, Sequence):
-        require_tensor(op.name, "out", out)
-    given = list(out)
-    if len(given) != len(names) and len(given) != len(op.returned):
+    else:
+        if not isinstance(out, Sequence):
+            require_tensor(op.name, "out", out)
+        given = list(out)
+    if len(given) == len(op.outputs):
+        return given
+    if len(given) != len(op.returned):
         raise InvalidArgumentError(
             f"{op.name}: out has {len(given)} tensors, for outputs {op.returned}"
         )
-    return given + [None] * (len(names) - len(given))
+    return given + [None] * (len(op.outputs) - len(given))
 
 
 def _places(op: Definition, overload: Any) -> list[int]:
@@ -122,18 +127,16 @@ def make_function(op: Definition) -> Callable[..., Any]:
     single = returned == 1
     result: Any = collections.namedtuple(op.name, op.returned)  # type: ignore[misc]
     returning, filling = _places(op, overloads.default), _places(op, overloads.out)
-    written = [i for i, argument in enumerate(overloads.out._schema.arguments) if argument.is_write]
-    fill_directly = getattr(overloads.out, "_op", overloads.out)
+    partial = partial_overload(op)
+    eager = partial or overloads.out
+    launch, arrange = getattr(eager, "_op", eager), operator.itemgetter(*filling)
+    inputs = [op.parameters.index(tensor["name"]) for tensor in op.inputs if tensor["written"]]
 
     def in_order(places: list[int], *values: Any) -> list[Any]:
         return [values[place] for place in places]
 
-    def fill_and_count(*arguments: Any) -> None:
-        fill_directly(*arguments)
-        count_writes(arguments, written)
-
-    def fill(arguments: tuple[Any, ...], tiling_key: int, out: Any, overload: Any) -> Any:
-        outputs = _in_order(op, out)
+    def complete(arguments: tuple[Any, ...], tiling_key: int, outputs: Outputs) -> None:
+        """Allocates those that the call returns, and the caller left out."""
         if any(output is None for output in outputs[:returned]):
             try:
                 outputs[:returned] = allocate(op, arguments, outputs[:returned])
@@ -141,7 +144,23 @@ def make_function(op: Definition) -> Callable[..., Any]:
                 # The op names the bad argument.
                 overloads.default(*in_order(returning, *arguments, tiling_key))
                 raise
-        overload(*in_order(filling, *arguments, tiling_key, *outputs))
+
+    def fill(arguments: tuple[Any, ...], tiling_key: int, out: Any) -> Any:
+        outputs = _in_order(op, out)
+        written = [output for output in outputs if output is not None]
+        if not partial and len(written) < len(outputs):
+            complete(arguments, tiling_key, outputs)
+        # This skips the Python kernel that would count the writes.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            made = launch(*arrange((*arguments, tiling_key, *outputs)))
+        for index in inputs:
+            if arguments[index] is not None:
+                written.append(arguments[index])
+        torch._C._increment_version(written)
+        if partial:
+            for index, tensor in enumerate([made] if single else made):
+                if tensor is not None:
+                    outputs[index] = tensor
         return outputs[0] if single else result._make(outputs[:returned])
 
     def trace(arguments: tuple[Any, ...], tiling_key: int, out: Any) -> Any:
@@ -152,7 +171,10 @@ def make_function(op: Definition) -> Callable[..., Any]:
             outputs = [new if old is None or new is None else old.copy_(new) for old, new in pairs]
             return outputs[0] if single else result._make(outputs[:returned])
         if out is not None:
-            return fill(arguments, tiling_key, out, overloads.out)
+            outputs = _in_order(op, out)
+            complete(arguments, tiling_key, outputs)
+            overloads.out(*in_order(filling, *arguments, tiling_key, *outputs))
+            return outputs[0] if single else result._make(outputs[:returned])
         made = overloads.default(*in_order(returning, *arguments, tiling_key))
         return made if single else result._make(made)
 
@@ -197,18 +219,15 @@ def make_function(op: Definition) -> Callable[..., Any]:
         returning=", ".join([*passed.values(), "tiling_key"][i] for i in returning),
         wrap="" if single else "_make",
     )
-    # With a mutable input, even the usual form must count the write.
-    below = "Autograd" if overloads.default._schema.is_mutable else "ADInplaceOrView"
     # It has no __name__, or PyTorch 2.11 would look for all this in the module of that name.
     scope: dict[str, Any] = {
         "_defaults": defaults,
         "_Default": _Default,
         # These two save a Python frame each. torch.compile cannot follow them.
         "_returning": getattr(overloads.default, "_op", overloads.default),
-        "_filling": fill_and_count,
         "_make": functools.partial(tuple.__new__, result),
         "_compiling": torch.compiler.is_compiling,
-        "_BelowAutograd": getattr(torch._C, f"_AutoDispatchBelow{below}"),
+        "_BelowAutograd": torch._C._AutoDispatchBelowAutograd,
         "_fill": fill,
         "_trace": trace,
         "_typed": typed,

@@ -1,6 +1,8 @@
 """What PyTorch's tracers must know of an op: its shapes, writes and order, and its lack of a
 gradient."""
 
+import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,52 +18,58 @@ from tilemoe.errors import InvalidArgumentError
 
 # Ops that only graphs call. They are written in Python, and have no definition.
 LIBRARY = torch.library.Library("tilemoe_graph", "DEF")
-_DEFINED = torch.library.Library("tilemoe", "FRAGMENT")
+_DEFINED = {
+    name: torch.library.Library(name, "FRAGMENT") for name in ("tilemoe", "tilemoe_partial")
+}
+
+
+def partial_overload(op: Definition) -> Any:
+    """What fills the outputs that it is given, and returns the rest. Only some ops have one."""
+    has_one = len(op.outputs) > len(op.returned)
+    return getattr(torch.ops.tilemoe_partial, op.name).default if has_one else None
 
 
 def register(op: Definition) -> None:
     overloads = getattr(torch.ops.tilemoe, op.name)
     defaults = op.defaults
 
-    # The dispatcher leaves out trailing arguments that have their default.
-    def returning(*arguments: Any) -> Any:
-        _refuse_partly_meta(op.name, overloads.default, arguments)
-        named = zip(overloads.default._schema.arguments, arguments, strict=False)
+    def make_outputs(overload: OpOverload, *arguments: Any) -> Any:
+        _refuse_partly_meta(op.name, overload, arguments)
+        if not overload._schema.returns:
+            return None
+        # The dispatcher leaves out trailing arguments that have their default.
+        named = zip(overload._schema.arguments, arguments, strict=False)
         values = defaults | {a.name: value for a, value in named if value is not None}
-        full = [values[name] for name in op.parameters]
-        outputs = allocate(op, full, [None] * len(op.returned))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        given = [values.get(name) for name in op.returned]
+        outputs = allocate(op, [values[name] for name in op.parameters], given)
+        made = [new if old is None else None for old, new in zip(given, outputs, strict=True)]
+        return made[0] if len(made) == 1 else tuple(made)
 
-    def filling(*arguments: Any) -> None:
-        _refuse_partly_meta(op.name, overloads.out, arguments)
-
-    for overload, fake in (overloads.default, returning), (overloads.out, filling):
-        torch.library.register_fake(overload, fake, lib=_DEFINED)
-        refuse_gradient(overload, op.name, _DEFINED)
+    for overload in filter(None, (overloads.default, overloads.out, partial_overload(op))):
+        library = _DEFINED[overload.namespace]
+        fake = functools.partial(make_outputs, overload)
+        torch.library.register_fake(overload, fake, lib=library)
+        refuse_gradient(overload, op.name, library)
         if overload._schema.is_mutable:
-            _count_writes_of(overload)
+            _count_writes(overload, library)
         if op.is_collective:
             keep_in_order(overload)
         elif overload is overloads.default and overload._schema.is_mutable:
             _run_on_copies(overload)
 
 
-def count_writes(arguments: Sequence[Any], written: Sequence[int]) -> None:
-    """Bumps the versions, by which autograd learns that a tensor it has saved was overwritten."""
-    tensors = [arguments[i] for i in written if i < len(arguments) and arguments[i] is not None]
-    torch.autograd.graph.increment_version(tensors)
-
-
-def _count_writes_of(overload: OpOverload) -> None:
-    written = [i for i, argument in enumerate(overload._schema.arguments) if argument.is_write]
+def _count_writes(overload: OpOverload, library: torch.library.Library) -> None:
+    """By its version, autograd learns that a tensor which it has saved was overwritten."""
+    writes = [argument.is_write for argument in overload._schema.arguments]
 
     def in_place(keys: Any, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView():
             result = overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
-        count_writes(arguments, written)
+        written = itertools.compress(arguments, writes)
+        torch.autograd.graph.increment_version(t for t in written if t is not None)
         return result
 
-    _DEFINED.impl(overload, in_place, "ADInplaceOrView", with_keyset=True)
+    library.impl(overload, in_place, "ADInplaceOrView", with_keyset=True)
 
 
 def _refuse_partly_meta(op: str, overload: OpOverload, arguments: Sequence[Any]) -> None:
@@ -85,7 +93,9 @@ def keep_in_order(overload: OpOverload) -> None:
 def _run_on_copies(overload: OpOverload) -> OpOverload:
     """Makes the functional form that graphs call instead. It writes to copies, and returns them."""
     schema = overload._schema
-    name = f"{overload._opname}_{overload._overloadname}"
+    name = (
+        f"{overload._opname}_{overload._overloadname}{overload.namespace.removeprefix('tilemoe')}"
+    )
     written = [i for i, argument in enumerate(schema.arguments) if argument.is_write]
     parameters = re.sub(r"Tensor\([^)]*\)", "Tensor", str(schema)).partition("(")[2]
     returns = [
@@ -123,7 +133,9 @@ def _run_on_copies(overload: OpOverload) -> OpOverload:
 
     LIBRARY.impl(name, on_copies, "CompositeExplicitAutograd")
     torch.library.register_fake(functional, on_copies, lib=LIBRARY)
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rewrite, lib=_DEFINED)
+    torch.library.register_torch_dispatch(
+        overload, FunctionalTensorMode, rewrite, lib=_DEFINED[overload.namespace]
+    )
     return functional
 
 
