@@ -35,6 +35,14 @@ class Window:
         except Error as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
+    def fact(self, name: str) -> int:
+        """One of tilemoeGroupGetProperty's."""
+        value = ctypes.c_int64()
+        _native.check(
+            _native.lib.tilemoeGroupGetProperty(self.pointer, name.encode(), ctypes.byref(value))
+        )
+        return value.value
+
     def buffer(self, name: str) -> torch.Tensor:
         """The buffer's bytes. The tensor keeps the window alive."""
         data, size = ctypes.c_void_p(), ctypes.c_uint64()

@@ -74,7 +74,7 @@ def _one_rank_is_absent(rank, device):
     """Its rail names it. Its node's other ranks do too, and the rest name whom they await."""
     group = _warm_group(device, "normal")
     if rank != 3:
-        awaited = {0: "within node 0.* rank 1", 1: "rank 3 on node 1", 2: "within node 1.* rank 3"}
+        awaited = {0: "rank 0 .* for rank 1", 1: "rank 3 on node 1", 2: "rank 2 .* for rank 3"}
         _fails_in_time(group, Trip(group, 2, "normal").dispatch, awaited[rank])
     dist.barrier()
 

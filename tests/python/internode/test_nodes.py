@@ -242,7 +242,7 @@ def _bad_groups(rank, device):
         tilemoe.Group(**sizes)
     with refused("disagree on hidden: rank 0 has 8, rank 2 has 9", MismatchError):
         group_in_nodes_of(2, **sizes | {"hidden": 8 + rank // 2})
-    with refused(r"timeout_s is 1e\+30.*on node 1"):
+    with refused(r"timeout_s is 1e\+30"):
         group_in_nodes_of(2, **sizes, timeout_s=1e30 if rank == 3 else 20)
 
     with refused("ll_max_tokens is 40000, outside 0 to 32768"):

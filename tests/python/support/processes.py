@@ -25,6 +25,7 @@ def _enter(work, rank, ranks, store, device):
     if device.type != "cpu":
         # One rank needs few queues, and contexts with many are slow to share a GPU.
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
+        os.environ["TILEMOE_SHARE_DEVICE"] = "1"
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     work(rank, device)

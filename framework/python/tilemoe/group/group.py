@@ -11,10 +11,11 @@ from torch import Tensor
 
 from tilemoe import devices
 from tilemoe._arguments import capacity_of, takes_tensors
+from tilemoe._native import Fault
 from tilemoe._window import Window
-from tilemoe.errors import InvalidArgumentError, InvalidDataError, MismatchError, RankTimeoutError
+from tilemoe.errors import InvalidArgumentError, MismatchError, RankTimeoutError
 from tilemoe.group import faults
-from tilemoe.group.interface import Exchange, Receive
+from tilemoe.group.interface import Exchange, Identity, Receive
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.joining import join
 from tilemoe.group.results import (
@@ -30,6 +31,7 @@ from tilemoe.group.turns import busy, exclusive
 
 T = TypeVar("T")
 
+ABORT_S = 10.0  # For an aborted call to return, which may first have to finish computing.
 _LAYOUTS = ("slots", "padded", "packed")
 _BY_NAME: weakref.WeakValueDictionary[str, "Group"] = weakref.WeakValueDictionary()
 
@@ -52,15 +54,22 @@ def _check_handle(op: str, handle: object) -> None:
         raise _not_a_handle(op, handle, "a dispatch")
 
 
+def _identity(layer_id: Tensor | None, max_tokens: int | None) -> Identity:
+    if layer_id is not None and layer_id.requires_grad:  # Nothing is computed from it.
+        layer_id = layer_id.detach()
+    return layer_id, max_tokens or 0
+
+
 class _Closed:
     """Takes the place of a closed group's exchange, and refuses every use."""
 
     def __init__(self, exchange: Exchange) -> None:
         self.name, self.network_bytes = exchange.name, exchange.network_bytes
 
-    @exclusive
     def close(self) -> None:
         """Closing again is no error."""
+
+    abort = close
 
     def __getattr__(self, _name: str) -> Any:
         raise InvalidArgumentError(f"group {self.name!r} is closed")
@@ -82,7 +91,7 @@ class Group:
         self._exchange = exchange
         self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._deferred: Receive | None = None  # The receive that is due.
-        self._bad_data: str | None = None  # What `_despite_bad_data` has held back.
+        self._bad_data: Fault | None = None  # What `_despite_bad_data` has held back.
 
         node = exchange.window.info
         self.settings, self.name = exchange.settings, exchange.name
@@ -118,6 +127,8 @@ class Group:
         capacity: int | None = None,
         copy: bool = False,
         blocks: int = 0,
+        layer_id: Tensor | None = None,
+        max_tokens: int | None = None,
     ) -> Received:
         """Sends each token of `x` to the ranks that hold its experts, or as `handle` routes it.
 
@@ -127,12 +138,16 @@ class Group:
 
         The results are views of the window, which hold until this rank's next dispatch starts.
         With `copy` they are the caller's own.
+
+        `layer_id` is a matrix that all ranks hold alike for this layer, such as its router's
+        weights, and `max_tokens` is the caller's bound on any rank's tokens. Ranks that give
+        different ones all get a MismatchError. A rank that gives none matches any.
         """
         rows = capacity_of("dispatch", capacity)
         if handle is not None:
             _check_handle("dispatch", handle)
-        tokens = x, topk_ids, topk_weights, scales
-        return self._exchange.dispatch(tokens, handle, rows, copy, blocks)
+        tokens, identity = (x, topk_ids, topk_weights, scales), _identity(layer_id, max_tokens)
+        return self._exchange.dispatch(tokens, identity, handle, rows, copy, blocks)
 
     @exclusive
     def combine(
@@ -167,6 +182,8 @@ class Group:
         transpose_scales: bool = False,
         capacity: int | None = None,
         blocks: int = 0,
+        layer_id: Tensor | None = None,
+        max_tokens: int | None = None,
     ) -> Regrouped:
         """`dispatch` and `ops.convert_dispatch_output` in one launch, with no wait on the host.
 
@@ -174,9 +191,9 @@ class Group:
         makes a row's scales a column in memory. The results are the caller's own, and the views of
         an earlier dispatch are overwritten.
         """
-        tokens = x, topk_ids, topk_weights, scales
+        tokens, identity = (x, topk_ids, topk_weights, scales), _identity(layer_id, max_tokens)
         form = layout, capacity_of("dispatch_by_expert", capacity), transpose_scales
-        out, handle = self._exchange.dispatch_by_expert(tokens, form, blocks)
+        out, handle = self._exchange.dispatch_by_expert(tokens, identity, form, blocks)
         scales = out.packed_scales
         if scales is not None and transpose_scales:
             scales = scales.mT
@@ -224,6 +241,8 @@ class Group:
         copy: bool = False,
         defer: bool = False,
         blocks: int = 0,
+        layer_id: Tensor | None = None,
+        max_tokens: int | None = None,
     ) -> Any:
         """Sends up to `ll_max_tokens` tokens to the ranks that hold their experts.
 
@@ -253,7 +272,7 @@ class Group:
             )
         tokens, encoding = (x, topk_ids, topk_weights, scales), (quantize or "none", fp8)
         got, self._deferred = self._exchange.ll_dispatch(
-            tokens, encoding, form, copy, defer, blocks
+            tokens, _identity(layer_id, max_tokens), encoding, form, copy, defer, blocks
         )
         return got
 
@@ -370,7 +389,7 @@ class Group:
         self._exchange.check()
         found, self._bad_data = self._bad_data, None
         if found is not None:
-            raise InvalidDataError(found)
+            raise faults.error_of(found)
 
     def _admit(self, call: str) -> None:
         """Begins a call of several collectives. Only now can it be refused and then repeated."""
@@ -391,8 +410,8 @@ class Group:
         """One of those collectives. What would refuse it is kept for the next `check`."""
         return faults.despite_bad_data(self._hold_back, call, *arguments, **keywords)
 
-    def _hold_back(self, cause: str) -> None:
-        self._bad_data = self._bad_data or cause
+    def _hold_back(self, fault: Fault) -> None:
+        self._bad_data = self._bad_data or fault
 
     def status(self) -> GroupStatus:
         """What the device is doing. Any thread may ask, while kernels run and graphs replay."""
@@ -422,15 +441,25 @@ class Group:
             affected |= (owners == rank).any(1)
         return affected
 
-    @exclusive
     def close(self) -> None:
         """Leaves the group. The name is free at once, and the window with the last view of it.
 
-        A graph that holds the group's calls must not be replayed afterwards.
+        A graph that holds the group's calls must not be replayed afterwards. If another thread is
+        in a call, that call is aborted.
         """
-        exchange = self._exchange
-        self._exchange, self._deferred = _Closed(exchange), None
-        exchange.close()
+        if not self._turn.acquire(False):
+            self._abort()
+            if not self._turn.acquire(timeout=ABORT_S):
+                raise busy("close", self.rank)
+        try:
+            exchange = self._exchange
+            self._exchange, self._deferred = _Closed(exchange), None
+            exchange.close()
+        finally:
+            self._turn.release()
+
+    def _abort(self) -> None:
+        self._exchange.abort()
 
     def __getstate__(self) -> NoReturn:
         raise InvalidArgumentError(

@@ -25,6 +25,7 @@ from tilemoe.group.settings import Settings
 
 # Plain tuples, since a named one takes 0.3 µs to make.
 Tokens = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, ids, weights, scales.
+Identity = tuple[Tensor | None, int]  # layer_id, max_tokens or 0.
 Encoding = tuple[str, torch.dtype]  # quantize, fp8.
 Form = tuple[str, int, bool]  # layout, capacity or -1, transpose_scales.
 
@@ -45,7 +46,13 @@ class Exchange(Protocol):
     def count(self, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts: ...
 
     def dispatch(
-        self, tokens: Tokens, handle: Handle | None, capacity: int, copy: bool, blocks: int
+        self,
+        tokens: Tokens,
+        identity: Identity,
+        handle: Handle | None,
+        capacity: int,
+        copy: bool,
+        blocks: int,
     ) -> Received:
         """A capacity of -1 gives exactly the rows that arrived."""
 
@@ -60,7 +67,7 @@ class Exchange(Protocol):
     ) -> Tensor: ...
 
     def dispatch_by_expert(
-        self, tokens: Tokens, form: Form, blocks: int
+        self, tokens: Tokens, identity: Identity, form: Form, blocks: int
     ) -> tuple[Any, RegroupedHandle]:
         """Gives the outputs of convert_dispatch_output."""
 
@@ -69,7 +76,14 @@ class Exchange(Protocol):
     ) -> Tensor: ...
 
     def ll_dispatch(
-        self, tokens: Tokens, encoding: Encoding, form: Form, copy: bool, defer: bool, blocks: int
+        self,
+        tokens: Tokens,
+        identity: Identity,
+        encoding: Encoding,
+        form: Form,
+        copy: bool,
+        defer: bool,
+        blocks: int,
     ) -> tuple[Slots | ByExpert, Receive | None]: ...
 
     def ll_combine(
@@ -92,5 +106,8 @@ class Exchange(Protocol):
 
     def recover(self, wait_s: float | None) -> "Exchange":
         """Gives the exchange that takes this one's place."""
+
+    def abort(self) -> None:
+        """Poisons the group and ends this rank's waits. Any thread may call it."""
 
     def close(self) -> None: ...

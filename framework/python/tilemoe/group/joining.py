@@ -1,5 +1,7 @@
 """Making a rank's exchange: on one node or between nodes, as the ranks lie."""
 
+import os
+import warnings
 from typing import Any
 
 from tilemoe.errors import Error, MismatchError, RankTimeoutError
@@ -22,7 +24,22 @@ def join(process_group: Any, keywords: dict[str, Any]) -> Exchange:
         except BaseException:
             exchange.close()
             raise
+    _warn_of_sharing(exchange)
     return exchange
+
+
+def _warn_of_sharing(exchange: Exchange) -> None:
+    """Without `torch.cuda.set_device`, every rank of a node lands on GPU 0."""
+    processes = exchange.window.fact("processes_on_device")
+    allowed = exchange.settings.share_device or os.environ.get("TILEMOE_SHARE_DEVICE") == "1"
+    if processes > 1 and not allowed:
+        warnings.warn(
+            f"group: {processes} processes share {exchange.window.device} and take turns on it, so "
+            "each exchange lasts milliseconds. Give each its own GPU, by torch.cuda.set_device or "
+            "device=; or allow this with share_device=True or TILEMOE_SHARE_DEVICE=1",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _make(topology: Topology, settings: Settings) -> Exchange:

@@ -12,7 +12,8 @@ import torch
 from tilemoe import _native, devices
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
-from tilemoe.group.group import Group
+from tilemoe.group import waiting
+from tilemoe.group.group import ABORT_S, Group
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.modes import in_callers_modes
 from tilemoe.group.settings import Settings
@@ -67,8 +68,8 @@ class LocalGroup:
         ]
         pointers = (ctypes.c_void_p * ranks)()
         _native.check(
-            _native.lib.tilemoeGroupCreateLocal(
-                (_native.GroupConfig * ranks)(*configs), ranks, pointers
+            _native.lib.tilemoeGroupCreateLocalV2(
+                (_native.GroupConfig * ranks)(*configs), parsed.native_options(), ranks, pointers
             )
         )
         windows = [Window(pointer or 0, self.device) for pointer in pointers]
@@ -120,13 +121,22 @@ class LocalGroup:
         run = in_callers_modes(work)
         futures = [thread.submit(run, g) for thread, g in zip(self._threads, self, strict=True)]
         try:
-            wait(futures)
+            self._await(futures)
             # A rank that fails before it launches makes the others time out.
             for future in sorted(futures, key=_timed_out):
                 future.result()
             return [future.result() for future in futures]
         finally:
             futures = future = None  # type: ignore[assignment]  # Or an error would hold itself.
+
+    def _await(self, futures: "list[Future[T]]") -> None:
+        try:
+            waiting.until_done(futures)
+        except BaseException:  # Ctrl-C reaches this thread alone.
+            for group in self:
+                group._abort()
+            wait(futures, ABORT_S)
+            raise
 
     def check(self) -> None:
         """Waits for the current stream, and raises what any rank has found."""
@@ -137,7 +147,7 @@ class LocalGroup:
 
     def close(self) -> None:
         while self._threads:
-            self._threads.pop().shutdown()
+            self._threads.pop().shutdown(wait=False)
         for group in self:
             group.close()
 

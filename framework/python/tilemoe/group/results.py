@@ -14,11 +14,18 @@ class GroupStatus:
     poisoned: bool
 
 
-class Handle(NamedTuple):
-    """A dispatch's routing, for combine or to dispatch again. It stays valid across calls."""
-
+class _Routing(NamedTuple):
     token_slots: torch.Tensor
     rank_counts: torch.Tensor  # Rows, by source and destination rank.
+
+
+class Handle(_Routing):
+    """A dispatch's routing, for combine or to dispatch again. It stays valid across calls.
+
+    Ranks compare `dispatch_id`, which is no field of the tuple. A handle without it matches any.
+    """
+
+    dispatch_id: torch.Tensor | None = None
 
 
 class Received(NamedTuple):
@@ -62,14 +69,18 @@ class Counts(NamedTuple):
     rank_counts: torch.Tensor  # Rows, by source and destination rank.
 
 
-class LowLatencyHandle(NamedTuple):
-    """An ll_dispatch's routing, for ll_combine. It stays valid across calls."""
-
+class _LowLatencyRouting(NamedTuple):
     token_slots: torch.Tensor
     recv_counts: torch.Tensor
     slot_map: torch.Tensor | None  # This and the next are for the by-expert layouts.
     layout_range: torch.Tensor | None
     shape: tuple[int, ...]  # Of the rows that were delivered.
+
+
+class LowLatencyHandle(_LowLatencyRouting):
+    """An ll_dispatch's routing, for ll_combine. It stays valid across calls."""
+
+    dispatch_id: torch.Tensor | None = None  # As in `Handle`.
 
 
 class Slots(NamedTuple):

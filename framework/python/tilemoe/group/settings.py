@@ -1,7 +1,6 @@
 """What a group is made from."""
 
-import contextlib
-import os
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +10,16 @@ from tilemoe import _native, devices
 from tilemoe.errors import InvalidArgumentError
 
 
-def default_timeout_s() -> float:
-    """For the waits before there is a group. A bad variable is the library's to refuse."""
-    with contextlib.suppress(KeyError, ValueError):
-        if (seconds := float(os.environ["TILEMOE_TIMEOUT_S"])) > 0:
-            return seconds
-    return 100
+def timeout_of(timeout_s: float | None) -> float:
+    """With the library's default for None."""
+    config, seconds = _native.GroupConfig(timeout_s=timeout_s or 0), ctypes.c_double()
+    _native.check(_native.lib.tilemoeGroupGetTimeout(ctypes.byref(config), ctypes.byref(seconds)))
+    return seconds.value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keyword arguments of Group and LocalGroup. All but the last three are equal on all."""
+    """The keyword arguments of Group and LocalGroup. All but the last four are equal on all."""
 
     num_experts: int
     hidden: int  # With `dtype`, the widest row that is sent. For 8-bit rows give combine's dtype.
@@ -35,6 +33,7 @@ class Settings:
     device: str | torch.device = "auto"
     timeout_s: float | None = None  # For each wait. Default: TILEMOE_TIMEOUT_S, or else 100.
     name: str | None = None  # How torch.ops and graphs refer to the group.
+    share_device: bool = False  # Processes may share a GPU unwarned. Or set TILEMOE_SHARE_DEVICE=1.
 
     def __post_init__(self) -> None:
         # The library knows the upper limits, but reads 0 as a default, and ctypes would wrap.
@@ -50,14 +49,11 @@ class Settings:
         if self.timeout_s is not None and not self.timeout_s > 0:
             raise InvalidArgumentError(f"group: timeout_s is {self.timeout_s}, not positive")
 
-    def timeout(self) -> float:
-        return self.timeout_s or default_timeout_s()
-
     def scales_a_row(self) -> int:
         return self.max_scales or -(-self.hidden // 128)
 
     def shared(self, ranks: int) -> dict[str, Any]:
-        """What must be equal on all ranks. A default equals its value, spelled out."""
+        """What must be equal on all nodes. A default equals its value, spelled out."""
         names = "num_experts", "max_tokens", "hidden", "dtype", "max_topk"
         return {name: getattr(self, name) for name in names} | {
             "max_scales": self.scales_a_row(),
@@ -73,6 +69,10 @@ class Settings:
         """Those of the low-latency mode's combine buffer."""
         rows_a_token = max(self.experts_per_rank(ranks), min(self.max_topk, self.num_experts))
         return self.ll_combine_rows or ranks * (self.ll_max_tokens or 0) * rows_a_token
+
+    def native_options(self) -> Any:
+        experts = _native.GroupOption(b"num_experts", _native.Attr(i=self.num_experts))
+        return (_native.GroupOption * 2)(experts)  # A null name ends them.
 
     def to_native(self, device: torch.device, name: str | None, ranks: int) -> _native.GroupConfig:
         return _native.GroupConfig(

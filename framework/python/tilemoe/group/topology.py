@@ -12,7 +12,7 @@ from typing import Any
 from tilemoe import _native, devices
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group.rendezvous import Rendezvous, require_equal
-from tilemoe.group.settings import Settings
+from tilemoe.group.settings import Settings, timeout_of
 
 Gather = Callable[[Any], list[Any]]
 
@@ -38,7 +38,7 @@ class Topology:
     """Making it is collective. Every rank hears the same, and so raises the same error."""
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
-        self.rendezvous, self.timeout_s = rendezvous, settings.timeout()
+        self.rendezvous, self.timeout_s = rendezvous, timeout_of(settings.timeout_s)
         self.rank, self.ranks = rendezvous.rank, rendezvous.ranks
         self.device = devices.resolve(settings.device)
 
@@ -52,8 +52,9 @@ class Topology:
         self.key: str = infos[0].key  # No other group has it.
         self.node_size = len(runs[0])
         self.node, self.local_rank = divmod(self.rank, self.node_size)
-        _check_nodes(runs)
-        require_equal("group", [info.settings for info in infos])
+        if len(runs) > 1:  # On one node the library compares the settings.
+            _check_nodes(runs)
+            require_equal("group", [info.settings for info in infos])
         self._containers = [info.container for info in runs[self.node]]
 
     def gather(self, mine: Any) -> list[Any]:
@@ -64,7 +65,7 @@ class Topology:
         return self.gather(mine)[self.node * self.node_size :][: self.node_size]
 
     def why_apart(self) -> str | None:
-        """What may keep this node's ranks from mapping each other's windows, and the remedy."""
+        """What may keep this node's ranks from mapping each other's windows."""
         first = self.node * self.node_size
         for rank, container in enumerate(self._containers, first):
             if differing := [k for k, v in container.items() if v != self._containers[0].get(k)]:

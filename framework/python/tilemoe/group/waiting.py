@@ -1,8 +1,9 @@
 """A deadline and Ctrl-C for calls of torch.distributed, which heeds neither while it waits."""
 
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
 from typing import TypeVar
 
@@ -13,7 +14,6 @@ _SIGNAL_CHECK_S = 0.1
 
 def at_most(seconds: float, call: Callable[[], T]) -> T:
     """Runs `call` in a thread, which is left behind if this raises TimeoutError."""
-    deadline = time.monotonic() + seconds
     outcome: futures.Future[T] = futures.Future()
 
     def run() -> None:
@@ -23,7 +23,13 @@ def at_most(seconds: float, call: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="tilemoe-wait", daemon=True).start()
-    while not futures.wait([outcome], _SIGNAL_CHECK_S).done:
+    until_done([outcome], seconds)
+    return outcome.result()
+
+
+def until_done(outcomes: Collection["futures.Future[T]"], seconds: float = math.inf) -> None:
+    """In short waits, since a signal that another thread has taken would not end a long one."""
+    deadline = time.monotonic() + seconds
+    while futures.wait(outcomes, _SIGNAL_CHECK_S).not_done:
         if time.monotonic() >= deadline:
             raise TimeoutError(f"no answer in {seconds:.3g} s")
-    return outcome.result()

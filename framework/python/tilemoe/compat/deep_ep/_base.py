@@ -15,7 +15,7 @@ from tilemoe.compat.deep_ep._streams import (
 )
 from tilemoe.group import Group
 from tilemoe.group.rendezvous import Rendezvous, require_equal
-from tilemoe.group.settings import default_timeout_s
+from tilemoe.group.settings import timeout_of
 
 Rows = Tensor | tuple[Tensor, Tensor]  # Alone, or with their scales.
 
@@ -48,7 +48,7 @@ class Base:
                 "low_latency_mode": bool(low_latency_mode),
                 "enable_shrink": bool(enable_shrink),
             }
-            require_equal("Buffer", rendezvous.gather(shared, default_timeout_s()))
+            require_equal("Buffer", rendezvous.gather(shared, timeout_of(None)))
         self.group = group
         self.rank: int = dist.get_rank(group)
         self.group_size: int = dist.get_world_size(group)

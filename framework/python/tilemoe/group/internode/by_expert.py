@@ -5,16 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe.group.interface import Form, Tokens
+from tilemoe.group.interface import Form, Identity, Tokens
 from tilemoe.group.internode import normal
 from tilemoe.group.internode.relay import Relay
 from tilemoe.group.results import Handle, RegroupedHandle
 
 
-def dispatch(relay: Relay, tokens: Tokens, form: Form, blocks: int) -> tuple[Any, RegroupedHandle]:
+def dispatch(
+    relay: Relay, tokens: Tokens, identity: Identity, form: Form, blocks: int
+) -> tuple[Any, RegroupedHandle]:
     op, (layout, capacity, transpose_scales) = "dispatch_by_expert", form
-    relay.admit(op, **normal.by_name(tokens), layout=layout, capacity=capacity, blocks=blocks)
-    got = normal.deliver(relay, op, tokens, None, -1, blocks)
+    relay.admit(
+        op, **normal.by_name(tokens, identity), layout=layout, capacity=capacity, blocks=blocks
+    )
+    got = normal.deliver(relay, op, tokens, identity, None, -1, blocks)
     ids, bound = got.topk_ids, relay.settings.max_tokens
     assert ids is not None
     if capacity < 0:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe._native import Fault
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.group.interface import Encoding, Form, Receive, Tokens
+from tilemoe.group.interface import Encoding, Form, Identity, Receive, Tokens
 from tilemoe.group.internode.normal import by_name
 from tilemoe.group.internode.relay import Relay, first_of_each
-from tilemoe.group.internode.signature import CallSignature
+from tilemoe.group.internode.signature import CallSignature, digest
 from tilemoe.group.intranode.low_latency import combine_key
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
@@ -32,6 +33,7 @@ class InterNodeHandle(LowLatencyHandle):
 def dispatch(
     relay: Relay,
     tokens: Tokens,
+    identity: Identity,
     encoding: Encoding,
     form: Form,
     copy: bool,
@@ -44,7 +46,7 @@ def dispatch(
     by_expert, (quantize, fp8) = layout != "slots", encoding
     op = "ll_dispatch_by_expert" if by_expert else "ll_dispatch"
     options = {"quantize": quantize, "fp8": fp8, "layout": layout, "capacity": capacity}
-    relay.admit(op, **by_name(tokens), **options, blocks=blocks)
+    relay.admit(op, **by_name(tokens, identity), **options, blocks=blocks)
     with torch.no_grad():
         own = ops.ll_dispatch(
             x, torch.zeros_like(ids), weights, scales, relay.encoder, 1, *encoding
@@ -74,13 +76,15 @@ def dispatch(
     signature = CallSignature(
         op,
         dtype=rows.dtype,
-        hidden=rows.shape[2],
+        width=rows.shape[2],
         topk=topk,
-        id_dtype=ids.dtype,
-        weights=None if weights is None else "them",
+        id_type=ids.dtype,
+        weights=weights is not None,
         scales=0 if own.recv_scales is None else own.recv_scales.shape[2],
-        scale_dtype=None if own.recv_scales is None else own.recv_scales.dtype,
+        scale_type=None if own.recv_scales is None else own.recv_scales.dtype,
         blocks=relay.blocks(blocks),
+        bound=identity[1],
+        layer=digest(identity[0]),
     )
     with relay.committed(op):
         relay.agree(signature)
@@ -211,7 +215,7 @@ def combine(
     if not isinstance(handle, InterNodeHandle):
         raise InvalidArgumentError("ll_combine: between nodes, a handle must be ll_dispatch's own")
     by_expert, converted = handle.slot_map is not None, slot_map is not None
-    variant = f"{'push' if push else 'pull'} by {'expert' if by_expert else 'rank'}"
+    variant = bool(push) + 2 * by_expert
     push = push or not by_expert  # A relay's slots would be staged over those that are still due.
     x = x.detach().contiguous()
     inputs = handle._asdict() | {"x": x, "topk_weights": weights, "recv_topk_weights": recv_weights}
@@ -233,11 +237,11 @@ def combine(
         "ll_combine",
         variant=variant,
         dtype=x.dtype,
-        hidden=x.shape[2],
-        weights=None if weights is None else "them",
+        width=x.shape[2],
+        weights=weights is not None,
         blocks=relay.blocks(blocks),
-        invariant=int(by_route),
-        dispatch=handle.call,
+        invariant=by_route,
+        dispatch=handle.call + 1,
     )
     with relay.committed("ll_combine"):
         _, remarks = relay.agree(signature, remark=(handle.dropped, 0))
@@ -285,9 +289,7 @@ def _tell_origins(relay: Relay, handle: LowLatencyHandle) -> None:
     for token, k in (places >= held[experts]).nonzero()[:1].tolist():
         expert, place = handle.token_slots[token, k].tolist()
         relay.warn(
-            f"ll_combine: token {token} of rank {relay.rank} has slot {place} on rank "
-            f"{expert // relay.experts_per_rank}, which that rank does not hold; "
-            "that route was dropped"
+            Fault(b"bad_slot", peer=expert // relay.experts_per_rank, index=token, value=place)
         )
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
-from tilemoe.errors import InvalidArgumentError, MismatchError
-from tilemoe.group.interface import Tokens
+from tilemoe._native import Fault
+from tilemoe.errors import InvalidArgumentError
+from tilemoe.group.interface import Identity, Tokens
 from tilemoe.group.internode.relay import Relay, first_of_each
-from tilemoe.group.internode.signature import CallSignature
+from tilemoe.group.internode.signature import CallSignature, digest
 from tilemoe.group.results import Counts, Handle, Received
 
 
@@ -61,20 +62,35 @@ def count(relay: Relay, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Co
 
 
 def dispatch(
-    relay: Relay, tokens: Tokens, handle: Handle | None, capacity: int, copy: bool, blocks: int
+    relay: Relay,
+    tokens: Tokens,
+    identity: Identity,
+    handle: Handle | None,
+    capacity: int,
+    copy: bool,
+    blocks: int,
 ) -> Received:
     """The results are the caller's own, whatever `copy` is."""
     routing = dict(zip(Handle._fields, handle or (), strict=False))
-    relay.admit("dispatch", **by_name(tokens), **routing, capacity=capacity, blocks=blocks)
-    return deliver(relay, "dispatch", tokens, handle, capacity, blocks)
+    relay.admit(
+        "dispatch", **by_name(tokens, identity), **routing, capacity=capacity, blocks=blocks
+    )
+    return deliver(relay, "dispatch", tokens, identity, handle, capacity, blocks)
 
 
-def by_name(tokens: Tokens) -> dict[str, Any]:
-    return dict(zip(("x", "topk_ids", "topk_weights", "scales"), tokens, strict=True))
+def by_name(tokens: Tokens, identity: Identity) -> dict[str, Any]:
+    names = "x", "topk_ids", "topk_weights", "scales", "layer_id", "token_bound"
+    return dict(zip(names, (*tokens, *identity), strict=True))
 
 
 def deliver(
-    relay: Relay, op: str, tokens: Tokens, handle: Handle | None, capacity: int, blocks: int
+    relay: Relay,
+    op: str,
+    tokens: Tokens,
+    identity: Identity,
+    handle: Handle | None,
+    capacity: int,
+    blocks: int,
 ) -> Received:
     """The dispatch within `op`, which has been admitted."""
     (x, ids, weights, scales), settings = tokens, relay.settings
@@ -96,16 +112,18 @@ def deliver(
 
     signature = CallSignature(
         op,
-        variant="no handle" if plan is None else "a handle",
+        variant=plan is not None,
         dtype=x.dtype,
-        hidden=x.shape[1],
+        width=x.shape[1],
         topk=topk,
-        id_dtype=None if ids is None else ids.dtype,
-        weights=None if weights is None else "them",
+        id_type=None if ids is None else ids.dtype,
+        weights=weights is not None,
         scales=width,
-        scale_dtype=None if scales is None else scales.dtype,
+        scale_type=None if scales is None else scales.dtype,
         blocks=relay.blocks(blocks),
-        dispatch=None if plan is None else plan.call,
+        bound=identity[1],
+        layer=digest(identity[0]),
+        dispatch=0 if plan is None else plan.call + 1,
     )
     with relay.committed(op):
         if plan is None:
@@ -150,10 +168,7 @@ def deliver(
     if report_bad_ids is not None:
         report_bad_ids()
     if total > kept:
-        relay.warn(
-            f"dispatch: rank {relay.rank} received {total} rows, but capacity is {kept}; "
-            f"the outputs hold the first {kept}"
-        )
+        relay.warn(Fault(b"capacity", value=total, limit=kept))
     out = {name: whole[:kept] for name, whole in out.items()}
     assert handle is not None
     return Received(
@@ -219,20 +234,18 @@ def sum_up(
 
     signature = CallSignature(
         op,
-        variant="push" if push else "pull",
+        variant=bool(push),
         dtype=x.dtype,
-        hidden=x.shape[1],
-        weights=None if weights is None else "them",
+        width=x.shape[1],
+        weights=weights is not None,
         blocks=relay.blocks(blocks),
-        dispatch=plan.call,
+        dispatch=plan.call + 1,
     )
     with relay.committed(op):
         _, remarks = relay.agree(signature, remark=(min(len(x), total), total))
         for rank, (rows, delivered) in enumerate(remarks):
             if rows < delivered:
-                raise MismatchError(
-                    f"x has {rows} rows on rank {rank}, but dispatch delivered {delivered}"
-                )
+                raise relay.poison(Fault(b"few_rows", reporter=rank, value=delivered, limit=rows))
         weights_of = {}
         if weights is not None:  # They belong to ranks, which only the relays can tell apart.
             packed = _pack(relay, weights.detach(), None, plan.nodes).packed_x[0, : sum(plan.sent)]

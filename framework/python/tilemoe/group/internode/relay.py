@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe._native import Fault
 from tilemoe._window import SPANNING, is_open
 from tilemoe.errors import (
     Error,
     InvalidArgumentError,
-    InvalidDataError,
     MismatchError,
     RankTimeoutError,
 )
@@ -24,7 +23,7 @@ from tilemoe.group.buffers import Buffers
 from tilemoe.group.interface import Receive
 from tilemoe.group.internode.checks import Checks
 from tilemoe.group.internode.rail import Transfer, connect
-from tilemoe.group.internode.signature import CallSignature, compare
+from tilemoe.group.internode.signature import CallSignature, closing, first_difference
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.modes import may_finish_writing
 from tilemoe.group.results import GroupStatus
@@ -77,9 +76,9 @@ class Relay:
         self.op: str | None = None
         self.calls = 0
         self._deferred = False
-        # Faults are kept as text. An exception would keep the tensors of every call that it ended.
+        # A kept exception would hold the tensors of every call that it ended.
         self._poison: tuple[type[Error], str] | None = None
-        self._bad_data: str | None = None
+        self._bad_data: Fault | None = None
         self._header_words = _FIXED_WORDS + self.ranks + self.nodes
         self._checks = Checks(
             settings, self.device, self.rank, self.ranks, self.window.info.max_blocks
@@ -114,6 +113,8 @@ class Relay:
             yield
             self.settle()
         except BaseException as error:
+            if self._poison is not None:
+                raise
             ours = isinstance(error, RankTimeoutError | MismatchError)
             cause = str(error) if ours else f"rank {self.rank} broke off with {error!r}"
             kind = MismatchError if isinstance(error, MismatchError) else RankTimeoutError
@@ -121,7 +122,7 @@ class Relay:
             self._poison = kind, message
             if ours:
                 raise kind(message) from error.__cause__
-            self.rail.abort()
+            self.abort()
             raise
 
     def second_half(self, receive: Receive, defer: bool) -> Receive | None:
@@ -150,9 +151,18 @@ class Relay:
         self.calls += 1
         headers = self.rail.swap(self._header(signature, remark, *counts))
         heard = self.gather_within(headers[:, :_FIXED_WORDS]).tolist()
-        compare([words[:_SIGNATURE_WORDS] for words in heard], self.rank)
+        self._compare([words[:_SIGNATURE_WORDS] for words in heard])
         table = self.gather_within(headers[:, _FIXED_WORDS:][:, : sum(map(len, counts))])
         return table, [words[_SIGNATURE_WORDS:] for words in heard]
+
+    def _compare(self, signatures: list[list[int]]) -> None:
+        if gone := closing(signatures):
+            raise RankTimeoutError(f"rank {gone[0]} has closed the group")
+        if (fault := first_difference(signatures)) is None:
+            return
+        if fault.field == b"invariant":
+            raise MismatchError(f"ranks {fault.reporter} and {fault.peer} disagree on invariant")
+        raise self.poison(fault)
 
     def blocks(self, wanted: int) -> int:
         return int(wanted or self.window.info.blocks)
@@ -235,10 +245,7 @@ class Relay:
 
         def report() -> None:
             for token, k in bad.nonzero()[:1].tolist():
-                self.warn(
-                    f"{self.op}: token {token} of rank {self.rank} has expert id "
-                    f"{int(ids[token, k])}, outside -1 to {experts - 1}; that route was dropped"
-                )
+                self.warn(Fault(b"bad_id", index=token, value=int(ids[token, k]), limit=experts))
 
         return ids.masked_fill(bad, -1).int(), report
 
@@ -255,14 +262,11 @@ class Relay:
         """A call of this node's group. A relay's bad data is not its own: the origin is told."""
         try:
             return faults.despite_bad_data(lambda _: None, call, *arguments, **keywords)
-        except (RankTimeoutError, MismatchError) as error:
-            raise type(error)(self._reworded(str(error))) from None
-
-    def _reworded(self, cause: str) -> str:
-        first = self.node * self.node_size
-        cause = re.sub(r" \(call \d+[^()]*\)$", "", cause)
-        cause = re.sub(r"\brank (\d+)", lambda found: f"rank {first + int(found[1])}", cause)
-        return f"within node {self.node}, {cause}"
+        except (RankTimeoutError, MismatchError):
+            fault, first = faults.last_fault(), self.node * self.node_size
+            fault.reporter += first
+            fault.peer += first
+            raise self.poison(fault) from None
 
     def settle(self) -> None:
         """Waits for the device, and raises a poisoning."""
@@ -270,8 +274,18 @@ class Relay:
             torch.cuda.current_stream(self.device).synchronize()
         self.within(self.local.check)
 
-    def warn(self, message: str) -> None:
-        self._bad_data = self._bad_data or f"{message} (call {self.calls})"
+    def _of_this_call(self, fault: Fault) -> Fault:
+        fault.op, fault.epoch = str(self.op).encode(), self.calls
+        return fault
+
+    def poison(self, fault: Fault) -> Error:
+        error = faults.error_of(self._of_this_call(fault))
+        self._poison = type(error), str(error)
+        return error
+
+    def warn(self, fault: Fault) -> None:
+        fault.reporter = self.rank
+        self._bad_data = self._bad_data or self._of_this_call(fault)
 
     def warn_of_dropped(self, local_ids: Tensor, regrouped: Any) -> bool:
         """Takes the ids and the outputs of convert_dispatch_output. Gives whether any were."""
@@ -279,10 +293,8 @@ class Relay:
             return False
         routes = torch.bincount(local_ids.flatten() + 1, minlength=self.experts_per_rank + 1)[1:]
         expert = int((routes > regrouped.count).nonzero()[0])
-        self.warn(
-            f"{self.op}: local expert {expert} of rank {self.rank} received {int(routes[expert])} "
-            f"routes, but has room for {int(regrouped.count[expert])}; the rest were dropped"
-        )
+        arrived, room = int(routes[expert]), int(regrouped.count[expert])
+        self.warn(Fault(b"overflow", index=expert, value=arrived, limit=room))
         return True
 
     def _refuse_if_poisoned(self) -> None:
@@ -294,12 +306,16 @@ class Relay:
         self._refuse_if_poisoned()
         found, self._bad_data = self._bad_data, None
         if found is not None:
-            raise InvalidDataError(found)
+            raise faults.error_of(found)
 
     def status(self) -> GroupStatus:
         near = [self.node * self.node_size + rank for rank in self.local.status().awaited]
         awaited = tuple(sorted(near + self.rail.awaited()))
         return GroupStatus(self.op, self.calls, awaited, self._poison is not None)
+
+    def abort(self) -> None:
+        self.local.abort()
+        self.rail.abort()
 
     def close(self) -> None:
         """Closing a socket discards what it has not yet sent, so peers first say they are done."""

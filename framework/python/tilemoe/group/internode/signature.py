@@ -1,64 +1,67 @@
-"""What ranks compare before a call sends any row, under the names that one node gives it."""
+"""What ranks compare before a call sends any row. The fields are those of a kernel's signature."""
 
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilemoe import _native
 from tilemoe.definitions import DEFINITIONS
-from tilemoe.errors import MismatchError, RankTimeoutError
 
-_VARIANTS = ["a handle", "no handle", "push", "pull"]
-_VARIANTS += [f"{way} by {rows}" for way in ("push", "pull") for rows in ("rank", "expert")]
-# A value travels as its place here, counted back from -1, or else as the number that it is.
-_WORDS = (None, "close", "them", *_VARIANTS, *DEFINITIONS, *_native.DTYPES)
-
-_NAMES = {
-    "op": "the op",
-    "variant": "the variant",
-    "experts": "num_experts",
-    "topk": "top-k",
-    "id_dtype": "the dtype of topk_ids",
-    "weights": "topk_weights",
-    "scales": "scales a row",
-    "scale_dtype": "the dtype of scales",
-    "dispatch": "the handle's dispatch",
-}
+# In the library's numbering. No op has the first, so it says that a rank is closing.
+_OPS = ["close", *(name for name, op in DEFINITIONS.items() if op.is_collective)]
+_MATCHED_BY_ZERO = "bound", "layer", "dispatch"
+_LAYER_SAMPLES = 4096
 
 
 class CallSignature(NamedTuple):
     op: str
-    variant: str | None = None
+    variant: int = 0  # 1 with a handle or for push, and 2 more for ll_combine by expert.
     dtype: torch.dtype | None = None
-    hidden: int = 0
+    width: int = 0
     experts: int = 0
     topk: int = 0
-    id_dtype: torch.dtype | None = None
-    weights: str | None = None  # "them", if there are any.
+    id_type: torch.dtype | None = None
+    weights: bool = False
     scales: int = 0
-    scale_dtype: torch.dtype | None = None
+    scale_type: torch.dtype | None = None
     blocks: int = 0
-    invariant: int = 0
-    dispatch: int | None = None
+    bound: int = 0
+    layer: int = 0  # A digest.
+    dispatch: int = 0  # The number of the handle's call, plus 1.
+    invariant: bool = False  # Only between nodes does it change what is sent.
 
     def encode(self) -> list[int]:
-        return [value if type(value) is int else -1 - _WORDS.index(value) for value in self]
+        return [_OPS.index(self.op), *map(_encode, self[1:])]
 
 
-def compare(by_rank: Sequence[Sequence[int]], rank: int) -> None:
-    """Takes every rank's encoded signature."""
-    for field, codes in zip(CallSignature._fields, zip(*by_rank, strict=True), strict=True):
-        values = [code if code >= 0 else _WORDS[-1 - code] for code in codes]
-        if "close" in values:
-            raise RankTimeoutError(f"rank {values.index('close')} has closed the group")
-        for peer, theirs in enumerate(values):
-            if theirs != values[rank]:
-                raise MismatchError(
-                    f"ranks disagree on {_NAMES.get(field, field)}: "
-                    f"rank {rank} has {_spell(values[rank])}, rank {peer} has {_spell(theirs)}"
-                )
+def _encode(value: object) -> int:
+    if isinstance(value, torch.dtype):
+        return _native.dtype_code(value)
+    return -1 if value is None else int(value)  # type: ignore[call-overload]
 
 
-def _spell(value: object) -> str:
-    return "none" if value is None else str(value).removeprefix("torch.")
+def digest(layer_id: Tensor | None) -> int:
+    """Of evenly spread elements. It is odd, as 0 stands for none."""
+    if layer_id is None:
+        return 0
+    samples = layer_id.flatten()[:: layer_id.numel() // _LAYER_SAMPLES | 1].cpu().contiguous()
+    return zlib.crc32(samples[:, None].view(torch.uint8).numpy().tobytes()) >> 1 | 1
+
+
+def closing(by_rank: Sequence[Sequence[int]]) -> list[int]:
+    return [rank for rank, codes in enumerate(by_rank) if codes[0] == _OPS.index("close")]
+
+
+def first_difference(by_rank: Sequence[Sequence[int]]) -> _native.Fault | None:
+    """Between all ranks' encoded signatures."""
+    for field, values in zip(CallSignature._fields, zip(*by_rank, strict=True), strict=True):
+        stated = [(r, v) for r, v in enumerate(values) if v or field not in _MATCHED_BY_ZERO]
+        for peer, value in stated:
+            reporter, first = stated[0]
+            if value != first:
+                sides = {"reporter": reporter, "limit": first, "peer": peer, "value": value}
+                return _native.Fault(b"signature", field=field.encode(), **sides)
+    return None

@@ -24,6 +24,9 @@ class Endpoint:
         self.ranks: int = window.info.rank_size
         self.buffers = Buffers(window.buffer)
 
+    def abort(self) -> None:
+        _native.check(_native.lib.tilemoeGroupAbort(self.window.pointer))
+
     def check(self) -> None:
         _native.check(_native.lib.tilemoeGroupCheck(self.window.pointer))
 

@@ -37,8 +37,9 @@ class IntraNode(Endpoint):
 
         device = devices.resolve(settings.device)
         config, pointer = settings.to_native(device, settings.name, ranks), ctypes.c_void_p()
-        status = _native.lib.tilemoeGroupCreate(
+        status = _native.lib.tilemoeGroupCreateV2(
             ctypes.byref(config),
+            settings.native_options(),
             rank,
             ranks,
             _native.AllGather(all_gather),

@@ -9,19 +9,20 @@ from torch import Tensor
 
 from tilemoe import _outputs, ops
 from tilemoe.definitions import DEFINITIONS
-from tilemoe.group.interface import Encoding, Form, Receive, Tokens
+from tilemoe.group.interface import Encoding, Form, Identity, Receive, Tokens
 from tilemoe.group.intranode.endpoint import Endpoint
+from tilemoe.group.intranode.normal import room_for_id
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 _DISPATCH = DEFINITIONS["ll_dispatch"]
 _SLOT_VIEWS = [(output["name"], f"ll_{output['name']}") for output in _DISPATCH.outputs[:5]]
-_LAST = [_DISPATCH.defaults[p] for p in _DISPATCH.parameters[_DISPATCH.parameters.index("phase") :]]
 _COMBINE_KEYS = {key["name"]: key["key"] for key in DEFINITIONS["ll_combine"].keys}
 
 
 def dispatch(
     endpoint: Endpoint,
     tokens: Tokens,
+    identity: Identity,
     encoding: Encoding,
     form: Form,
     copy: bool,
@@ -30,35 +31,46 @@ def dispatch(
 ) -> tuple[Slots | ByExpert, Receive | None]:
     layout, capacity, transpose_scales = form
     group = endpoint.name, endpoint.settings.num_experts
+    layer_id, bound = identity
+    dispatch_id = room_for_id(tokens)
+    given: dict[str, Tensor | None] = {} if dispatch_id is None else {"dispatch_id": dispatch_id}
     if layout == "slots":
         arguments: tuple[Any, ...] = (*tokens, *group, *encoding, blocks)
-        views = None if copy else _slot_views(endpoint, arguments)
-        got, receive = _launch(functools.partial(ops.ll_dispatch, *arguments), views, defer)
+        if not copy:
+            _add_slot_views(endpoint, (*arguments, "all", None, 0), given)
+        call = functools.partial(ops.ll_dispatch, *arguments, layer_id=layer_id, token_bound=bound)
+        got, receive = _launch(call, given or None, defer)
         handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
+        handle.dispatch_id = dispatch_id
         return Slots._make((*got[:6], handle)), receive
 
     x, ids, _, scales = tokens
     arguments = (x, ids, scales, *group, layout, capacity, *encoding, transpose_scales, blocks)
-    got, receive = _launch(functools.partial(ops.ll_dispatch_by_expert, *arguments), None, defer)
+    call = functools.partial(
+        ops.ll_dispatch_by_expert, *arguments, layer_id=layer_id, token_bound=bound
+    )
+    got, receive = _launch(call, given or None, defer)
     scales = got.recv_scales
     if scales is not None and transpose_scales:
         scales = scales.mT
-    handle = LowLatencyHandle._make((*got[4:8], got.recv_x.shape))
+    handle = LowLatencyHandle(
+        got.token_slots, got.recv_tokens, got.slot_map, got.layout_range, got.recv_x.shape
+    )
+    handle.dispatch_id = dispatch_id
     return ByExpert(got.recv_x, scales, got.count, got.src_info, got.layout_range, handle), receive
 
 
-def _slot_views(endpoint: Endpoint, arguments: tuple[Any, ...]) -> dict[str, Tensor | None] | None:
+def _add_slot_views(
+    endpoint: Endpoint, arguments: tuple[Any, ...], out: dict[str, Tensor | None]
+) -> None:
     """The window's buffers, shaped as this call's outputs."""
     try:
-        specs = _outputs.infer(_DISPATCH, (*arguments, *_LAST), remember=True)
+        specs = _outputs.infer(_DISPATCH, arguments, remember=True)
     except (AttributeError, LookupError, TypeError):  # The op will name the bad argument.
-        return None
-    view = endpoint.buffers.view
-    return {
-        name: view(buffer, spec.shape, spec.dtype)
-        for (name, buffer), spec in zip(_SLOT_VIEWS, specs, strict=False)
-        if spec is not None
-    }
+        return
+    for (name, buffer), spec in zip(_SLOT_VIEWS, specs, strict=False):
+        if spec is not None:
+            out[name] = endpoint.buffers.view(buffer, spec.shape, spec.dtype)
 
 
 def combine_key(dtype: torch.dtype, push: bool) -> int:
@@ -92,6 +104,7 @@ def combine(
         recv_weights,
         endpoint.name,
         blocks,
+        dispatch_id=handle.dispatch_id,
         tiling_key=combine_key(x.dtype, push),
     )
     return _launch(call, out, defer)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.definitions import DEFINITIONS
-from tilemoe.group.interface import Form, Tokens
+from tilemoe.group.interface import Form, Identity, Tokens
 from tilemoe.group.intranode.endpoint import Endpoint
 from tilemoe.group.results import Counts, Handle, Received, RegroupedHandle
 
@@ -21,6 +21,16 @@ _PUSH_KEYS = {
 _RECEIVED = "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales"
 
 
+def room_for_id(tokens: Tokens) -> Tensor | None:
+    """For the op to name its call. None under autograd, where an op may fill no given tensor."""
+    x, _, weights, scales = tokens
+    if torch.is_grad_enabled():
+        for tensor in x, weights, scales:
+            if tensor is not None and tensor.requires_grad:
+                return None
+    return x.new_empty(1, dtype=torch.int32)
+
+
 def count(endpoint: Endpoint, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts:
     ranks = endpoint.ranks
     triples = per_expert.new_empty(3 * endpoint.settings.experts_per_rank(ranks) * ranks)
@@ -32,6 +42,7 @@ def count(endpoint: Endpoint, per_expert: Tensor, per_rank: Tensor, tokens: int)
 def dispatch(
     endpoint: Endpoint,
     tokens: Tokens,
+    identity: Identity,
     handle: Handle | None,
     capacity: int,
     copy: bool,
@@ -39,15 +50,18 @@ def dispatch(
 ) -> Received:
     exact, settings = capacity < 0, endpoint.settings
     rows = endpoint.ranks * settings.max_tokens if exact else capacity
-    views = None
+    dispatch_id = room_for_id(tokens) if handle is None else None
+    given: dict[str, Tensor | None] = (
+        {} if dispatch_id is None else {"dispatch_id_out": dispatch_id}
+    )
     if exact or not copy:
         view = endpoint.buffers.view
-        views = {
+        given |= {
             name: view(name, (rows, *like.shape[1:]), like.dtype)
             for name, like in zip(_RECEIVED, tokens, strict=True)
             if like is not None
         }
-        views["recv_src"] = view("recv_src", (rows,), torch.int32)
+        given["recv_src"] = view("recv_src", (rows,), torch.int32)
 
     out = ops.dispatch(
         *tokens,
@@ -56,7 +70,10 @@ def dispatch(
         settings.num_experts,
         rows,
         blocks,
-        out=views,
+        layer_id=identity[0],
+        dispatch_id=getattr(handle, "dispatch_id", None),
+        token_bound=identity[1],
+        out=given or None,
     )
     by_row = out[:5]
     if exact:
@@ -64,7 +81,9 @@ def dispatch(
         if endpoint.status().poisoned:  # Bad data is raised later: the peers expect a combine.
             endpoint.check()
         by_row = [t if t is None else t[:count].clone() if copy else t[:count] for t in by_row]
-    handle = handle or Handle(out.token_slots_out, out.rank_counts_out)
+    if handle is None:
+        handle = Handle(out.token_slots_out, out.rank_counts_out)
+        handle.dispatch_id = dispatch_id
     return Received._make((*by_row, out.recv_rows, out.recv_tokens_per_expert, handle))
 
 
@@ -78,16 +97,23 @@ def combine(
     out: Tensor | None,
 ) -> Tensor:
     key = _PUSH_KEYS.get(("combine", x.dtype), -1) if push else -1
-    y: Tensor = ops.combine(x, *handle, weights, endpoint.name, blocks, out=out, tiling_key=key)
+    dispatch_id = getattr(handle, "dispatch_id", None)  # A plain tuple will do for a handle.
+    y: Tensor = ops.combine(
+        x, *handle, weights, endpoint.name, blocks, "all", dispatch_id, out=out, tiling_key=key
+    )
     return y
 
 
 def dispatch_by_expert(
-    endpoint: Endpoint, tokens: Tokens, form: Form, blocks: int
+    endpoint: Endpoint, tokens: Tokens, identity: Identity, form: Form, blocks: int
 ) -> tuple[Any, RegroupedHandle]:
-    experts = endpoint.settings.num_experts
-    out = ops.dispatch_by_expert(*tokens, endpoint.name, experts, *form, blocks)
+    experts, dispatch_id = endpoint.settings.num_experts, room_for_id(tokens)
+    given = None if dispatch_id is None else {"dispatch_id": dispatch_id}
+    out = ops.dispatch_by_expert(
+        *tokens, endpoint.name, experts, *form, blocks, "all", *identity, out=given
+    )
     by_rank = Handle(out.token_slots, out.rank_counts)
+    by_rank.dispatch_id = dispatch_id
     return out, RegroupedHandle(by_rank, out.slot_map, out.recv_topk_weights, out.packed_x.shape)
 
 
@@ -101,5 +127,8 @@ def combine_by_expert(
 ) -> Tensor:
     key = _PUSH_KEYS.get(("combine_by_expert", x.dtype), -1) if push else -1
     inputs = x, handle.slot_map, *handle.by_rank, handle.topk_weights
-    y: Tensor = ops.combine_by_expert(*inputs, endpoint.name, blocks, out=out, tiling_key=key)
+    dispatch_id = getattr(handle.by_rank, "dispatch_id", None)
+    y: Tensor = ops.combine_by_expert(
+        *inputs, endpoint.name, blocks, "all", dispatch_id, out=out, tiling_key=key
+    )
     return y
