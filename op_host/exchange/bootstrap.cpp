@@ -26,7 +26,7 @@ class Bootstrap {
     info_.settings[kRankSize] = rank_size;
   }
 
-  // `ranks` are those of the round before.
+  // Does this rank's step of a round. `ranks` is what the previous round's all-gather returned.
   const RankInfo& play(int round, std::span<const RankInfo> ranks) {
     info_.outcome = Outcome::of([&] {
       if (round == 0) introduce();

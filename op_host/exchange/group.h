@@ -23,7 +23,7 @@ namespace tilemoe {
 // How a group's ranks lie in processes.
 struct Placement {
   bool one_process = true;
-  int32_t processes_on_device = 1;  // On this rank's.
+  int32_t processes_on_device = 1;  // Processes that share this rank's device.
 };
 
 class Group {

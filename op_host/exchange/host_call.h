@@ -16,9 +16,9 @@ class HostCall {
   HostCall& operator=(const HostCall&) = delete;
   ~HostCall();
 
-  // These three concern the calling thread.
+  // The static functions act on the calling thread's innermost call and its interrupt check.
   static void set_interrupt_check(bool (*check)());
-  // For whatever waits to call often. If the thread's check says so, the group is aborted.
+  // Host waits call this often. It aborts the group if the thread's interrupt check says so.
   static void poll_interrupt();
   static void throw_if_interrupted();
 

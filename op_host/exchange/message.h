@@ -40,7 +40,7 @@ struct Address {
   uint64_t pointer = 0;
   int32_t device = 0;
   WindowHandle handle{};
-  WindowHandle lease{};  // Of a window.
+  WindowHandle lease{};  // Where peers find a window's Lease.
 
   static Address offer(const Memory& memory, const WindowHandle& handle, int32_t device = 0);
   static Address offer(const Group& group);

@@ -15,13 +15,13 @@ struct Environment {
   Text<64> boot_id;
   Text<72> host_name;
   uint64_t pid_namespace = 0;
-  uint64_t shm_device = 0;  // Of /dev/shm.
+  uint64_t shm_device = 0;  // The device number of /dev/shm.
   uint32_t user = 0;
 
   static Environment of_this_process();
 };
 
-// Each round of the bootstrap adds to it.
+// A rank's message in the bootstrap's all-gathers. Each round fills in more fields.
 struct RankInfo {
   Outcome outcome;
   int32_t rank = 0;
@@ -31,11 +31,11 @@ struct RankInfo {
   Text<32> bus_id;  // Empty on the twin.
   int32_t cores = 0;
   Address window;
-  Address board;  // Rank 0's.
+  Address board;  // The Rendezvous board, which only rank 0 offers.
   bool holds_leases = true;
 };
 
-// Every rank sees the same, and so throws the same error.
+// Throws if a rank failed or the ranks disagree. All ranks see the same, so throw the same error.
 void check_ranks(std::span<const RankInfo> ranks);
 
 BlockLimits block_limits(std::span<const RankInfo> ranks);

@@ -1,6 +1,6 @@
-// Two rendezvous: the survivors offer fresh windows, and then confirm that they have mapped each
-// other's. If one drops out in between, the rest start again. The old windows are never used again,
-// so a rank that was only slow can do no harm when it wakes.
+// A recovery meets twice: the survivors offer fresh windows, and then confirm that they have mapped
+// each other's. If one drops out in between, the rest start again. The old windows are never used
+// again, so a rank that was only slow can do no harm when it wakes.
 #include "op_host/exchange/recovery.h"
 
 #include <algorithm>
@@ -88,7 +88,7 @@ class Recovery {
   const std::shared_ptr<Group> old_;
   Rendezvous& rendezvous_;
   const double wait_s_;
-  std::vector<Answer> answers_;  // Of the latest rendezvous; blank for the absent.
+  std::vector<Answer> answers_;  // From the latest rendezvous; blank for absent ranks.
 };
 
 }  // namespace

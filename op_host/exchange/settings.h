@@ -46,7 +46,7 @@ struct BlockLimits {
   int32_t resident = kMaxExchangeBlocks;
   int32_t usable = kMaxExchangeBlocks;
 
-  // Lowers both to what a device allows that `ranks` ranks share.
+  // Lowers both limits to what one device allows when `ranks` ranks share it.
   void fit(int32_t cores, int32_t ranks);
 };
 

@@ -1,9 +1,12 @@
+// Returns each received row from its owner, the rank of its experts, to its origin, the rank that
+// dispatched the token, and sums a token's rows there.
+//
 // Pull: a header says that the sender's rows are in its combine buffer. Each origin then reads and
 // sums a token's rows in one pass, and its done flags free the owners' buffers.
-// Push: a header says that the sender's landing area is free. Each owner writes its rows there, and
-// after all done flags the origin sums locally, with the same code and so the same bits.
+// Push: a header says that the sender's landing buffer is free. Each owner writes its rows there,
+// and after all done flags the origin sums locally, with the same code and so the same bits.
 //
-// A payload is the sender's row of the handle's counts, which shows up handles that do not match.
+// A payload is the sender's row of the handle's counts, which exposes handles that do not match.
 #pragma once
 
 #include "op_kernel/exchange/peer_counts.h"
@@ -15,16 +18,16 @@ namespace tilemoe::ops::combine {
 
 enum class Way { kPull, kPush };
 
-// Answers supplies the rows that this rank returns:
+// `Answers` supplies the rows that this rank returns, one for each row that it received:
 //
-//   lie_in(buffer)                 whether they are there already
-//   prefetch(row, pieces, piece)   a hint, if they are
+//   lie_in(buffer)                 whether the rows are in that buffer already
+//   prefetch(row, pieces, piece)   an L2 prefetch, used only if they lie in the buffer
 //   Return{from(row), to}          the answer to a received row, and where it goes
 //   write(count, pieces, find)     the grid carries out the Returns find(0) to find(count - 1)
 template <class T, Way kWay, class Answers>
 class Combine {
  public:
-  // The answers are made here, so that their arguments load after the link has begun.
+  // `answers_` is constructed here, after `link_`, so that its arguments load after the PDL wait.
   template <class... Parts>
   __device__ Combine(const Tensors& tensors, const Tiling& tiling, const Context& context,
                      const Parts&... of_answers)
@@ -41,7 +44,7 @@ class Combine {
     peers_.clear();
     block::sync();
     if (link_.runs(kAnnounce) && !staging && block::index() == 0) announce();
-    const Slot first_slot = slot_for(grid::wave());  // It loads while the headers travel.
+    const Slot first_slot = slot_for(grid::wave());  // Loads while the headers are in flight.
     bool ok = read_handle();
     if (link_.runs(kAnnounce) && staging && ok) {
       stage();
@@ -59,7 +62,7 @@ class Combine {
     }
 
     if (link_.runs(kFinish)) {
-      // Launched apart, this step too must be on the signature that were posted.
+      // Launched on its own, the finish step must compare its signature with the posted ones too.
       if (!link_.runs(kTransfer)) ok = ok && read_headers();
       if (kWay == Way::kPush || block::index() == 0) ok = ok && link_.await_done();
       if (ok && kWay == Way::kPush) sum(first_slot);
@@ -102,8 +105,8 @@ class Combine {
     });
   }
 
-  // While the headers travel, the owner fetches the rows that each origin will ask for first.
-  // A quarter of the waves ask for about as much as memory delivers in that time.
+  // While the headers are in flight, the owner prefetches into L2 the rows that each origin will
+  // pull first. A quarter of the waves request about as much as memory delivers in that time.
   __device__ void prefetch() const {
     const Pieces& pieces = tiling_.copy_pieces;
     const Peer& origin = peers_[grid::wave() % link_.ranks()];
@@ -121,7 +124,8 @@ class Combine {
                    [&](int row) { return Return{answers_.from(row), buffer[row]}; });
   }
 
-  // Each rank starts with its own rows and goes round, so that no origin is everyone's target.
+  // Each rank starts with its own rows and wraps around, so that the ranks do not all write to one
+  // origin at once.
   __device__ void push() const {
     const int rows = peers_.received();
     const int start = peers_[link_.rank()].first_received;
@@ -156,8 +160,8 @@ class Combine {
     return Slot::by_lane(t_.token_slots, item / tiling_.sum_pieces.per_row, tiling_.topk);
   }
 
-  // Each wave starts with two pieces and claims more as it goes, so that a claim and then its
-  // slots arrive while earlier pieces are summed.
+  // Software-pipelined: a wave holds two pieces and claims a third, so that the work queue's atomic
+  // and the load of the slots overlap with the sums of earlier pieces.
   __device__ void sum(Slot next) const {
     const Pieces& pieces = tiling_.sum_pieces;
     const uint64_t alignment = y_.alignment() | pieces.row_bytes;

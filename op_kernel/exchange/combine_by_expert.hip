@@ -1,4 +1,5 @@
-// A combine whose owners sum each row as they stage or push it.
+// A combine of rows that are grouped by expert: an owner sums a token's local routes as it stages
+// or pushes the row.
 #include "tiling/exchange/combine_by_expert.h"
 
 #include "op_kernel/exchange/combine.h"
@@ -24,7 +25,7 @@ struct Sums {
   __device__ bool lie_in(const std::byte* /*buffer*/) const { return false; }
   __device__ void prefetch(int /*row*/, const Pieces& /*pieces*/, int /*piece*/) const {}
 
-  // A piece's routes load while the one before it is summed.
+  // Software-pipelined: the next piece's routes load while this piece is summed.
   template <class Find>
   __device__ void write(int count, const Pieces& pieces, Find find) const {
     const Rows<const std::byte> groups = rows_of(t.packed_x, sizeof(T));
@@ -50,7 +51,7 @@ struct Sums {
     }
   }
 
-  // Lane k has route k.
+  // One returned row's destination and, in lane k, the slot and weight of its route k.
   struct Job {
     std::byte* to = nullptr;
     int32_t slot = -1;

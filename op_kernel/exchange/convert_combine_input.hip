@@ -9,7 +9,8 @@
 namespace tilemoe::ops::convert_combine_input {
 namespace {
 
-// Lane k looks at route k. Returns the number of terms, which are in order of k.
+// A wave compacts the row's routes that have a slot into `terms`, in order of k, and returns how
+// many there are.
 __device__ int list_terms(const Tensors& t, const Tiling& tiling, int64_t row, Term* terms) {
   const int k = wave::lane();
   const int32_t slot = k < tiling.topk ? t.slot_map[row * tiling.topk + k] : -1;
@@ -26,7 +27,7 @@ __device__ int list_terms(const Tensors& t, const Tiling& tiling, int64_t row, T
   return count_bits(adding);
 }
 
-// The experts' weights will have pushed a row's routes out of L2.
+// L2 prefetch of slot_map and weights before the PDL wait: the experts' weights have evicted them.
 __device__ void prefetch_routes(const Tensors& t, const Tiling& tiling) {
   const int item = streaming::wave_index();
   const int64_t row = item / tiling.pieces.per_row;

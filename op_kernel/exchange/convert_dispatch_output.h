@@ -1,5 +1,6 @@
 // The counting sort gives each route its slot. Its bins are pairs of an expert and a source rank,
-// so their runs are the layout range. Then each row is read once, and stored in all its slots.
+// so each bin's run is an entry of layout_range. Then each row is read once, and stored in all its
+// slots.
 #pragma once
 
 #include "op_kernel/exchange/rows_in_use.h"
@@ -34,9 +35,10 @@ class Groups {
     return slot - group * tiling_.capacity < routes(first_bin(group), first_bin(group + 1));
   }
 
-  // These two take bins [first, end) of one group.
+  // The routes in bins [first, end) of one group.
   __device__ int32_t routes(int first, int end) const { return before(end) - before(first); }
 
+  // The slots of bins [first, end) of one group, cut off at the group's capacity.
   __device__ sorting::Run kept(int first, int end) const {
     const int32_t base = before(first_bin(tiling_.bins_per_group.quotient(first)));
     const int32_t start = least(before(first) - base, tiling_.capacity);
@@ -54,8 +56,8 @@ class Groups {
   const sorting::Sort& sort_;
 };
 
-// Writes what describes the layout as a whole. An expert that lacks room is passed to
-// `overflow(expert, routes, kept)`.
+// Writes layout_range, count, dropped, and src_info of the unused slots. An expert that lacks room
+// is passed to `overflow(expert, routes, kept)`.
 template <class Overflow>
 __device__ void describe(const Tensors& t, const Tiling& tiling, const Groups& groups,
                          Overflow overflow) {
@@ -115,7 +117,8 @@ __device__ inline void copy_scales(const Tensors& t, const Tiling& tiling, int64
   }
 }
 
-// A wave's work. A row's scales go with its last piece, which is the shortest.
+// A wave copies one piece of a row to all the row's slots. A row's scales go with its last piece,
+// which is the shortest.
 template <int kWords>
 __device__ void scatter(const Tensors& t, const Tiling& tiling, int64_t row, int piece) {
   const int topk = tiling.sort.columns.value;
@@ -150,7 +153,8 @@ __device__ void assign_slots(const Tensors& t, const Tiling& tiling, std::byte* 
   describe(t, tiling, groups, overflow);
 }
 
-// For a block whose share is whole rows, and which has therefore assigned all their slots itself.
+// A block copies its share of the rows. The share must be whole rows, so that the block has
+// assigned all their slots itself and needs no grid barrier.
 __device__ inline void scatter_share(const Tensors& t, const Tiling& tiling) {
   block::sync();
   const Divisor& topk = tiling.sort.columns;

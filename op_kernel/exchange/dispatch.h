@@ -29,7 +29,7 @@ class Dispatch {
     process([&](bool ok) { finish(ok); });
   }
 
-  // With the caller's own last step, `finish(ok)`.
+  // Runs the dispatch with `finish(ok)` in place of its own finish step.
   template <class Finish>
   __device__ void process(Finish finish) const {
     if (link_.runs(kAnnounce)) announce();
@@ -49,7 +49,8 @@ class Dispatch {
   __device__ const Link& link() const { return link_; }
   __device__ int received() const { return peers_.received(); }
 
-  // Zeros unless `ok`, so that what runs after a failed call finds nothing to do.
+  // A block writes the output counts. They are zeros unless `ok`, so that kernels after a failed
+  // call find nothing to do.
   __device__ void write_counts(bool ok) const {
     const int ranks = link_.ranks();
     const auto word = [&](int source, int i) {
@@ -104,7 +105,8 @@ class Dispatch {
     }
   }
 
-  // The header to this rank itself hands block 0's slots, and the queue, to the other blocks.
+  // The header that this rank sends itself also releases block 0's token_slots, and the reset work
+  // queue, to the rank's other blocks.
   __device__ void post(const Identity& identity, const int32_t* counts) const {
     const int ranks = link_.ranks();
     link_.mark(kLaidOut);
@@ -129,7 +131,8 @@ class Dispatch {
     peers_.clear();
     peers_.find_windows();
     block::sync();
-    // The first pieces travel while the headers do. Any earlier, they would hold up block 0's ids.
+    // L2 prefetch of the first pieces of x, while the headers are in flight. Issued earlier, it
+    // would delay block 0's loads of topk_ids.
     if (link_.runs(kTransfer)) {
       for (const int item :
            grid::by_wave((tiling_.lookahead > 0 ? tiling_.lookahead : 1) * grid::waves()))
@@ -141,7 +144,8 @@ class Dispatch {
     });
   }
 
-  // Waves take pieces from a queue: tokens differ in cost, and multiprocessors in bandwidth.
+  // Waves claim pieces from an atomic work queue, since tokens differ in cost, and cores in
+  // bandwidth.
   template <class Unit>
   __device__ void scatter() const {
     const Pieces& pieces = tiling_.pieces;
@@ -191,9 +195,9 @@ class Dispatch {
             Slot::at(slots_, token * topk() + k)};
   }
 
-  // Ids, weights and origins go first and all together, so that neighbours meet in the cache.
-  // Among the rows, each of these small writes would reach memory alone. Half the waves do it, each
-  // taking as many tokens as it has lanes for, while the others start on the rows.
+  // Sends ids, weights and origins before the rows and in batches, so that neighbouring stores
+  // merge in the cache. Interleaved with the rows, each small store would reach memory alone. Half
+  // the waves do this, a lane for each route, while the others start on the rows.
   __device__ void send_routing() const {
     const int batch_tokens = wave::kSize / topk();
     const int in_batch = wave::lane() / topk();
@@ -212,7 +216,7 @@ class Dispatch {
         [&](int batch, const Route& route) { send_batch(token_of(batch), k, route); });
   }
 
-  // One peer at a time, because there a batch's rows are neighbours.
+  // Serves one peer at a time: a batch's rows are consecutive there, so the stores coalesce.
   __device__ void send_batch(int token, int k, const Route& route) const {
     const bool valid = route.id >= -1 && route.id < tiling_.layout.experts;
     const int id = valid ? static_cast<int>(route.id) : -1;
@@ -247,7 +251,8 @@ class Dispatch {
     for (const int64_t i : ids) store_id(t_.recv_topk_ids, tiling_.layout.wide_ids, first + i, -1);
   }
 
-  // With every output in place only block 0 has to wait, and the others give up their cores.
+  // If every output is a view of the window, only block 0 waits for the done flags, and the other
+  // blocks exit to free their cores.
   __device__ void finish(bool ok) const {
     const int rows = ok ? least(peers_.received(), tiling_.capacity) : 0;
     clear_ids(grid::by_thread(int64_t{tiling_.capacity - rows} * topk()), int64_t{rows} * topk());

@@ -1,8 +1,8 @@
-// A dispatch into the window, whose last step regroups what has arrived there.
+// A dispatch by rank into the window, whose finish step regroups the received rows by expert.
 //
-// Only the device knows how many rows that is, so the blocks cut the sort's shares themselves. A
-// few routes each block counts alone. Of more, it counts its share and meets the others at a grid
-// barrier.
+// Only the device knows how many rows arrived, so the kernel divides the counting sort among its
+// blocks. With few routes, each block counts them all. With more, each counts its share, and a grid
+// barrier follows.
 #include "tiling/exchange/dispatch_by_expert.h"
 
 #include "op_kernel/exchange/convert_dispatch_output.h"
@@ -16,7 +16,7 @@ namespace convert = convert_dispatch_output;
 // Up to this many routes, each block counts them all.
 constexpr int32_t kRecountedRoutes = 8192;
 
-// With no outputs for the rows, they stay in the window.
+// The inner dispatch gets no row outputs, so its rows stay in the window.
 __device__ dispatch::Tensors for_dispatch(const Tensors& t) {
   dispatch::Tensors by_rank{};
   by_rank.x = t.x;
@@ -49,7 +49,7 @@ __device__ convert::Tensors for_convert(const Tensors& t, const Tiling& tiling, 
   };
 }
 
-// The tiling for the worst case, cut anew so that every block has whole rows of those that came.
+// Narrows the tiling for a full window to the `rows` that arrived. Each block gets whole rows.
 __device__ convert::Tiling narrowed(convert::Tiling tiling, int rows) {
   sorting::Tiling& sort = tiling.sort;
   const int topk = sort.columns.value;
@@ -84,8 +84,9 @@ __device__ bool regroup(const Tensors& t, const Tiling& whole, const Link& link,
   return true;
 }
 
-// So that what runs after a failed call finds nothing to do. Each block that gives up writes it
-// all: right at the deadline another may still get through, and then every word is valid or empty.
+// Empties the outputs, so that kernels after a failed call find nothing to do. Each block that
+// gives up writes them all: right at the deadline another block may still succeed, and then every
+// word is either valid or empty.
 __device__ void report_nothing(const Tensors& t, const convert::Tiling& tiling) {
   const auto fill = [](auto* words, int64_t count, int32_t value) {
     for (const int64_t i : block::by_thread(count)) store_relaxed(words + i, value);
@@ -105,7 +106,7 @@ void dispatch_by_expert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling,
   const dispatch::Dispatch<kKey, false> exchange(by_rank, tiling.by_rank, context);
   const Link& link = exchange.link();
   exchange.process([&](bool ok) {
-    // Read before the barrier of await_done, after which the sort takes all shared memory.
+    // The count is in shared memory, which the sort overwrites after await_done's block barrier.
     const int rows = exchange.received();
     if (ok && link.await_done() && regroup(t, tiling, link, rows)) {
       link.close();

@@ -1,8 +1,8 @@
 // Laying tokens out by rank, for dispatch_layout and for dispatch.
 //
-// A block takes kRoundTokens tokens at a time and sets a bit for each token and rank that it goes
-// to. A token's slot on a rank is the count from earlier rounds plus the bits below its own, so the
-// order of the atomics leaves no trace.
+// A block takes a chunk of kChunkTokens tokens at a time, and sets a bit for each token and rank
+// that it goes to. A token's slot on a rank is the count from earlier chunks plus the popcount of
+// the bits below its own, so it does not depend on the order of the atomics.
 #pragma once
 
 #include "op_kernel/exchange/slot.h"
@@ -26,13 +26,13 @@ class Layout {
 
   __device__ int columns() const { return tiling_.rank_size + tiling_.experts; }
 
-  // Lays out the block's share as if it came first. Returns its R + E counts, in shared memory,
-  // after a barrier.
+  // Lays out the block's share as if no token came before it. Returns its R + E counts, in shared
+  // memory, after a barrier.
   __device__ int32_t* count() const {
     for (const int i : block::by_thread(columns())) counts_[i] = 0;
     int first = share_.begin;
     do {
-      const int tokens = least(share_.end - first, int{kRoundTokens});
+      const int tokens = least(share_.end - first, int{kChunkTokens});
       for (const int rank : block::by_thread(ranks())) members_[rank] = {};
       block::sync();
       mark(first, tokens);
@@ -41,19 +41,20 @@ class Layout {
       block::sync();
       assign(first, tokens);
       block::sync();
-      first += kRoundTokens;
+      first += kChunkTokens;
     } while (first < share_.end);
     return counts_;
   }
 
-  // With several blocks, each saves its counts. Once all have, the next two may run.
+  // With several blocks: lays out the block's share, and saves its counts in the workspace. total()
+  // and rebase() may run once all blocks have done so.
   __device__ void count_into(std::byte* workspace) const {
     const int32_t* counts = count();
     int32_t* saved = tiling_.block_counts.in(workspace) + block::index() * columns();
     for (const int i : block::by_thread(columns())) saved[i] = counts[i];
   }
 
-  // One of the R + E counts, over the first `blocks` blocks.
+  // One of the R + E counts, summed over the first `blocks` blocks.
   __device__ int32_t total(std::byte* workspace, int column, int blocks) const {
     const int32_t* saved = tiling_.block_counts.in(workspace) + column;
     int32_t sum = 0;
@@ -82,8 +83,8 @@ class Layout {
 
   __device__ int ranks() const { return tiling_.rank_size; }
 
-  // Calls `visit(route, token, expert)` for a round's routes, counting both from its first token.
-  // The expert is -1 if unrouted.
+  // Calls `visit(route, token, expert)` for a chunk's routes, numbering routes and tokens from the
+  // chunk's start. The expert is -1 if unrouted.
   template <class Visit>
   __device__ void for_each_route(int first, int tokens, Visit visit) const {
     const auto token_of = [&](int route) { return tiling_.by_topk.into(route); };
@@ -110,11 +111,11 @@ class Layout {
   __device__ static void tally(Members& members, int32_t& count) {
     int sum = 0;
     TILEMOE_UNROLL
-    for (int word = 0; word < kRoundWords; ++word) {
+    for (int word = 0; word < kChunkWords; ++word) {
       members.before_word[word] = static_cast<uint8_t>(sum);
       sum += count_bits(members.bits[word]);
     }
-    members.before_round = count;
+    members.before_chunk = count;
     count += sum;
   }
 
@@ -125,7 +126,7 @@ class Layout {
       if (expert >= 0) {
         slot.rank = tiling_.by_experts_per_rank.into(expert);
         const Members& members = members_[slot.rank];
-        slot.index = members.before_round + members.before_word[token / 32] +
+        slot.index = members.before_chunk + members.before_word[token / 32] +
                      count_bits(members.bits[token / 32] & ((1U << token % 32) - 1));
       }
       slots[route * 2] = slot.rank;

@@ -1,4 +1,5 @@
-// Sending a token: a wave reads a piece once, perhaps quantises it, and stores it to many places.
+// Sending a token in the low-latency mode: a wave reads a piece once, quantises it if asked, and
+// stores it to every destination.
 #pragma once
 
 #include "op_kernel/rows.h"
@@ -32,7 +33,7 @@ class Encoder {
     wave::prefetch(x_[token] + pieces.offset(piece) * widen, pieces.bytes(piece) * widen);
   }
 
-  // `targets(visit)` calls `visit(Parcel)` for each place.
+  // `targets(visit)` calls `visit(Parcel)` for each destination.
   template <class Targets>
   __device__ void send(int token, int piece, Targets targets) const {
     if constexpr (kQuantises) {
@@ -48,7 +49,7 @@ class Encoder {
   }
 
  private:
-  static constexpr int kStripe = wave::kSize * kVector;  // A vector in every lane.
+  static constexpr int kStripe = wave::kSize * kVector;  // Columns in one vector for each lane.
   static constexpr float kLeastPeak = 1e-4F;
 
   template <class Targets>
@@ -115,6 +116,7 @@ class Encoder {
     return rounded(scale_for(fmaxf(peak, kLeastPeak), encoding_.to));
   }
 
+  // Rounds a scale up to a power of two, in the schemes that ask for that.
   __device__ float rounded(float scale) const {
     if (encoding_.scheme == Scheme::kFp8) return scale;
     return bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
@@ -125,19 +127,19 @@ class Encoder {
     const bool per_token = encoding_.scheme == Scheme::kInt8;
     const int begin = encoding_.pieces.offset(piece);
     const int end = begin + encoding_.pieces.bytes(piece);
-    const float whole = per_token ? token_scale(token) : 0.0F;
-    // One round even for no columns: a token's scale is still due.
+    const float row_scale = per_token ? token_scale(token) : 0.0F;
+    // At least one iteration: a token with no columns still needs its scale.
     for (const int first : Stride<int>{begin, greatest(end, 1), kSendDepth * kStripe}) {
       const Held held = load(token, first, end);
       float scales[kSendDepth];
       uint64_t bytes[kSendDepth];
       TILEMOE_UNROLL
       for (int i = 0; i < kSendDepth; ++i) {
-        scales[i] = per_token ? whole : group_scale(held.vectors[i]);
+        scales[i] = per_token ? row_scale : group_scale(held.vectors[i]);
         bytes[i] = held.vectors[i].quantised(encoding_.to, scales[i]);
       }
       targets([&](Parcel to) {
-        if (per_token && column_of(first, 0) == 0) *reinterpret_cast<float*>(to.scales) = whole;
+        if (per_token && column_of(first, 0) == 0) *reinterpret_cast<float*>(to.scales) = row_scale;
         TILEMOE_UNROLL
         for (int i = 0; i < kSendDepth; ++i) {
           const int column = column_of(first, i);
@@ -149,6 +151,7 @@ class Encoder {
     }
   }
 
+  // Whether the fp8 fast path applies, in which a lane stores 16 bytes at once.
   __device__ bool has_pairs() const {
     return encoding_.scheme != Scheme::kInt8 &&
            (x_.alignment() | encoding_.row_bytes) % sizeof(Word) == 0;
@@ -157,7 +160,7 @@ class Encoder {
   template <class In, class Out, class Targets>
   __device__ void quantise_pairs(int token, int piece, Targets targets) const {
     using Pair = VectorPair<In>;
-    constexpr int kPairs = kSendDepth / 2;  // A piece has no more.
+    constexpr int kPairs = kSendDepth / 2;  // A lane's pairs cover a whole piece.
     const int begin = encoding_.pieces.offset(piece);
     const int end = begin + encoding_.pieces.bytes(piece);
     const auto column = [&](int i) {

@@ -1,9 +1,10 @@
 // Deadlines and faults: the part of the protocol in link.h that a healthy call never runs.
 //
-// A rank that times out, or finds a disagreement, poisons itself: it tells its host, leaves a
+// A rank that times out, or finds a disagreement, poisons itself: it tells its host, leaves a fault
 // notice in every window, and posts no header again. A rank that is waiting, or has read from it,
-// finds the notice and takes over the cause. A rank that is held up shows a heartbeat, which earns
-// it an eighth more time from those that wait for it. So all blame the rank at the root.
+// finds the notice and adopts the same fault. A rank that is itself stuck in a wait keeps a
+// heartbeat going, and those that wait for it extend their timeout by an eighth. So it times out
+// first, and all ranks blame the one that is really late.
 #pragma once
 
 #include "op_kernel/platform/loops.h"
@@ -33,7 +34,7 @@ struct CallState {
     return own(tiling.window.notices)[peer];
   }
 
-  // One look by a wave. Returns whether all the flags are up: at this epoch, or already past it.
+  // A wave loads the flags once, with acquire. Returns whether all are at this epoch or past it.
   __device__ bool poll(const Epoch* flags, int count) const {
     bool raised = true;
     for (const int i : wave::by_lane(count))
@@ -49,11 +50,12 @@ struct CallState {
 
 namespace faults {
 
-// Polls between two looks at the clock.
+// Polls between two reads of the clock.
 inline constexpr int kPolls = 64;
+// How often a long wait updates its heartbeat and the host's status.
 inline constexpr uint64_t kReportNs = 1'000'000;
 
-// Field by field, so that it stays in registers.
+// Copies field by field, so that the Fault stays in registers and out of local memory.
 __device__ inline Fault copy_of(const Fault& f) {
   return {f.kind, f.op, f.reporter, f.peer, f.index, f.value, f.limit, f.epoch};
 }
@@ -63,6 +65,7 @@ __device__ inline void post_notice(FaultNotice& notice, const Fault& fault) {
   store_release(&notice.posted, 1);
 }
 
+// A thread poisons the rank and, if it is the first to, posts the fault to the host and all ranks.
 __device__ inline void spread(CallState call, const Fault& fault) {
   if (atomic::exchange(&call.control().poisoned, 1U) != 0) return;
   post_notice(call.context.status->poison, fault);
@@ -86,7 +89,7 @@ __device__ inline void warn(CallState call, FaultKind kind, int peer, int index,
     post_notice(notice, call.fault(kind, peer, index, value, limit));
 }
 
-// Returns whether the peer has left a notice. If so, its cause becomes this rank's.
+// Returns whether the peer has left a fault notice. If so, this rank is poisoned with that fault.
 __device__ inline bool take_over(CallState call, int peer) {
   const FaultNotice& notice = call.notice_from(peer);
   if (load_acquire(&notice.posted) == 0) return false;
@@ -94,7 +97,7 @@ __device__ inline bool take_over(CallState call, int peer) {
   return true;
 }
 
-// What one lane keeps track of while a wait drags on.
+// The timeout of one long wait for a peer, kept by one lane.
 class Deadline {
  public:
   __device__ Deadline(CallState call, int peer) : call_(call), peer_(peer), since_(clock_ns()) {}
@@ -108,7 +111,8 @@ class Deadline {
       poison(call_, FaultKind::kAborted, peer_, 0, 0, 0);
       return true;
     }
-    // Now and then it looks further, in case another rank has given up on this peer already.
+    // Checks the awaited peer's notice each time, and every rank's at each report: another rank may
+    // have given up on this peer already.
     for (const int i : one_by_one(reports ? call_.tiling.rank_size : 1)) {
       const int other = peer_ + i;
       if (take_over(call_, other < call_.tiling.rank_size ? other : other - call_.tiling.rank_size))
@@ -140,12 +144,13 @@ class Deadline {
   const CallState call_;
   const int peer_;
   const uint64_t since_;
-  uint64_t reported_ = 0;  // This and the next count from `since_`.
+  uint64_t reported_ = 0;  // When report() last ran, in ns after `since_`.
+  // When the peer's heartbeat last changed, in ns after `since_`.
   uint64_t peer_last_beat_ = 0;
   uint64_t peer_heartbeat_ = 0;
 };
 
-// A wave goes on waiting until `peer` has raised the flags, or there is reason to give up.
+// A wait's slow path: a wave polls until `peer` has raised the flags, or the Deadline gives up.
 __device__ inline bool keep_waiting(CallState call, int peer, const Epoch* flags, int count) {
   Deadline deadline(call, peer);
   for (uint32_t polls = 0; !call.poll(flags, count); ++polls) {

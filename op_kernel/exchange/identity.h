@@ -1,7 +1,7 @@
-// What tells a call from others of the same shapes: the caller's token bound, its layer, and the
-// dispatch that its handle came from. Ranks that differ in these would exchange well-formed rows
-// and compute wrong sums. The layer and the dispatch are read from device memory, so that a
-// replayed graph, or weights that were loaded in place, carry what is true now.
+// A call's identity is what tells it from others of the same shapes: the caller's token bound, its
+// layer, and the dispatch that its handle came from. Ranks that differ in these would exchange
+// well-formed rows and compute wrong sums. The layer and the dispatch are read from device memory,
+// so that a replayed graph, or weights that were loaded in place, carry what is true now.
 #pragma once
 
 #include "op_kernel/platform/loops.h"
@@ -9,13 +9,13 @@
 
 namespace tilemoe {
 
-// Every wave of the block that posts the headers makes one. Making it only issues loads, so it is
-// made early and read when the headers are written.
+// Each wave of the block that posts the headers constructs an Identity. The constructor only issues
+// loads, so it runs early, and their latency is hidden until the headers are written.
 class Identity {
  public:
   Identity() = default;
 
-  // Any of the pointers may be null. `id_out` receives the name of this call.
+  // Any of the pointers may be null. `id_out` receives this call's dispatch id.
   __device__ Identity(const LinkTiling& tiling, const void* layer_id, const int32_t* dispatch_id,
                       int32_t* id_out)
       : id_out_(id_out), has_layer_(tiling.layer.step != 0) {
@@ -28,14 +28,15 @@ class Identity {
     }
   }
 
-  // A wave completes the signature, of which each lane holds one field.
+  // Each lane of a wave passes its field of the signature, and gets it back with the layer and the
+  // dispatch id filled in.
   __device__ int32_t complete(int32_t field) const {
     const int32_t layer = has_layer_ ? digest() : 0;
     if (wave::lane() == kFieldLayer) return layer;
     return wave::lane() == kFieldDispatch ? dispatch_ : field;
   }
 
-  // Epochs are equal on all ranks, and so name a dispatch. The name 0 would match any.
+  // Writes the dispatch id: the epoch, which is equal on all ranks, plus 1 since 0 matches any id.
   __device__ void name_call(Epoch epoch) const {
     if (id_out_ != nullptr) *id_out_ = static_cast<int32_t>(epoch + 1);
   }
@@ -45,7 +46,7 @@ class Identity {
 
   __device__ static int sample_number(int i) { return i * wave::kSize + wave::lane(); }
 
-  // A sum of multiplicative hashes, each of a sample and its number. It is never 0.
+  // The layer's digest: a sum of multiplicative hashes of each sample and its number. Never 0.
   __device__ int32_t digest() const {
     uint32_t sum = 0;
     TILEMOE_UNROLL
@@ -62,11 +63,11 @@ class Identity {
   uint32_t samples_[kSamples]{};
 };
 
-// Seeks, among all ranks' values of one identity field, two that are stated and differ. Comparing
-// with its own would not do for a rank that states none, yet every rank must reach one verdict.
+// Compares one identity field across all ranks, against the first that states it (is not 0). A rank
+// cannot just compare with its own value: it may state none, yet all must reach one verdict.
 struct Agreement {
-  int32_t value = 0;  // The first that is stated,
-  int32_t rank = 0;   // and whose it is.
+  int32_t value = 0;  // The first stated value, or 0 if there is none so far.
+  int32_t rank = 0;   // The rank that stated `value`.
 
   // Lane i holds the value of rank `first + i`. Returns whether this lane's differs.
   __device__ bool dissents(int first, int32_t theirs) {

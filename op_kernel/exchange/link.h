@@ -1,11 +1,11 @@
-// The protocol under every collective.
+// The protocol under every collective. A window is a rank's symmetric buffer, which its peers map.
 //
 // A call has an epoch, one more than the last call's. It lives in device memory, so a replayed
-// graph counts on. A flag is raised by storing the epoch in it, and is never cleared. Every flag
-// has one writer and lies in its reader's window, so polls stay local and links need no remote
+// graph keeps counting. A flag is raised by storing the epoch in it, and is never cleared. Every
+// flag has one writer and lies in its reader's window, so polls stay local and links need no remote
 // atomics.
 //
-// Headers. Each rank posts one to every rank, itself included: the signature of the call and a
+// Headers. Each rank posts a header to every rank, itself included: the signature of the call and a
 // payload, then a release of the header's flag. Whoever acquires that flag learns that the sender
 // has started this call. By stream order, all that the sender did before is then complete: its
 // window's buffers may be overwritten, and what it left in them may be read.
@@ -18,20 +18,21 @@
 // Reuse. A rank can post for call e + 1 while a slow peer still reads its header of call e, so
 // mailboxes alternate by parity. It cannot post for e + 2: ending e + 1 takes the peer's header of
 // e + 1, which follows all of the peer's e. The normal mode writes to a peer's buffers only after
-// it has read that peer's header, so one of each is enough.
+// it has read that peer's header, so those buffers need no second copy.
 //
 // Running ahead. The low-latency mode does not wait for headers before it moves rows, so a rank may
-// be writing call e + 1 while a peer still reads e. Its outboxes and landings therefore alternate
-// as mailboxes do; ll_dispatch.hip explains the fixed slots, which cannot. A done flag may pass
-// to e + 1 before its reader has seen e, and says no less for that.
+// be writing call e + 1 while a peer still reads e. Its outboxes and landing buffers are therefore
+// double-buffered as mailboxes are; ll_dispatch.hip explains the fixed slots, which cannot be. A
+// done flag may reach e + 1 before its reader has seen e, so a poll accepts any epoch from e on.
 //
-// Signatures. A difference in shapes would lead out of bounds, so it is found before rows are read.
-// A difference in identity only makes the results wrong. An idle wave seeks that beside the wait
-// for the done flags, when the block has acquired every header and none can have been reused.
+// Signatures. Ranks that differ in shapes would read out of bounds, so shapes are compared before
+// any row is read. Ranks that differ in identity (identity.h) only get wrong results, so an idle
+// wave compares that during the wait for the done flags. By then its block has acquired every
+// header, and no mailbox can have been reused.
 //
-// Early starts. A collective's blocks may wait on the device for the previous kernel. They admit
-// the next only when they wait for nobody any more, as it could take the cores of a rank on this
-// device.
+// Early starts (programmatic dependent launch, PDL). A collective's blocks may start early and wait
+// on the device for the previous kernel. They let the next kernel launch only after their last wait
+// for a peer, since it could take the cores that another rank on this device needs.
 //
 // Every wait has a deadline; see faults.h. tests/model/exchange.pml checks all this with Spin.
 #pragma once
@@ -64,7 +65,8 @@ class Link : public CallState {
   __device__ int max_tokens() const { return tiling.max_tokens; }
   __device__ bool runs(Step step) const { return (tiling.steps & step) != 0; }
 
-  // As this thread found it. A poisoned rank must write nothing to its peers.
+  // Whether the rank was poisoned when this thread started. A poisoned rank must write nothing to
+  // its peers.
   __device__ bool poisoned() const { return poisoned_; }
 
   // Whether the group's last call was of this op, as the header that this rank sent itself shows.
@@ -73,14 +75,15 @@ class Link : public CallState {
            static_cast<int32_t>(op);
   }
 
-  // A block posts to these peers. A wave writes each payload, in `write(peer, void*)`. The headers
-  // also vouch for all that the block has written before.
+  // A block posts a header to each of `peers`. A wave writes each payload, in `write(peer, void*)`.
+  // The release of a header's flag also covers all that the block has written before.
   template <class Write>
   __device__ void post(Range peers, const Identity& identity, Write write) const {
     if (block::thread() == 0) identity.name_call(epoch);
     const int count = peers.end - peers.begin;
     for (const int i : block::by_wave(count)) {
-      // A poisoned rank writes to itself. Skipping it would put the loads behind a branch.
+      // A poisoned rank writes to its own window. Skipping the write would put the payload's loads
+      // behind a branch.
       std::byte* window = window_of(peers.begin + i);
       Header* header =
           poisoned_ ? mailbox(context.window, peers.begin + i) : mailbox(window, rank());
@@ -88,25 +91,27 @@ class Link : public CallState {
       const int32_t field = identity.complete(tiling.signature[own_field()]);
       if (wave::lane() < kFieldCount) header->signature[wave::lane()] = field;
     }
-    const bool whole = block::all(!poisoned_);  // Threads may have found it at different moments.
+    const bool healthy = block::all(!poisoned_);  // Threads may differ on `poisoned_`.
     block::publish();
 
-    // One wave's releases share a fence. It is the last wave, so that the first can get on.
+    // The releases of one wave share a fence. The last wave does them, so that the first can go on
+    // to its own work.
     for (const int i :
          Stride<int>{block::threads() - 1 - block::thread(), count, block::threads()}) {
-      if (!whole) break;
+      if (!healthy) break;
       store_release(&mailbox(window_of(peers.begin + i), rank())->flag, epoch);
       if (peers.begin + i != rank()) continue;
-      // After the release, which would otherwise wait for these to cross to the host.
+      // The host's status is written after the release, which would otherwise wait for these stores
+      // to reach host memory.
       store_relaxed(&context.status->op, tiling.signature[kFieldOp]);
       store_relaxed(&context.status->epoch, epoch);
     }
     stamp(block::thread() == block::threads() - 1, kPosted, 0);
   }
 
-  // A wave waits for a header. Returns whether all is well. Its lanes read the payload in
-  // `read(const void*)`, which returns a FaultCause. So that both load at once, that runs before
-  // the signatures are compared, and must be safe on any bytes.
+  // A wave acquires the peer's header, and returns whether it came and is acceptable. The lanes
+  // read the payload in `read(const void*)`, which returns a FaultCause. To overlap the loads,
+  // `read` runs before the signatures are compared, so it must be safe on any bytes.
   template <class Read>
   __device__ bool receive(int peer, Read read) const {
     const Header* header = mailbox(context.window, peer);
@@ -119,7 +124,7 @@ class Link : public CallState {
     FaultCause cause = read(static_cast<const void*>(header + 1));
     const bool differs = theirs != mine && field < kFieldBound;
     if (wave::any(differs) && !failed(peer)) {
-      // A layer chooses its op by the bound, so unequal bounds are the root of any difference.
+      // A layer chooses its op by the token bound. If the bounds differ too, they are the cause.
       const bool bound_differs = field == kFieldBound && theirs != mine && theirs != 0 && mine != 0;
       const bool blamed = wave::any(bound_differs) ? bound_differs : differs;
       cause = {blamed ? FaultKind::kSignature : FaultKind::kNone, field, theirs, mine};
@@ -136,16 +141,18 @@ class Link : public CallState {
     return block::all(ok);
   }
 
-  // A block posts headers that have no payload, or waits for them all.
+  // A block posts a header without a payload to every rank.
   __device__ void post_headers(const Identity& identity) const {
     post({0, ranks()}, identity, [](int /*peer*/, void* /*payload*/) {});
   }
 
+  // A block waits for every rank's header, and ignores the payloads.
   __device__ bool receive_headers() const {
     return receive_all([](int /*peer*/, const void* /*payload*/) { return FaultCause{}; });
   }
 
-  // Whether no lane of the wave has a cause. The lowest that has one poisons the group.
+  // Returns whether no lane of the wave has found a fault. Otherwise the lowest such lane poisons
+  // the group.
   __device__ bool accepts(int peer, const FaultCause& cause) const {
     return accepts(peer, cause, rank());
   }
@@ -162,8 +169,8 @@ class Link : public CallState {
   // The payload of a header that this block has received.
   __device__ const void* payload(int peer) const { return mailbox(context.window, peer) + 1; }
 
-  // A block tells every rank that its reads and writes are done. Unless it `kWrote` something that
-  // a peer will read, then among streams of one device no fence waits for its stores.
+  // A block raises its done flag on every rank. `kWrote` says whether it wrote something that a
+  // peer will read. If not, and all ranks are streams of one device, the release fence is skipped.
   template <bool kWrote = true>
   __device__ void signal_done() const {
     block::publish();
@@ -171,8 +178,9 @@ class Link : public CallState {
     const int flag = rank() * tiling.window.max_blocks + block::index();
     for (const int peer : block::by_thread(ranks())) {
       Epoch* done = tiling.window.done_flags.in(window_of(peer)) + flag;
-      // A peer that gave up on this rank may have reused what the block has been reading. The look
-      // at its notice must precede the done flag, by the release or else by an acquire.
+      // A peer that timed out on this rank may have reused what the block has been reading. So the
+      // load of its fault notice must be ordered before the done flag: by the flag's release, or
+      // else by being an acquire.
       const uint32_t* notice = &notice_from(peer).posted;
       const uint32_t gave_up = kWrote ? load_relaxed(notice) : load_acquire(notice);
       if (kWrote || !tiling.one_device) {
@@ -185,8 +193,8 @@ class Link : public CallState {
     mark(kSignalled);
   }
 
-  // A block waits for every block of every rank, having received every header. Returns whether
-  // they came, and the call was the same on all.
+  // A block acquires the done flags of every block of every rank. It must have received every
+  // header. Returns whether all flags came, and the call's identity was the same on all ranks.
   __device__ bool await_done() const {
     bool ok = wave::index() != wave::count() - 1 || is_one_call();
     for (const int peer : block::by_wave(ranks())) {
@@ -197,21 +205,22 @@ class Link : public CallState {
     return block::all(ok);
   }
 
-  // A barrier among this rank's own blocks, in two halves. A call uses each barrier once at most.
+  // Arrives at a grid barrier among this rank's own blocks. A call uses each barrier once at most.
   __device__ void barrier_arrive(GridBarrier barrier) const {
     block::publish();
     if (block::thread() == 0)
       store_release_on_device(barrier_flags(barrier) + block::index(), epoch);
   }
 
-  // Waits for the blocks from `first` on.
+  // Waits until the blocks from `first` on have arrived. Returns false if it gave up.
   __device__ bool barrier_wait(GridBarrier barrier, int first = 0) const {
     return block::all(wave::index() != 0 ||
                       await(rank(), barrier_flags(barrier) + first, block::count() - first));
   }
 
-  // After a barrier. Each block reads its own copy of the epoch, so it can advance that, and its
-  // share of those that this launch has no block for, without waiting for the others.
+  // Advances the epoch; a block barrier must come first. Each block reads only its own copy of the
+  // epoch, so it can write that without waiting for the others. It also writes its share of the
+  // copies that this launch has no block for.
   __device__ void advance() const {
     for (const int copy : Stride<int>{block::index() + block::thread() * block::count(),
                                       kMaxExchangeBlocks, grid::threads()}) {
@@ -220,7 +229,8 @@ class Link : public CallState {
     mark(kEnded);
   }
 
-  // The same, in a block that waits for no peer any more.
+  // Ends the call in a block that waits for no peer any more: lets the next kernel launch (PDL),
+  // and advances the epoch.
   __device__ void close() const {
     grid::admit_next();
     advance();
@@ -230,8 +240,8 @@ class Link : public CallState {
   __device__ void mark(Milestone milestone) const { stamp(block::thread() == 0, milestone, 0); }
 
  private:
-  // The call's epoch, once the stream's last kernel is over. Meanwhile the flags go to L2, from
-  // which a layer's weights will have pushed them.
+  // Does the PDL wait, and returns the call's epoch. An L2 prefetch of the flags comes first, as
+  // the experts' weights will have evicted them.
   __device__ static Epoch begin(const LinkTiling& tiling, const Context& context) {
     const WindowLayout& window = tiling.window;
     if (block::index() == 0) {
@@ -312,7 +322,7 @@ class Link : public CallState {
     return true;
   }
 
-  const bool poisoned_;  // When this thread started.
+  const bool poisoned_;
 };
 
 }  // namespace tilemoe

@@ -1,7 +1,9 @@
-// Push: each owner writes its rows to their origins' landings at once, which is a single crossing
-// of the link. After all done flags the origin sums locally.
+// The low-latency combine. Owners and origins are as in combine.h.
+//
+// Push: each owner writes its rows to their origins' landing buffers without waiting for a header,
+// which costs one one-way trip. After all done flags the origin sums locally.
 // Pull: as in combine, a header says that the sender's rows are in its buffer, each origin reads
-// and sums them in one pass, and its done flags free the buffers. That moves half as many bytes.
+// and sums them in one pass, and its done flags free the buffers. That halves the memory traffic.
 //
 // A header's payload is the runs of rows that its sender holds for its reader.
 #include "tiling/exchange/ll_combine.h"
@@ -41,7 +43,7 @@ class Combine {
       origins_[peer] = {link_.window_of(peer), link_.failed(peer) ? 0 : t_.recv_counts[peer]};
       sound &= accepts(peer, origins_[peer].entries, tiling_.slots + 1);
     }
-    const Route first_route = route_for(grid::wave());  // It loads while the headers travel.
+    const Route first_route = route_for(grid::wave());  // Loads while the headers are in flight.
     bool ok = block::all(sound);
     if (announces && ok && !staging) announce(identity);
     if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
@@ -66,7 +68,8 @@ class Combine {
   __device__ bool by_expert() const { return tiling_.form == Form::kByExpert; }
   __device__ int runs() const { return tiling_.runs.value; }
 
-  // An owner that cannot follow its handle must fail: origins would sum what an earlier call left.
+  // Poisons the group unless a handle's `value` is in [0, limit). Just skipping the row would let
+  // its origin sum what an earlier call left in the buffer.
   __device__ bool accepts(int origin, int value, int limit) const {
     if (value >= 0 && value < limit) return true;
     faults::poison(link_, FaultKind::kBadRow, origin, 0, value, limit);
@@ -88,7 +91,8 @@ class Combine {
     });
   }
 
-  // While the headers travel, the owner fetches the rows that each origin will ask for first.
+  // While the headers are in flight, the owner prefetches into L2 the rows that each origin will
+  // pull first.
   __device__ void prefetch() const {
     if (wave::index() >= wave::count() / 4 || x_.alignment() % sizeof(Word) != 0) return;
     const int turn = tiling_.ranks.quotient(grid::wave());
@@ -113,7 +117,8 @@ class Combine {
     return {window_.combine_x.in(as_global(origins_[owner].window)), x_.pitch};
   }
 
-  // Pieces take the origins in turn, each rank starting with itself.
+  // The grid pushes or stages the owner's rows. Pieces interleave the origins, starting with this
+  // rank. Returns whether the handle was valid.
   __device__ bool return_rows() const {
     const Pieces& pieces = tiling_.return_pieces;
     uint32_t longest = 0;
@@ -143,7 +148,8 @@ class Combine {
     const bool held = row != -1;
     if (wave::any(held && !accepts(origin, row, tiling_.rows))) return false;
 
-    // A row lands by its owner and slot, or by its route. Staged, it lies where it did in x.
+    // A pushed row lands at [owner, entry], or by expert at [token, k]. A staged row goes to its
+    // slot, or by expert to the row that it has in x.
     const Rows<std::byte> to = tiling_.push ? landing_of(origin) : buffer_of(link_.rank());
     const int by_slot = tiling_.push ? link_.rank() * tiling_.slots + entry : slot;
     if (tiling_.form == Form::kConverted) {
@@ -166,7 +172,7 @@ class Combine {
     return true;
   }
 
-  // A lane's route of a token. By expert, the slot names an expert where it would a rank.
+  // A lane's route of a token. By expert, `slot.rank` is the expert.
   struct Route {
     Slot slot;
     float weight = 1;

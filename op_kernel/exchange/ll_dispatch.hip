@@ -1,9 +1,11 @@
-// A source's slots are its own, so it needs nobody's counts: every block lays out the rank's tokens
-// for itself and stores them at once. A call is then a single crossing of the link.
+// Every window has fixed slots for each source rank, so a sender needs nobody's counts: each of its
+// blocks lays out the rank's tokens for itself and stores them at once. A call thus costs one
+// one-way trip between ranks.
 //
-// The slots are where the caller reads the results, so they cannot alternate as mailboxes do. The
-// results hold until the owner's next call has read its inputs, and ending that call has shown this
-// rank as much. Only if the last call was itself an ll_dispatch must the rows wait for the headers.
+// The caller reads the results from the slots, so they cannot be double-buffered as mailboxes are.
+// The results must last until their rank's next call has read its inputs, and a sender that has
+// finished that call knows that it has. So the rows wait for the peers' headers only if the
+// previous call was itself an ll_dispatch.
 #include "tiling/exchange/ll_dispatch.h"
 
 #include "op_kernel/exchange/encoder.h"
@@ -53,7 +55,7 @@ class Dispatch {
     return Ids{t_.topk_ids, tiling_.wide_ids}(token, k);
   }
 
-  // -1 if the id names no expert.
+  // The rank that holds expert `id`, or -1 if the id names no expert.
   __device__ int rank_of(int64_t id) const {
     if (id < 0 || id >= tiling_.experts) return -1;
     return tiling_.experts_per_rank.quotient(static_cast<int32_t>(id));
@@ -73,16 +75,17 @@ class Dispatch {
     return word.before + count_bits(word.bits & ((1U << token % 32) - 1));
   }
 
-  // The first pieces travel while the headers do. Any earlier, they would hold up the ids.
+  // L2 prefetch of the first pieces of x, while the headers are in flight. Issued earlier, it would
+  // delay the loads of topk_ids.
   __device__ void prefetch() const {
-    constexpr int kRounds = 4;
-    for (const int item : grid::by_wave(least(items(), kRounds * grid::waves()))) {
+    constexpr int kPiecesPerWave = 4;
+    for (const int item : grid::by_wave(least(items(), kPiecesPerWave * grid::waves()))) {
       encoder_.prefetch(tiling_.pieces_per_row.quotient(item),
                         tiling_.pieces_per_row.remainder(item));
     }
   }
 
-  // The block must pass a barrier afterwards.
+  // Fills `members_` and `windows_`. A block barrier must come before they are read.
   __device__ void lay_out() const {
     for (const int i : block::by_thread(link_.ranks() * tiling_.words)) members_[i] = {};
     block::sync();
@@ -108,9 +111,9 @@ class Dispatch {
     link_.mark(kLaidOut);
   }
 
-  // A thread takes one k of one token for one peer. Tokens that stay away, and those that the rank
-  // does not have, blank the unused slots between them. The last waves start, as they have fewer
-  // rows.
+  // Writes ids, weights and origins, a thread for each (peer, token, k). A token that does not go
+  // to the peer, or is past this rank's last, blanks one unused slot there, so every slot is
+  // written once. The grid's last waves take the first items, as they have fewer rows to send.
   __device__ void send_routing() const {
     const int from_last = grid::waves() - 1 - grid::wave();
     for (const int i : Stride<int>{from_last * wave::kSize + wave::lane(), all_slots() * topk(),
@@ -123,7 +126,7 @@ class Dispatch {
       const float weight = real && tiling_.has_weights ? t_.topk_weights(token, k) : 0.0F;
       if (real && peer == link_.rank()) write_handle(token, k, id);
 
-      // A failed rank's slots here are blanked in its stead.
+      // A failed peer writes nothing, so this rank blanks that peer's slots in its own window.
       const bool lives = !link_.failed(peer);
       const int source = lives ? link_.rank() : peer;
       std::byte* window = as_global(windows_[lives ? peer : link_.rank()]);
@@ -167,7 +170,8 @@ class Dispatch {
     }
   }
 
-  // With every output in place only block 0 has to wait, and the others give up their cores.
+  // If every output is a view of the window, only block 0 waits for the done flags, and the other
+  // blocks exit to free their cores.
   __device__ void finish(bool ok, bool has_headers) const {
     const bool copy_x = t_.recv_x != nullptr && t_.recv_x != link_.own(window_.recv_x);
     const SideWords side{topk() * (tiling_.wide_ids ? 2 : 1), topk(), tiling_.encoding.scales};

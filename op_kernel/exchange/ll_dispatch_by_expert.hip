@@ -1,7 +1,8 @@
 // A row's place depends on every earlier source's counts, which a sender cannot know without a
-// round trip. So the receiver fetches. Each rank puts its tokens in its own outbox, with its routes
-// ranked by expert and their counts. After one crossing of the link, a wave reads a piece of a
-// token once and stores it in the final row of each of its routes here, in the caller's own tensor.
+// round trip. So the receiver pulls. Each rank puts in its own outbox its tokens, each route's
+// index among those to its expert, and the experts' counts. After the done flags, a wave of the
+// receiver reads a piece of a token once and stores it in the final row of each of its routes here,
+// in the caller's own tensor.
 //
 // A header's payload is the sender's number of tokens.
 #include "tiling/exchange/ll_dispatch_by_expert.h"
@@ -43,7 +44,7 @@ class Dispatch {
 
   __device__ void process() const {
     bool ok = block::all(!link_.poisoned());
-    // Not block 0, which has the routes to sort.
+    // The last block posts the headers, since block 0 has the routes to sort.
     if (link_.runs(kAnnounce) && block::index() == block::count() - 1) {
       const Identity identity(tiling_.link, t_.layer_id, nullptr, t_.dispatch_id);
       link_.post({0, link_.ranks()}, identity, [&](int /*peer*/, void* payload) {
@@ -64,7 +65,7 @@ class Dispatch {
       if (block::index() == 0) report_nothing();
       return;
     }
-    const Slot first_routes = routes_of(item_at(grid::wave()));  // They load beside the counts.
+    const Slot first_routes = routes_of(item_at(grid::wave()));  // Loads along with the counts.
     find_starts();
     fetch(first_routes);
     describe_layout();
@@ -114,11 +115,11 @@ class Dispatch {
     }
   }
 
-  // Not receive_all(), so that a window's address loads while its header travels.
+  // Like Link::receive_all(), but a source's window address loads before the wait for its header.
   __device__ bool read_headers() const {
     bool ok = true;
     for (const int source : block::by_wave(link_.ranks())) {
-      // A failed rank has no tokens. Its stand-in has no outbox either, so ours serves.
+      // A failed rank sends no tokens and has no outbox, so this rank's own stands in for it.
       std::byte* window = link_.window_of(link_.failed(source) ? link_.rank() : source);
       ok = ok && link_.receive(source, [&](const void* payload) {
         if (wave::lane() == 0) {
@@ -136,7 +137,8 @@ class Dispatch {
     return region.in(as_global(const_cast<std::byte*>(sources_[source].outbox)));
   }
 
-  // A run is one source's routes to one local expert. Their starts are those of the packed layout.
+  // A run is one source's routes to one local expert. Fills `starts_` with each run's first row in
+  // the packed layout, by a prefix sum of the sources' counts.
   __device__ void find_starts() const {
     const int32_t total = sorting::prefix_sums(
         tiling_.sort, runs(),
@@ -171,7 +173,8 @@ class Dispatch {
 
   __device__ int row_of(Place place) const { return place.group * tiling_.capacity + place.index; }
 
-  // Pieces take the sources in turn, each rank starting with itself.
+  // One piece of a source's token. Items interleave the sources, starting with this rank, so that
+  // the ranks do not all read from one peer at once.
   struct Item {
     int source;
     int token;
@@ -192,8 +195,8 @@ class Dispatch {
     return Slot::by_lane(in_outbox(item.source, outbox_.routes), item.token, topk());
   }
 
-  // A wave claims its next piece as it starts on one. Claiming further ahead would leave some waves
-  // with several when the others have run out.
+  // A wave claims its next piece from the atomic work queue as it starts on one. Claiming further
+  // ahead would leave some waves with several when the others have run out.
   __device__ void fetch(Slot routes) const {
     uint32_t longest = 0;
     for (const int source : wave::by_lane(link_.ranks()))
@@ -213,7 +216,7 @@ class Dispatch {
     }
   }
 
-  // In these two, lane k has the place of the token's route k.
+  // A wave writes a token's slot_map and src_info. Lane k has the place of route k.
   __device__ void map_routes(Item item, Place place) const {
     const int origin = item.source * tiling_.slots.value + item.token;
     if (wave::lane() < topk())
@@ -221,6 +224,7 @@ class Dispatch {
     if (place.index >= 0) t_.src_info[row_of(place)] = origin;
   }
 
+  // A wave copies a piece from its source's outbox to all its places. Lane k has that of route k.
   __device__ void fetch_piece(Item item, Place place) const {
     const wave::Mask here = wave::ballot(place.index >= 0);
     if (here == 0) return;
@@ -285,7 +289,7 @@ class Dispatch {
       t_.recv_tokens[source] = sources_[source].tokens;
   }
 
-  // So that what runs after a failed call finds nothing to do.
+  // Empties the outputs, so that kernels after a failed call find nothing to do.
   __device__ void report_nothing() const {
     for (const int i : block::by_thread(map_entries())) t_.slot_map[i] = -1;
     for (const int run : block::by_thread(runs())) t_.layout_range[run] = 0;
@@ -305,7 +309,7 @@ template <bool kQuantises>
 TILEMOE_KERNEL(kExchangeThreads)
 void ll_dispatch_by_expert(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
                            TILEMOE_IN Context context) {
-  // Each wave's first piece travels while the previous kernel ends. More would hold up the epoch.
+  // L2 prefetch of each wave's first piece, before the PDL wait. More would delay the epoch's load.
   const Stride<int> items = pieces_to_send(tiling);
   if ((tiling.link.steps & kTransfer) != 0 && items.at < items.limit)
     prefetch<kQuantises>(tensors, tiling, items.at);

@@ -8,7 +8,7 @@
 namespace tilemoe::ops::notify_dispatch {
 namespace {
 
-// A count that sticks at kTooMany and never wraps. A negative count starts there.
+// A count that saturates at kTooMany. A negative count becomes kTooMany.
 struct Routes {
   uint32_t value = 0;
 
@@ -28,7 +28,7 @@ class NotifyDispatch {
     const Range peers = tiling_.peers.of(block::index());
     if (link_.runs(kAnnounce))
       link_.post(peers, {}, [&](int peer, void* payload) { write(peer, payload); });
-    // Early, while the headers travel: no done flags follow them.
+    // This op has no done flags, so the epoch can advance while the headers are in flight.
     if (link_.runs(kFinish)) {
       block::sync();
       link_.advance();
@@ -51,7 +51,7 @@ class NotifyDispatch {
     Count* kept = static_cast<Count*>(t_.send_data) + peer * slice_;
     auto* counts = static_cast<int32_t*>(payload);
     auto* sent = reinterpret_cast<Count*>(counts + link_.ranks());
-    // The first of these load along with the experts' counts.
+    // The first row counts load early, to overlap with the loads of the experts' counts.
     const int32_t first_rows = wave::lane() < rank_counts() ? t_.tokens_per_rank[wave::lane()] : 0;
     if (sends(kSendsTriples)) {
       write_triples(peer, routes_before(peer), kept, sent);
@@ -64,8 +64,8 @@ class NotifyDispatch {
       counts[i] = i < wave::kSize ? first_rows : t_.tokens_per_rank[i];
   }
 
-  // Summing earlier peers' experts again in each wave is quicker than a barrier would be. Reading
-  // on through this peer's brings those into the cache.
+  // The routes to the experts of earlier peers. Each wave sums them anew, which is quicker than a
+  // block barrier. It reads on through this peer's counts, to cache them for write_triples().
   __device__ Routes routes_before(int peer) const {
     const int first = peer * local_experts();
     Routes routes;
@@ -102,7 +102,7 @@ class NotifyDispatch {
     }
   }
 
-  // Entry i of both parts of a payload, so that one trip to memory brings both.
+  // Element i of a payload's row counts and of its slice, paired so that their loads overlap.
   struct Entry {
     int32_t rows;
     Count value;
@@ -154,7 +154,7 @@ class NotifyDispatch {
   const Tensors& t_;
   const Tiling& tiling_;
   const Link link_;
-  const int slice_;  // Elements for one peer.
+  const int slice_;  // Elements of send_data for one peer.
 };
 
 template <class Count>

@@ -13,7 +13,7 @@ class PeerCounts {
   __device__ PeerCounts(const Link& link, Region<Peer> shared)
       : link_(link), peers_(block::shared(shared)) {}
 
-  // The block must pass a barrier before it calls add().
+  // A block barrier must come between clear() and add().
   __device__ void clear() const {
     for (const int peer : block::by_thread(link_.ranks())) {
       peers_[peer] = {};
@@ -25,7 +25,8 @@ class PeerCounts {
       peers_[peer].window = link_.window_of(peer);
   }
 
-  // A wave adds one source's row. If there is a handle, the row must be as that has it.
+  // A wave adds one source's row of the count matrix to the table. If a handle's `rank_counts` is
+  // given, the row must equal the handle's.
   __device__ FaultCause add(int source, const int32_t* counts,
                             const int32_t* rank_counts = nullptr) const {
     const int me = link_.rank();
@@ -72,6 +73,7 @@ class PeerCounts {
     return low;
   }
 
+  // Whether the slot is among the rows that this rank sends.
   __device__ bool covers(Slot slot) const {
     return slot.rank >= 0 && slot.rank < link_.ranks() && slot.index >= 0 &&
            slot.index < peers_[slot.rank].sent;
@@ -80,15 +82,16 @@ class PeerCounts {
   // A covered slot's row among all that its rank receives.
   __device__ int64_t row_of(Slot slot) const { return peers_[slot.rank].first_sent + slot.index; }
 
-  // A slot that the counts do not cover is no route, so that no handle leads out of bounds.
-  // That is also how routes to a failed rank are dropped, without a report.
+  // A slot that the counts do not cover is treated as unrouted, so that no handle leads out of
+  // bounds. Routes to a failed rank are dropped in the same way, but without a report.
   __device__ void report_if_bad(int token, Slot slot) const {
     if (slot.rank == -1 || covers(slot)) return;
     if (slot.rank < 0 || slot.rank >= link_.ranks() || !link_.failed(slot.rank))
       faults::warn(link_, FaultKind::kBadSlot, slot.rank, token, slot.index, 0);
   }
 
-  // Of one token's routes, a lane each, those that are the first to their rank.
+  // Each lane holds one route of a token. Returns the lanes whose route is the first to its rank:
+  // the token's row travels once for each of them.
   __device__ wave::Mask carriers(Slot slot) const {
     const bool covered = covers(slot);
     const bool leads = wave::first(wave::match(covered ? slot.rank : -1)) == wave::lane();

@@ -13,14 +13,15 @@ __device__ inline void store_id(void* ids, bool wide, int64_t at, int32_t id) {
   }
 }
 
-// The words that a row has of each.
+// The 32-bit words that one row has in each side tensor.
 struct SideWords {
   int ids;
   int weights;
   int scales;
 };
 
-// Calls `visit(output, buffer, words a row)` for each that is not in place in the window.
+// Calls `visit(output, buffer, words a row)` for each side tensor that has to be copied out of the
+// window.
 template <class Tensors, class Window, class Visit>
 __device__ void for_each_side_copy(const CallState& call, const Tensors& t, const Window& window,
                                    SideWords row, Visit visit) {

@@ -4,7 +4,7 @@
 
 namespace tilemoe {
 
-// How many of a tensor's rows count, by an optional total that only the device knows.
+// A tensor's valid rows: `*total`, which only the device knows, or all `rows` if that is null.
 template <class Index>
 __device__ inline Index rows_in_use(const int32_t* total, Index rows) {
   if (total == nullptr) return rows;

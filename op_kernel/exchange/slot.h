@@ -4,7 +4,8 @@
 
 namespace tilemoe {
 
-// A route of a handle: its rank, and how many earlier tokens go to that rank.
+// One entry of a handle's token_slots: the rank that a route goes to, and how many earlier tokens
+// go there. In the low-latency layout by expert, `rank` is the expert and `index` counts routes.
 struct Slot {
   int32_t rank = -1;
   int32_t index = -1;

@@ -1,4 +1,4 @@
-// Summing the rows of a token, each of which one lane has found.
+// Combine's weighted sum of a token's rows, in fp32. Each lane supplies one row and its weight.
 #pragma once
 
 #include "op_kernel/platform/loops.h"
@@ -21,8 +21,8 @@ struct Addend {
   float weight;
 };
 
-// A wave sums the addends that the lanes in `carriers` hold, lowest lane first. It has kRows
-// of them in flight.
+// A wave sums the addends that the lanes in `carriers` hold, lowest lane first. The loads of kRows
+// rows are in flight at once.
 template <class T, int kRows, class Unit>
 __device__ void sum_units(wave::Mask carriers, Addend addend, std::byte* out, int bytes) {
   using Values = Floats<T, Unit>;
@@ -58,7 +58,7 @@ __device__ void sum_units(wave::Mask carriers, Addend addend, std::byte* out, in
   }
 }
 
-// The same, in the widest unit that `alignment` allows.
+// sum_units with 16-byte accesses if `alignment` allows, or else element by element.
 template <class T, int kRows>
 __device__ void sum_piece(wave::Mask carriers, Addend addend, std::byte* out, int bytes,
                           uint64_t alignment) {

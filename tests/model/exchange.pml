@@ -71,9 +71,9 @@ bit odd;  // Whether the true epochs are an odd number above these.
 byte epoch[RANKS] = 1;
 byte last_dispatch[RANKS];
 bool follows_ll_dispatch[RANKS];
-bool uses_barrier[RANKS];    // Whether the rank's blocks meet in this call.
-byte steps[RANKS];    // Of the launch in flight,
-byte running[RANKS];  // and a bit for each of its blocks that has yet to end.
+bool uses_barrier[RANKS];  // Whether the rank's blocks use a grid barrier in this call.
+byte steps[RANKS];         // The steps of the launch in flight.
+byte running[RANKS];       // A bit for each block of that launch that has yet to end.
 
 hidden byte i;
 

@@ -20,10 +20,10 @@ Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
   tiling.rows = static_cast<int32_t>(std::min(call.N, plan.group->max_rows()));
   tiling.weighted = call.has_topk_weights;
 
-  // A queue keeps the waves together and lets them end together, which pays over many rounds.
-  constexpr int64_t kRoundsForAQueue = 16;
+  // An atomic work queue lets all waves finish together, which pays once each has many pieces.
+  constexpr int64_t kQueuedPiecesPerWave = 16;
   const int32_t waves = blocks * exchange_threads(plan.platform) / plan.platform.wave;
-  tiling.queued = call.T * tiling.sum_pieces.per_row > kRoundsForAQueue * waves;
+  tiling.queued = call.T * tiling.sum_pieces.per_row > kQueuedPiecesPerWave * waves;
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);

@@ -16,9 +16,9 @@ struct Tiling {
   Pieces sum_pieces;
   int32_t tokens;
   int32_t topk;
-  int32_t rows;  // Of x.
+  int32_t rows;  // Rows of x.
   bool weighted;
-  bool queued;  // Waves take pieces from a queue, and not in turn.
+  bool queued;  // Whether waves claim pieces from a work queue, instead of by a grid stride.
 
   Region<Peer> shared_peers;  // [R]
 };
@@ -26,7 +26,7 @@ struct Tiling {
 // The steps in which data leaves a rank.
 constexpr uint32_t sending_steps(bool push) { return push ? kAnnounce | kTransfer : kAnnounce; }
 
-// Fills in all but `tiling.link`, of which it adds the signature. combine_by_expert uses this too.
+// Fills in `tiling`, but of `tiling.link` only the signature. Shared with combine_by_expert.
 Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan);
 
 }  // namespace tilemoe::ops::combine

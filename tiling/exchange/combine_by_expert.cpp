@@ -20,7 +20,7 @@ void tile(const Call& call, Plan& plan) {
   plan.launches.push_back(tile_combine(by_rank, push, tiling.by_rank, plan));
   if (!push) plan.window_uses.push_back(tiling.by_rank.link.window.combine_x.for_no_tensor());
 
-  // Routes load ahead, so a piece need be no longer than what a wave sums at once.
+  // The kernel loads a piece's routes ahead, so a piece need be no longer than a wave sums at once.
   tiling.by_rank.copy_pieces = tiling.by_rank.sum_pieces;
   tiling.slots = static_cast<int32_t>(call.G * call.C);
   tiling.capacity = Divisor::of(call.C);

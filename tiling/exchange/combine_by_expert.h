@@ -10,8 +10,8 @@ namespace tilemoe::ops::combine_by_expert {
 
 struct Tiling {
   combine::Tiling by_rank;
-  int32_t slots;     // The rows of packed_x,
-  Divisor capacity;  // and of each of its groups.
+  int32_t slots;     // Rows of packed_x, in all groups.
+  Divisor capacity;  // Rows in one group of packed_x.
 };
 
 }  // namespace tilemoe::ops::combine_by_expert

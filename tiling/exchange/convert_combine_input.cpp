@@ -3,11 +3,11 @@
 namespace tilemoe::ops::convert_combine_input {
 namespace {
 
-// With pieces this long, a wave waits for slots once in five round trips to memory.
+// The words that a lane sums of a long piece. Loading the slots is then one trip to memory in five.
 constexpr int32_t kLargeDepth = 4 * streaming::kSumDepth;
-// They are used once they fill the device this many times, so that its last round counts for
+// Long pieces are used once they fill the device this many times, so that the tail counts for
 // little. That is where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
-constexpr int64_t kLargeRounds = 2;
+constexpr int64_t kLargeFills = 2;
 
 }  // namespace
 
@@ -16,8 +16,8 @@ void tile(const Call& call, Plan& plan) {
   const int64_t row_bytes = call.H * itemsize(call.Row);
   const Pieces long_pieces = Pieces::cut(row_bytes, platform, kLargeDepth);
   const int64_t resident_waves = int64_t{platform.cores} * streaming::kSumResidents / platform.wave;
-  // Unless the caller forced one, the key is so far the dtype's small one.
-  if (call.N * long_pieces.per_row >= kLargeRounds * resident_waves)
+  // Unless the caller forced a key, plan.key() is still the small key of the dtype.
+  if (call.N * long_pieces.per_row >= kLargeFills * resident_waves)
     plan.prefer(plan.key() + (kLargeFloat16 - kSmallFloat16));
   const Pieces pieces = plan.key() >= kLargeFloat16
                             ? long_pieces

@@ -8,15 +8,15 @@
 
 namespace tilemoe::ops::convert_combine_input {
 
-// A route that has a slot.
+// One term of a row's weighted sum: a route that has a slot.
 struct alignas(16) Term {
-  int64_t offset;  // Of its row in packed_x, in elements.
+  int64_t offset;  // Where the route's row starts in packed_x, in elements.
   float weight;
 };
 
 struct Tiling {
   Pieces pieces;
-  int64_t rows;  // Of y.
+  int64_t rows;  // Rows of y.
   int32_t topk;
   int32_t slots;
   Divisor capacity;    // The slots of a group.

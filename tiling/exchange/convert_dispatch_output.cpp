@@ -5,10 +5,11 @@
 namespace tilemoe::ops::convert_dispatch_output {
 namespace {
 
-// What a core prefetches of x while memory would idle through the sort. More holds up the ids.
+// The bytes of x that a core prefetches into L2 during the sort. More would delay the ids' loads.
 constexpr int64_t kAheadBytes = 32 << 10;
 
-// With one launch, pieces are only as long as it takes for each wave of a block to have one.
+// The words that a lane holds of a piece. When one launch both sorts and copies, pieces are just
+// short enough for each wave of a block to have one.
 int32_t depth_for(const sorting::Tiling& sort, int64_t row_bytes, const Platform& platform) {
   if (sort.way != sorting::Way::kRecount) return kScatterDepth;
   const int64_t waves = std::min(sorting::kThreads, platform.max_threads) / platform.wave;

@@ -8,13 +8,13 @@
 
 namespace tilemoe::ops::convert_dispatch_output {
 
-// This comes after the sort's.
+// The launch that copies the rows, numbered after the sort's stages.
 enum Stage : int32_t { kCopy = sorting::kStages };
 
 inline constexpr int32_t kNoSlot = -1;
 
-// In the launch that only copies, a lane holds this many words, so that a core has registers for
-// this many threads.
+// In the kCopy launch a lane holds kScatterDepth words, so that a core has registers for
+// kScatterResidents threads.
 inline constexpr int32_t kScatterDepth = kCopyDepth / 2;
 inline constexpr int32_t kScatterResidents = 4 * streaming::kThreads;
 
@@ -22,23 +22,23 @@ inline constexpr int32_t kScatterResidents = 4 * streaming::kThreads;
 struct Tiling {
   sorting::Tiling sort;
   Pieces pieces;
-  int32_t rows;        // Of x,
-  int32_t rows_ahead;  // and how many go to L2 while the routes are sorted.
+  int32_t rows;        // Rows of x.
+  int32_t rows_ahead;  // Rows of x that are prefetched into L2 during the sort.
   int32_t itemsize;
   int32_t local_experts;
   int32_t ranks;
   Divisor max_tokens;
 
   Divisor bins_per_group;
-  int32_t capacity;  // A group's slots,
-  Divisor by_group;  // and the same as a divisor, which cannot be 0.
-  int32_t slots;     // Of all groups.
+  int32_t capacity;  // Slots in one group.
+  Divisor by_group;  // `capacity` as a divisor, which cannot be 0.
+  int32_t slots;     // Slots in all groups.
 
-  int32_t scales;  // Of a row.
+  int32_t scales;  // 32-bit words of scales in a row.
   bool transpose_scales;
 };
 
-// dispatch_by_expert uses these two as well.
+// sorting_problem and tile_regrouping are shared with dispatch_by_expert.
 sorting::Problem sorting_problem(const Call& call);
 Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t words_per_lane,
                        const Platform& platform);

@@ -30,7 +30,7 @@ Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& p
   if (all_lay_out) tiling.layout.add_block_counts(blocks, plan.workspace);
   tiling.itemsize = itemsize(call.Row);
   // A few blocks need all the loads in flight that they can hold. When they fill the device, memory
-  // is the limit, and it does better on small pieces that are asked for ahead of time.
+  // is the limit, and small pieces with an L2 prefetch do better.
   const bool fills_device = 2 * blocks > plan.group->max_blocks;
   tiling.pieces = Pieces::cut(call.H * tiling.itemsize, plan.platform,
                               fills_device ? kSmallDepth : kLargeDepth);

@@ -8,10 +8,10 @@
 
 namespace tilemoe::ops::dispatch_by_expert {
 
-// The two halves have all of shared memory in turn.
+// The dispatch and the regrouping run one after the other, and alias the same shared memory.
 struct Tiling {
   dispatch::Tiling by_rank;
-  convert_dispatch_output::Tiling regrouping;  // For a full window.
+  convert_dispatch_output::Tiling regrouping;  // Sized for a full window; the kernel narrows it.
   int32_t hidden;
 };
 

@@ -22,12 +22,12 @@ Tiling tile_layout(const Problem& problem, int32_t blocks, Arena& shared) {
 }
 
 void tile(const Call& call, Plan& plan) {
-  // A second launch costs about as much as a round.
-  const int64_t rounds = ceil_div(call.T, kRoundTokens);
-  plan.prefer(rounds <= 2 ? kOneBlock : kManyBlocks);
+  // A second launch costs about as much as laying out one chunk.
+  const int64_t chunks = ceil_div(call.T, kChunkTokens);
+  plan.prefer(chunks <= 2 ? kOneBlock : kManyBlocks);
   const bool spread = plan.key() == kManyBlocks;
   const auto blocks =
-      static_cast<int32_t>(spread ? std::clamp<int64_t>(rounds, 1, plan.platform.cores) : 1);
+      static_cast<int32_t>(spread ? std::clamp<int64_t>(chunks, 1, plan.platform.cores) : 1);
 
   Arena shared(16);
   Tiling& tiling = plan.make_tiling<Tiling>();

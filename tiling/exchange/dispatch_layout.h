@@ -8,9 +8,9 @@
 
 namespace tilemoe::ops::dispatch_layout {
 
-// A block lays out this many tokens at a time, as one bit for each token and rank.
-inline constexpr int32_t kRoundWords = 8;
-inline constexpr int32_t kRoundTokens = kRoundWords * 32;
+// A block lays out a chunk of kChunkTokens tokens at a time, as one bit for each token and rank.
+inline constexpr int32_t kChunkWords = 8;
+inline constexpr int32_t kChunkTokens = kChunkWords * 32;
 
 // Divides by multiplying. Exact while the dividend times the divisor is under 2³¹.
 struct SmallDivisor {
@@ -25,11 +25,11 @@ struct SmallDivisor {
   }
 };
 
-// Which tokens of a round go to one rank.
+// Which tokens of a chunk go to one rank.
 struct Members {
-  uint32_t bits[kRoundWords];
-  uint8_t before_word[kRoundWords];  // The bits set in earlier words.
-  int32_t before_round;
+  uint32_t bits[kChunkWords];
+  uint8_t before_word[kChunkWords];  // The bits set in earlier words.
+  int32_t before_chunk;
 };
 
 enum Stage : int32_t {

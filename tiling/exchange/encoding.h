@@ -1,4 +1,4 @@
-// What a low-latency dispatch makes of a token as it sends it.
+// How a low-latency dispatch quantises a token, if at all, as it sends it.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ inline constexpr int32_t kSendDepth = 4;
 
 enum class Scheme : int32_t { kNone, kFp8, kFp8Pow2, kFp8Ue8m0, kInt8 };
 
-// From either op's attribute `quantize`.
+// The Scheme for the `quantize` attribute of ll_dispatch or ll_dispatch_by_expert.
 template <class Quantize>
 constexpr Scheme scheme_of(Quantize quantize) {
   switch (quantize) {
@@ -34,12 +34,12 @@ struct Encoding {
   Scheme scheme;
   DType from;
   DType to;
-  int32_t itemsize;   // Of x.
-  int32_t row_bytes;  // As sent.
-  int32_t scales;     // Words a row.
-  Pieces pieces;      // Of a row as sent.
+  int32_t itemsize;   // Bytes in an element of x.
+  int32_t row_bytes;  // Bytes in a row as it is sent.
+  int32_t scales;     // 32-bit words of scales in a row.
+  Pieces pieces;      // The pieces of a row as it is sent.
 
-  // Also fills in the signature that both dispatches share.
+  // Also fills in the fields of `signature` that both low-latency dispatches have.
   template <class Call>
   static Encoding of(const Call& call, const Platform& platform, CallSignature& signature) {
     const auto scheme = scheme_of(call.quantize);
@@ -52,8 +52,8 @@ struct Encoding {
     signature[kFieldScales] = static_cast<int32_t>(call.W);
     signature[kFieldScaleType] = scaled ? static_cast<int32_t>(call.SentScale) : -1;
 
-    // A word of 16-bit x becomes half a word. A scale for the token needs the whole row in one
-    // wave.
+    // Quantising halves the bytes of 16-bit x, so it halves a piece. int8 has one scale for the
+    // token, which needs the whole row in one wave.
     const int32_t depth = scheme == Scheme::kNone   ? kSendDepth
                           : scheme == Scheme::kInt8 ? INT32_MAX
                                                     : kSendDepth / 2;

@@ -14,9 +14,9 @@ namespace tilemoe {
 
 inline constexpr int32_t kExchangeThreads = 512;
 
-// The words that a lane has in flight from each row of a sum.
+// The 16-byte words that a lane has in flight from each row of a sum.
 inline constexpr int32_t kSumDepth = 2;
-// The rows in flight where an owner sums a token's routes. Few of them end on one rank.
+// The rows in flight while an owner sums a token's routes. Few of a token's routes share a rank.
 inline constexpr int32_t kOwnerRows = 3;
 
 // A collective takes three steps, in one launch or several. A step waits only for earlier steps of
@@ -71,10 +71,10 @@ struct LinkTiling {
   RankSet failed;
 };
 
-// Of the signature, this fills in only the op.
+// A collective's LinkTiling. The caller fills in the signature, except for the op.
 LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps);
 
-// Adds what identifies a call of any of the dispatches.
+// Adds a dispatch's identity: its token bound, and where to sample its layer_id.
 template <class Call>
 void identify(const Call& call, LinkTiling& link) {
   link.signature[kFieldBound] = static_cast<int32_t>(call.token_bound);
@@ -89,10 +89,10 @@ int32_t exchange_threads(const Platform& platform);
 // One peer as a block sees it, in shared memory.
 struct Peer {
   std::byte* window;
-  int32_t sent;            // Rows that this rank dispatches to it,
-  int32_t first_sent;      // and where they start among all that it receives.
-  int32_t received;        // Rows that it dispatches to this rank,
-  int32_t first_received;  // and where they start here.
+  int32_t sent;            // Rows that this rank dispatches to the peer.
+  int32_t first_sent;      // The first of the `sent` rows, among all that the peer receives.
+  int32_t received;        // Rows that the peer dispatches to this rank.
+  int32_t first_received;  // The first of the `received` rows, among all that arrive here.
 };
 
 }  // namespace tilemoe

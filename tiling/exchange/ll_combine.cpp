@@ -32,7 +32,7 @@ void tile(const Call& call, Plan& plan) {
       refuse("pulling needs room for ", rows, " rows, but the group's ll_combine_rows is ",
              group.ll_combine_rows);
     }
-    // Sums cannot be formed in place, so then not even x may lie in the buffer.
+    // An owner cannot sum in place, so in the kConverted form not even x may lie in the buffer.
     const int32_t tenant = tiling.form == Form::kConverted ? WindowUse::kNoTensor : int32_t{kX};
     plan.window_uses.push_back(tiling.window.combine_x.for_tensor(tenant));
   }

@@ -9,8 +9,9 @@
 
 namespace tilemoe::ops::ll_combine {
 
-// The words that a lane holds while copying, and the rows that it has in flight while summing.
+// The 16-byte words that a lane holds while copying.
 inline constexpr int32_t kReturnDepth = 8;
+// The rows that a lane has in flight while summing.
 inline constexpr int32_t kSumRows = 7;
 
 enum class Form : int32_t {
@@ -19,7 +20,7 @@ enum class Form : int32_t {
   kByExpert,   // x has a row for each route, which returns as it is.
 };
 
-// Consecutive rows of an owner's that belong to one origin.
+// Consecutive rows of an owner's x that return to one origin.
 struct Run {
   int32_t first;
   int32_t count;
@@ -27,7 +28,8 @@ struct Run {
 
 struct Origin {
   std::byte* window;
-  int32_t entries;  // Its live entries among the fixed slots, or in slot_map.
+  // The tokens that the origin sent here: its used entries in the slots or slot_map.
+  int32_t entries;
 };
 
 struct Tiling {
@@ -36,13 +38,13 @@ struct Tiling {
   Pieces return_pieces;
   Pieces sum_pieces;
   Divisor ranks;
-  Divisor runs;  // That an owner has for an origin: one, or one for each local expert.
+  Divisor runs;  // Runs for each owner and origin: one, or one for each local expert.
   Form form;
   int32_t tokens;
   int32_t topk;
-  int32_t slots;       // For each source.
-  int32_t rows;        // Of x,
-  int32_t group_rows;  // and from one expert's first to the next's; 0 if packed.
+  int32_t slots;       // Fixed slots for each source rank.
+  int32_t rows;        // Rows of x.
+  int32_t group_rows;  // Rows from one expert's group in x to the next; 0 if packed.
   bool push;
   bool weighted;
 

@@ -21,9 +21,9 @@ struct Tiling {
   Encoding encoding;
   int32_t tokens;
   int32_t experts;
-  int32_t words;  // Members for each rank. The last is past all tokens.
+  int32_t words;  // `Members` words for each rank: enough to hold the token one past the last.
   Divisor topk;
-  Divisor slots;  // For each source.
+  Divisor slots;  // Fixed slots for each source rank.
   Divisor experts_per_rank;
   Divisor pieces_per_row;
   bool wide_ids;

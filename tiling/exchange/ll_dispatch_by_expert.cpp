@@ -30,7 +30,8 @@ void tile(const Call& call, Plan& plan) {
   tiling.sort = sorting::tile_for_one_block(
       {call.T, call.K, call.num_experts, call.Id == DType::kInt64}, plan.platform, sorting_shared);
   Arena shared(16);
-  shared.add<std::byte>(tiling.sort.starts.offset);  // Prefix sums still need what lies before.
+  // Keeps the sort's wave_sums, which sorting::prefix_sums uses.
+  shared.add<std::byte>(tiling.sort.starts.offset);
   tiling.shared_sources = shared.add<Source>(call.rank_size);
   tiling.shared_starts = shared.add<int32_t>(call.L * call.rank_size + 1);
   plan.launches.push_back(

@@ -9,7 +9,7 @@
 
 namespace tilemoe::ops::ll_dispatch_by_expert {
 
-// The words that a lane holds while fetching.
+// The 16-byte words that a lane holds while it pulls a piece from an outbox.
 inline constexpr int32_t kFetchDepth = 8;
 
 struct Source {
@@ -21,18 +21,18 @@ struct Tiling {
   LinkTiling link;
   LowLatencyWindow window;
   Encoding encoding;
-  sorting::Tiling sort;  // Of this rank's routes, by block 0.
+  sorting::Tiling sort;  // Block 0's sort of this rank's routes by expert.
   Pieces fetch_pieces;
-  int32_t first_sender;  // Blocks before it fill no rows of the outbox.
+  int32_t first_sender;  // The first block that writes rows to the outbox.
   int32_t tokens;
   int32_t local_experts;
   int32_t capacity;
   Divisor ranks;
-  Divisor slots;  // For each source.
+  Divisor slots;  // Rows of slot_map for each source rank.
   bool padded;
   bool transpose_scales;
 
-  // These take the sort's place.
+  // Shared memory of the finish step, which aliases the sort's.
   Region<Source> shared_sources;  // [R]
   Region<int32_t> shared_starts;  // [L, R] and the total
 };

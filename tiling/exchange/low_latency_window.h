@@ -9,10 +9,10 @@
 
 namespace tilemoe {
 
-// Every block of a dispatch keeps a bit and a count for each rank and token in shared memory.
+// The limit on R × M: each block of ll_dispatch has a bitmap of that size in shared memory.
 inline constexpr int32_t kMaxLowLatencyRows = 1 << 17;
 
-// Two copies of something, which calls use in turn.
+// A double buffer, whose half a call chooses by the parity of its epoch.
 struct Alternating {
   Region<std::byte> first;
   int64_t bytes;
@@ -22,16 +22,17 @@ struct Alternating {
   }
 };
 
-// What a rank lays out for its peers to fetch. Offsets count from the start of an outbox.
+// What a rank of ll_dispatch_by_expert leaves for its peers to pull. Offsets count from the start
+// of an outbox.
 struct Outbox {
-  Region<int32_t> counts;    // [E] its routes to each expert
+  Region<int32_t> counts;    // [E] the rank's routes to each expert
   Region<int32_t> routes;    // [M, K, 2] as in token_slots
   Region<std::byte> scales;  // [M] rows
   Region<std::byte> x;       // [M] rows
 };
 
 struct LowLatencyWindow {
-  // The fixed slots: [R, M] rows each, dense at the width of the call.
+  // The fixed slots of ll_dispatch: [R, M] rows each, dense at the width of the call.
   Buffer<std::byte> recv_x;
   Buffer<std::byte> recv_scales;
   Buffer<std::byte> recv_topk_ids;
@@ -42,10 +43,10 @@ struct LowLatencyWindow {
   Alternating outboxes;
   Outbox outbox;
 
-  Buffer<std::byte> combine_x;  // What origins pull.
-  Alternating landings;         // What owners push: [R, M] rows, or [M, K] by expert.
+  Buffer<std::byte> combine_x;  // The rows that origins pull in ll_combine.
+  Alternating landings;         // The rows that owners push: [R, M], or [M, K] by expert.
 
-  int64_t end;  // Of the whole window.
+  int64_t end;  // The size of the whole window, in bytes.
 
   static LowLatencyWindow of(const GroupShape& group);
 };

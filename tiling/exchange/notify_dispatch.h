@@ -10,10 +10,10 @@ namespace tilemoe::ops::notify_dispatch {
 // An expert's triple is (count, offset, the sender's tokens).
 inline constexpr int32_t kTriple = 3;
 
-// The variant field of notify_dispatch is a set of these.
+// The variant field of notify_dispatch is a mask of these bits.
 enum Sends : int32_t { kSendsTriples = 1, kSendsRankCounts = 2 };
 
-// Sums of counts stop here. No dtype is taken to hold it.
+// Sums of counts saturate at this value, which counts as inexact in every dtype.
 inline constexpr uint32_t kTooMany = 0x7fffffff;
 
 // The integers that a dtype holds exactly.
@@ -30,8 +30,8 @@ struct ExactRange {
 struct Tiling {
   LinkTiling link;
   Shares peers;        // A block's waves take one of its peers each.
-  int32_t send_count;  // Elements to all peers together.
-  int32_t slice;       // Elements to each.
+  int32_t send_count;  // Elements of send_data for all peers together.
+  int32_t slice;       // Elements of send_data for one peer.
   int32_t num_tokens;
   int32_t experts;
   ExactRange exact;

@@ -14,7 +14,7 @@ enum Milestone : int32_t {
   kMoved,
   kSignalled,
   kEnded,
-  kGotHeader,  // From a peer. This and the next have a mark for each.
+  kGotHeader,  // kGotHeader and kGotDone have a mark for each peer.
   kGotDone,
 };
 
@@ -27,7 +27,7 @@ struct TraceMark {
 // Every mark of the latest calls has a place of its own, so that leaving one is a single store.
 struct TraceRing {
   TraceMark* marks;  // Null when tracing is off.
-  int32_t calls;     // A power of two.
+  int32_t calls;     // The calls that the ring holds: a power of two.
   int32_t blocks;
   int32_t ranks;
 

@@ -36,13 +36,15 @@ struct GroupShape {
   int32_t max_row_bytes = 0;
   int32_t max_topk = 0;
   int32_t max_scales = 0;
-  int32_t blocks = 1;      // What an exchange uses unless told otherwise.
-  int32_t max_blocks = 1;  // What a rank can keep resident beside the ranks that share its device.
-  int32_t usable_blocks = 1;  // What it launches at most, so that other kernels find a core.
+  int32_t blocks = 1;  // The blocks that an exchange uses by default.
+  // The blocks that a rank can keep resident beside other ranks on its device.
+  int32_t max_blocks = 1;
+  // The most blocks that a rank launches, so that other kernels find a core.
+  int32_t usable_blocks = 1;
   int32_t ll_max_tokens = 0;
   int32_t ll_combine_rows = 0;
   bool one_device = false;  // Whether all ranks are streams of one process on one device.
-  RankSet failed;           // Those that the group has gone on without.
+  RankSet failed;           // The ranks that a recovery has left out.
 
   constexpr int64_t max_rows() const { return int64_t{rank_size} * max_tokens; }
 };
@@ -84,7 +86,7 @@ static_assert(sizeof(Header) == 64);
 
 enum class FaultKind : int32_t {
   kNone,
-  // These poison the group.
+  // Faults that poison the group.
   kTimeout,    // `peer` did not come within `limit` ms.
   kSignature,  // On field `index`, `peer` has `value` and `reporter` has `limit`.
   kHandle,     // `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
@@ -94,7 +96,7 @@ enum class FaultKind : int32_t {
   kLeft,       // The host of `reporter` has begun a recovery.
   kAborted,    // The host of `reporter` has aborted the group.
   kOverlap,    // `reporter` ran two calls at once.
-  // These are raised once, and the group goes on.
+  // Bad data, which is raised once while the group goes on.
   kBadId,     // Token `index` names expert `value` of `limit`.
   kBadSlot,   // Token `index` has slot `value` on rank `peer`, which the handle does not hold.
   kCapacity,  // `value` rows arrived for a capacity of `limit`.
@@ -119,26 +121,26 @@ struct FaultNotice {
   Fault fault;
 };
 
-// In host memory that kernels write, so that reading it needs no synchronisation.
+// A rank's status, in mapped host memory: kernels write it, and the host reads it unsynchronised.
 struct GroupStatus {
   FaultNotice poison;
   FaultNotice warning;  // The host clears `posted` when it has raised it.
-  Epoch epoch;          // Of the latest call to start.
+  Epoch epoch;          // The epoch of the latest call to start.
   int32_t op;
   uint32_t aborted;                        // The host's request that every wait end.
   std::array<int32_t, kMaxRanks> awaited;  // Non-zero while a wait for that rank is dragging on.
 };
 
-// Barriers among a rank's own blocks.
+// Grid barriers among a rank's own blocks.
 enum GridBarrier : int32_t { kFirstBarrier, kSecondBarrier, kThirdBarrier, kBarrierCount };
 
 // Words that only the window's own rank writes.
 struct Control {
   uint32_t poisoned;
-  int32_t announced;   // The low bits of the first epoch, plus the calls that have started.
-  int32_t next_item;   // The work queue of the call in flight.
+  int32_t announced;   // Counts started calls, up from the first epoch's low bits.
+  int32_t next_item;   // The work queue's counter, for the call in flight.
   uint64_t heartbeat;  // Changes every millisecond while a wait drags on.
-  Epoch last_warning;  // So that one thread of a call reports, however many find bad data.
+  Epoch last_warning;  // The last call that reported bad data: one thread a call reports.
 };
 
 // A region of the window that callers may use for a tensor.
@@ -167,16 +169,17 @@ struct WindowLayout {
   Region<Epoch> done_flags;     // [R, max_blocks] flags
   Region<std::byte> mailboxes;  // [2, R, mailbox_bytes]
 
-  // Each holds R·M rows. Rows are dense at the width of the call, not of the group.
+  // The normal mode's buffers, of R × max_tokens rows each. Rows are dense at the width of the
+  // call, not of the group.
   Buffer<std::byte> recv_x;
   Buffer<std::byte> recv_scales;
   Buffer<std::byte> recv_topk_ids;
   Buffer<float> recv_topk_weights;
   Buffer<int32_t> recv_src;
-  Buffer<std::byte> combine_x;  // What origins pull.
-  Region<std::byte> landing;    // What owners push, as [R, M] rows.
+  Buffer<std::byte> combine_x;  // The rows that origins pull in a combine.
+  Region<std::byte> landing;    // [R, max_tokens] rows that owners push in a combine
 
-  int64_t bytes;  // Up to the low-latency mode's part.
+  int64_t bytes;  // The window's size without the low-latency mode's part.
   int32_t mailbox_bytes;
   int32_t max_blocks;
 
