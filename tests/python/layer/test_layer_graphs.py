@@ -11,6 +11,7 @@ import torch
 from test_layer import DEEP, GATED, PLAIN, group_of, make, tokens
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from tilemoe import MismatchError, MoELayer
 from tilemoe.layer import branch
 
 LOW_LATENCY, NORMAL = 8, 24
@@ -19,6 +20,27 @@ LOW_LATENCY, NORMAL = 8, 24
 @pytest.fixture(autouse=True)
 def forget_compilations():
     torch._dynamo.reset()
+
+
+class Bounded(torch.nn.Module):
+    def __init__(self, layer, bound):
+        super().__init__()
+        self.layer, self.bound = layer, bound
+
+    def forward(self, x):
+        return self.layer(x, self.bound)
+
+
+def assert_tells_layers_apart(ranks, layers, function, bound):
+    """The eager peer calls another layer than the one that `function` was traced from."""
+    config = layers[0].config
+    other = make(config, ranks[1], invariant=layers[1].invariant)
+    other.router.neg_()
+    with contextlib.suppress(Exception):  # ONNX Runtime raises an error of its own.
+        beside_an_eager_peer(ranks, [layers[0], other], function, tokens(3, config), bound)
+    for group in ranks:
+        with pytest.raises(MismatchError, match="layer"):
+            group.check()
 
 
 def beside_an_eager_peer(ranks, layers, function, x, bound):
@@ -128,24 +150,54 @@ for bound, outputs in expected.items():
 def test_a_layer_runs_in_onnx_runtime(config, bound, invariant):
     from onnx_support import exported  # It skips if that is not installed.
 
-    class Bounded(torch.nn.Module):
-        def __init__(self, layer):
-            super().__init__()
-            self.layer = layer
-
-        def forward(self, x):
-            return self.layer(x, bound)
-
     with group_of(2, config, ll_max_tokens=LOW_LATENCY) as ranks:
         layers = [make(config, group, invariant=invariant) for group in ranks]
         dynamic = ({0: torch.export.Dim.DYNAMIC},)
-        program = exported(Bounded(layers[0]), tokens(3, config), dynamic_shapes=dynamic)
+        program = exported(Bounded(layers[0], bound), tokens(3, config), dynamic_shapes=dynamic)
         for count in (1, 7):
             ours, eager = (
                 beside_an_eager_peer(ranks, layers, function, tokens(count, config), bound)
-                for function in (lambda x: program(x)[0], Bounded(layers[0]))
+                for function in (lambda x: program(x)[0], Bounded(layers[0], bound))
             )
             assert torch.equal(ours, eager)
+        assert_tells_layers_apart(ranks, layers, lambda x: program(x)[0], bound)
+
+
+@pytest.mark.parametrize("engine", ["compile", "export"])
+@pytest.mark.parametrize("bound", [LOW_LATENCY, NORMAL])
+def test_a_traced_layer_is_told_from_another(engine, bound):
+    with group_of(2, PLAIN, ll_max_tokens=LOW_LATENCY) as ranks:
+        layers, x = [make(PLAIN, group) for group in ranks], tokens(3, PLAIN)
+        if engine == "compile":
+            traced = torch.compile(Bounded(layers[0], bound), backend="aot_eager", fullgraph=True)
+        else:
+            traced = torch.export.export(Bounded(layers[0], bound), (x,)).module()
+        beside_an_eager_peer(ranks, layers, traced, x, bound)
+        assert_tells_layers_apart(ranks, layers, traced, bound)
+
+
+@pytest.mark.parametrize("fault", ["layer", "max_tokens"])
+@pytest.mark.parametrize("bound", [LOW_LATENCY, NORMAL])
+def test_replayed_graphs_that_disagree_are_caught(gpu, bound, fault):
+    """Each rank has a graph of each call, and only replays them out of step."""
+    with group_of(2, PLAIN, gpu, ll_max_tokens=LOW_LATENCY) as ranks:
+        calls = [(0, bound), (1, bound) if fault == "layer" else (0, bound - 1)]
+        x, graphs = tokens(3, PLAIN, gpu), [[], []]
+        models = [[MoELayer.from_seed(PLAIN, seed, group) for seed in (0, 1)] for group in ranks]
+        for layer, most in calls:
+            ranks.each(lambda g, layer=layer, most=most: models[g.rank][layer](x, most))
+            for model, own in zip(models, graphs, strict=True):
+                own.append(torch.cuda.CUDAGraph())
+                with torch.cuda.graph(own[-1]):
+                    model[layer](x, most)
+        for call in 0, 1:
+            ranks.each(lambda g, call=call: graphs[g.rank][call].replay())
+            ranks.check()
+        ranks.each(lambda g: graphs[g.rank][g.rank].replay())
+        torch.cuda.synchronize(gpu)
+        for group in ranks:
+            with pytest.raises(MismatchError, match=fault):
+                group.check()
 
 
 @pytest.mark.parametrize("invariant", [False, True])

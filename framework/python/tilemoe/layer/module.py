@@ -223,7 +223,7 @@ class MoELayer(torch.nn.Module):
         if self.group is None:
             return routed.on_one_rank(compute, x, *routes)
         bound = self.group.settings.max_tokens if max_tokens is None else max_tokens
-        return routed.on_group(compute, self.group, bound, x, *routes)
+        return routed.on_group(compute, self.group, bound, x, *routes, layer_id=self.router)
 
     def _shared(
         self, stack: Experts, x: torch.Tensor, out: torch.Tensor | None = None

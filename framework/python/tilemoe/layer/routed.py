@@ -89,8 +89,17 @@ def is_low_latency(group: Group, max_tokens: int) -> bool:
 class _Exchange:
     """One call. On one node nothing waits on the host, so all sizes follow from the bound."""
 
-    def __init__(self, compute: Compute, group: Group, max_tokens: int, *, views: bool) -> None:
+    def __init__(
+        self,
+        compute: Compute,
+        group: Group,
+        max_tokens: int,
+        layer_id: torch.Tensor | None,
+        *,
+        views: bool,
+    ) -> None:
         self.compute, self.group, self.max_tokens, self.views = compute, group, max_tokens, views
+        self.identity: dict[str, Any] = {"layer_id": layer_id, "max_tokens": max_tokens}
         self.held = compute.experts.w1.shape[0]
         self.collective = group._despite_bad_data  # Peers count on the whole round trip.
 
@@ -117,7 +126,14 @@ class _Exchange:
         # Between nodes the host knows the count anyway, and no buffer saves a copy.
         capacity = group.rank_size * self.max_tokens if group.nodes == 1 else None
         got = self.collective(
-            group.dispatch, x, ids, weights, scales=scales, capacity=capacity, copy=not self.views
+            group.dispatch,
+            x,
+            ids,
+            weights,
+            scales=scales,
+            capacity=capacity,
+            copy=not self.views,
+            **self.identity,
         )
         out = group.buffer("combine_x", got.x.shape, dtype) if self.views and capacity else None
         routes = {"topk_ids": got.topk_ids, "topk_weights": got.topk_weights}
@@ -132,7 +148,13 @@ class _Exchange:
         group, routes = self.group, self.max_tokens * ids.shape[1]
         capacity = group.rank_size * routes
         got = self.collective(
-            group.ll_dispatch, x, ids, scales=scales, layout="packed", capacity=capacity
+            group.ll_dispatch,
+            x,
+            ids,
+            scales=scales,
+            layout="packed",
+            capacity=capacity,
+            **self.identity,
         )
         out = group.ll_combine_buffer(got.handle, self.compute.dtype) if self.views else None
         counts = {"count": got.count[: self.held], "expected_rows": routes}
@@ -173,6 +195,7 @@ def _checked(
     x: torch.Tensor,
     weights: torch.Tensor,
     ids: torch.Tensor,
+    layer_id: torch.Tensor | None,
 ) -> torch.Tensor:
     """Refuses now whatever the combine would: by then, peers are a call ahead."""
     settings = group.settings
@@ -207,7 +230,7 @@ def _checked(
             f"rows, but the group's ll_combine_rows is {settings.ll_combine_rows}"
         )
     with group._round_trip("layer"):
-        return _Exchange(compute, group, bound, views=True).run(x, weights, ids)
+        return _Exchange(compute, group, bound, layer_id, views=True).run(x, weights, ids)
 
 
 def on_group(
@@ -217,22 +240,25 @@ def on_group(
     x: torch.Tensor,
     weights: torch.Tensor,
     ids: torch.Tensor,
+    layer_id: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """`layer_id` is what all ranks hold alike for this layer, and for no other."""
     if onnx.is_exporting():
-        return _Exchange(compute, group, max_tokens, views=False).run(x, weights, ids)
+        return _Exchange(compute, group, max_tokens, layer_id, views=False).run(x, weights, ids)
     if torch.compiler.is_compiling() or torch._C._any_requires_grad(x, weights, *compute.experts):
-        settings = (compute.activation, compute.invariant, group.name, max_tokens)
+        settings = (compute.activation, compute.invariant, group.name, max_tokens, layer_id)
         y: torch.Tensor = _IN_GRAPHS(x, weights, ids, *compute.experts, *settings)
         return y
-    return _checked(compute, group, max_tokens, x, weights, ids)
+    return _checked(compute, group, max_tokens, x, weights, ids, layer_id)
 
 
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
-    *experts, activation, invariant, group, max_tokens = rest
+    experts, (activation, invariant, group, max_tokens) = rest[:4], rest[4:8]
+    layer_id = rest[8] if len(rest) > 8 else None  # The dispatcher leaves out a trailing default.
     compute = Compute(Experts(*experts), activation, invariant, x.dtype)
     compute.rehearse()
     with torch.no_grad():
-        return _checked(compute, find_group(group), max_tokens, x, weights, ids)
+        return _checked(compute, find_group(group), max_tokens, x, weights, ids, layer_id)
 
 
 # To a graph the whole round trip is one op, since no compiler knows how long a view of the window
@@ -240,7 +266,7 @@ def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any
 _graphs.LIBRARY.define(
     "routed_experts(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w1, Tensor w2, "
     "Tensor? w1_scale, Tensor? w2_scale, str activation, bool invariant, str group, "
-    "SymInt max_tokens) -> Tensor"
+    "SymInt max_tokens, Tensor? layer_id=None) -> Tensor"
 )
 _IN_GRAPHS = torch.ops.tilemoe_graph.routed_experts.default
 _graphs.LIBRARY.impl(_IN_GRAPHS, _as_op, "CompositeExplicitAutograd")

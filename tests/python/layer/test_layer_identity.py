@@ -1,0 +1,79 @@
+"""Ranks that call different layers, or give different bounds, and those that only seem to."""
+
+import contextlib
+
+import pytest
+import torch
+from test_layer import GATED, PLAIN, assert_right, group_of, on_ranks, tokens
+
+from tilemoe import MismatchError, MoELayer
+
+in_every_exchange = pytest.mark.parametrize(
+    ("bound", "invariant"), [(4, False), (8, False), (8, True)]
+)
+
+
+def assert_all_are_told(ranks, call, message):
+    def work(group):
+        with contextlib.suppress(MismatchError):  # On a GPU the call may return first.
+            call(group)
+
+    ranks.each(work)
+    with pytest.raises(MismatchError):
+        ranks.check()
+    for group in ranks:
+        with pytest.raises(MismatchError, match=message):
+            group.check()
+
+
+@in_every_exchange
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_rank_that_is_a_layer_ahead_is_caught_by_all(routed, bound, invariant, device):
+    """It has no tokens, so its peers' rows are all that could go wrong."""
+    with group_of(3, PLAIN, device, ll_max_tokens=4) as ranks:
+        layers = [MoELayer.from_seed(PLAIN, g.rank // 2, g, invariant=invariant) for g in ranks]
+        x = tokens(5, PLAIN, device).split([2, 3, 0])
+        routing = [layers[0].route(part) if routed else None for part in x]
+        assert_all_are_told(
+            ranks, lambda g: layers[g.rank](x[g.rank], bound, routing=routing[g.rank]), "layer"
+        )
+
+
+@in_every_exchange
+def test_unequal_bounds_are_caught_by_all(bound, invariant, device):
+    with group_of(3, PLAIN, device, ll_max_tokens=4) as ranks:
+        layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
+        x, bounds = tokens(2, PLAIN, device), (bound, bound - 1, bound)
+        assert_all_are_told(ranks, lambda g: layers[g.rank](x, bounds[g.rank]), "max_tokens")
+
+
+def test_layers_are_the_same_however_their_ranks_made_them(device):
+    def seeded(seed, group):
+        return MoELayer.from_seed(GATED, seed, group)
+
+    def assigned(seed, group):
+        layer = MoELayer.from_seed(GATED, group=group, device="meta")
+        layer.load_state_dict(seeded(seed, group).state_dict(), assign=True)
+        return layer
+
+    def filled(seed, group):
+        layer = seeded(99 + group.rank, group).to_empty(device=device)
+        for name, tensor in seeded(seed, group).named_parameters():
+            getattr(layer, name).data.copy_(tensor)
+        return layer
+
+    def strided(seed, group):
+        weights = seeded(seed, group).weights
+        layer = MoELayer(GATED, weights._replace(router=weights.router.T.contiguous().T), group)
+        layer.router.requires_grad_()
+        return layer
+
+    with group_of(4, GATED, device, ll_max_tokens=4) as ranks, torch.no_grad():
+        ways = zip(ranks, (seeded, assigned, filled, strided), ((0, 1), (1, 0)) * 2, strict=True)
+        models = [{seed: way(seed, group) for seed in order} for group, way, order in ways]
+        x = tokens(8, GATED, device)
+        for seed, bound in (0, 4), (1, 4), (1, 8), (0, 8):
+            layers = [model[seed] for model in models]
+            assert_right(layers, x, on_ranks(ranks, layers, x.chunk(4), bound))
+            for layer in layers:  # An update in place that all ranks make.
+                layer.router.data.copy_(layer.router.roll(1, 0))
