@@ -157,6 +157,9 @@ def make_function(op: Definition) -> Callable[..., Any]:
             if arguments[index] is not None:
                 written.append(arguments[index])
         torch._C._increment_version(written)
+        return gather(outputs, made)
+
+    def gather(outputs: Outputs, made: Any) -> Any:
         if partial:
             for index, tensor in enumerate([made] if single else made):
                 if tensor is not None:
@@ -172,9 +175,9 @@ def make_function(op: Definition) -> Callable[..., Any]:
             return outputs[0] if single else result._make(outputs[:returned])
         if out is not None:
             outputs = _in_order(op, out)
-            complete(arguments, tiling_key, outputs)
-            overloads.out(*in_order(filling, *arguments, tiling_key, *outputs))
-            return outputs[0] if single else result._make(outputs[:returned])
+            if not partial:
+                complete(arguments, tiling_key, outputs)
+            return gather(outputs, eager(*in_order(filling, *arguments, tiling_key, *outputs)))
         made = overloads.default(*in_order(returning, *arguments, tiling_key))
         return made if single else result._make(made)
 

@@ -176,7 +176,13 @@ class _InferenceOnly(torch.autograd.Function):
 
 def refuse_gradient(overload: OpOverload, name: str, library: torch.library.Library) -> None:
     """Left to itself, PyTorch would only warn, and take the gradient for zero."""
-    writes = overload._schema.is_mutable
+    schema = overload._schema
+
+    def writes(arguments: Sequence[Any]) -> bool:
+        """Beside returned outputs, written integers do not count: they have no gradient to lose."""
+        named = zip(schema.arguments, arguments, strict=False)
+        given = [tensor for a, tensor in named if a.is_write and tensor is not None]
+        return any(tensor.is_floating_point() or not schema.returns for tensor in given)
 
     def autograd(keys: Any, *arguments: Any) -> Any:
         def call(*values: Any) -> Any:
@@ -185,7 +191,7 @@ def refuse_gradient(overload: OpOverload, name: str, library: torch.library.Libr
 
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return call(*arguments)
-        if writes:  # What it writes would not know that it came from this call.
+        if writes(arguments):  # What it writes would not know that it came from this call.
             raise InvalidArgumentError(f"{_no_gradient(name)}; call it under torch.no_grad()")
         return _InferenceOnly.apply(name, call, *arguments)
 

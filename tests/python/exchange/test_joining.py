@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from processes import CONTEXT, exit_codes, interrupted
 from spanning import in_nodes_of
 
 from tilemoe import Error, Group, InvalidArgumentError, MismatchError, RankTimeoutError
+from tilemoe._window import Window
 from tilemoe.compat.deep_ep import Buffer
 from tilemoe.group.internode import rail
 from tilemoe.group.rendezvous import Rendezvous
@@ -117,6 +119,25 @@ def _buffers(rank):
     assert buffer.low_latency_dispatch(x, ids, 4, 8)[1].shape == (4,)
 
 
+def _sharing_a_gpu(_rank, device):
+    """On the twin, the library's answer is that of two processes on one GPU."""
+    sizes = SIZES | {"device": device if device.type == "cpu" else "cuda:0"}
+    two = mock.patch.object(Window, "fact", return_value=2)
+    with two if device.type == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        with mock.patch.dict(os.environ, TILEMOE_SHARE_DEVICE="0"):
+            with pytest.warns(RuntimeWarning, match="2 processes share .*set_device") as caught:
+                Group(**sizes).close()
+            assert caught[0].filename == __file__
+            Group(**sizes, share_device=True).close()
+        with mock.patch.dict(os.environ, TILEMOE_SHARE_DEVICE="1"):
+            Group(**sizes).close()
+
+
+def test_processes_that_share_a_gpu_are_warned(device, tmp_path):
+    assert exit_codes(_sharing_a_gpu, 2, device, tmp_path) == [0, 0]
+
+
 def _every_way_to_fail(rank, _device):
     for size in 2, 1:
         with in_nodes_of(size):
@@ -141,7 +162,7 @@ def _as_two_users(rank, _device):
     os.seteuid(1000 + rank)
     with (
         mock.patch.object(Rendezvous, "_store", dist.TCPStore("127.0.0.1", ports[0])),
-        soon(Error, "Ranks 0 and 1 .* different users.* its own TILEMOE_NODE"),
+        soon(Error, "Their users differ.*TILEMOE_NODE"),
     ):
         Group(**SIZES)
     os.seteuid(0)
@@ -172,5 +193,7 @@ def test_a_store_that_has_stopped_is_given_up():
             soon(RankTimeoutError, "rank 1 lost the process group's store"),
         ):
             Rendezvous("group", None).gather(None, 0.1)
+        os.kill(server.pid, signal.SIGCONT)
+        assert store.add("awake", 1) == 1  # The request that was given up has ended too.
     finally:
         server.kill()

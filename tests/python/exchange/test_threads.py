@@ -7,15 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from exchange_golden import Tokens
-from processes import exit_codes
+from processes import exit_codes, interrupted
 from spanning import group_in_nodes_of
 
-from tilemoe import InvalidArgumentError, LayerConfig, LocalGroup, MoELayer
+from tilemoe import InvalidArgumentError, LayerConfig, LocalGroup, MoELayer, RankTimeoutError
 from tilemoe.compat.deep_ep import Buffer
 
 CPU = torch.device("cpu")
 TOKENS = Tokens([4, 3])
-SETTINGS = TOKENS.settings(CPU, ll_max_tokens=4, timeout_s=60)
+SETTINGS = TOKENS.settings(CPU, ll_max_tokens=4, timeout_s=20)
 
 
 def refused(call):
@@ -42,6 +42,14 @@ def _second_thread(group, let_peer_go):
         TOKENS.check_received(0, first.result())
 
 
+def _closed_by_a_second_thread(group):
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(group.dispatch, *TOKENS.of(0, CPU))
+        until_waiting(group, first)
+        group.close()
+        assert isinstance(first.exception(timeout=10), RankTimeoutError)
+
+
 def _peer(group):
     TOKENS.check_received(1, group.dispatch(*TOKENS.of(1, CPU)))
 
@@ -49,6 +57,7 @@ def _peer(group):
 def test_on_one_node():
     with LocalGroup(2, **SETTINGS) as ranks:
         _second_thread(ranks[0], lambda: _peer(ranks[1]))
+        _closed_by_a_second_thread(ranks[0])
 
 
 def test_between_the_collectives_of_a_layer():
@@ -75,9 +84,11 @@ def _in_processes(rank, _device):
     with group_in_nodes_of(1, **SETTINGS) as group:
         if rank == 0:
             _second_thread(group, dist.barrier)
+            _closed_by_a_second_thread(group)
         else:
             dist.barrier()
             _peer(group)
+        dist.barrier()
 
     buffer, (x, ids, _) = Buffer(dist.group.WORLD, low_latency_mode=True), TOKENS.of(rank, CPU)
     decode = x, ids, 4, TOKENS.experts
@@ -98,3 +109,16 @@ def _in_processes(rank, _device):
 
 def test_between_nodes_and_in_deep_ep(tmp_path):
     assert exit_codes(_in_processes, 2, CPU, tmp_path) == [0, 0]
+
+
+@pytest.mark.parametrize("through_each", [False, True])
+def test_ctrl_c_ends_a_wait_and_poisons_the_group(through_each):
+    def rank_0_alone(group):
+        return group.rank == 0 and group.dispatch(*TOKENS.of(0, CPU))
+
+    with LocalGroup(2, **SETTINGS) as ranks:
+        with interrupted():
+            ranks.each(rank_0_alone) if through_each else rank_0_alone(ranks[0])
+        for group in ranks:
+            with pytest.raises(RankTimeoutError, match="was interrupted"):
+                group.dispatch(*TOKENS.of(group.rank, CPU))

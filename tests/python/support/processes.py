@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -50,6 +51,7 @@ def running(work, ranks, device, tmp_path):
 @contextlib.contextmanager
 def interrupted(after_s=0.5):
     """Presses Ctrl-C, which must end the block long before any deadline."""
+    gc.collect()  # Python drops a KeyboardInterrupt that falls into a finalizer.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     press = threading.Timer(after_s, os.kill, (os.getpid(), signal.SIGINT))
     start = time.monotonic()

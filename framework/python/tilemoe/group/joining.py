@@ -4,7 +4,6 @@ import os
 import warnings
 from typing import Any
 
-from tilemoe.errors import Error, MismatchError, RankTimeoutError
 from tilemoe.group.interface import Exchange
 from tilemoe.group.internode.exchange import InterNode
 from tilemoe.group.intranode.exchange import IntraNode
@@ -18,7 +17,11 @@ def join(process_group: Any, keywords: dict[str, Any]) -> Exchange:
     with Rendezvous("group", process_group) as rendezvous:
         settings = Settings(**keywords)
         topology = Topology(rendezvous, settings)
-        exchange = _make(topology, settings)
+        exchange: Exchange
+        if topology.node_size == topology.ranks:
+            exchange = IntraNode.join(topology.ranks, topology.rank, topology.gather, settings)
+        else:
+            exchange = InterNode(topology, settings)
         try:
             topology.gather(None)
         except BaseException:
@@ -40,16 +43,3 @@ def _warn_of_sharing(exchange: Exchange) -> None:
             RuntimeWarning,
             stacklevel=4,
         )
-
-
-def _make(topology: Topology, settings: Settings) -> Exchange:
-    try:
-        if topology.node_size < topology.ranks:
-            return InterNode(topology, settings)
-        return IntraNode.join(topology.ranks, topology.rank, topology.gather, settings)
-    except (ValueError, MismatchError, RankTimeoutError):
-        raise
-    except Error as error:
-        if advice := topology.why_apart():
-            raise type(error)(f"{error}. {advice}") from None
-        raise

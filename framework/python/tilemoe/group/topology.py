@@ -17,12 +17,6 @@ from tilemoe.group.settings import Settings, timeout_of
 Gather = Callable[[Any], list[Any]]
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-# What containers on one machine may differ in, each known by a file's device and inode.
-_NAMESPACES = {
-    "PID namespaces": Path("/proc/self/ns/pid"),
-    "IPC namespaces": Path("/proc/self/ns/ipc"),
-    "mounts of /dev/shm": Path("/dev/shm"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +24,6 @@ class _RankInfo:
     node: tuple[str, str | None]
     label: str = dataclasses.field(compare=False)
     settings: dict[str, Any] = dataclasses.field(compare=False)
-    container: dict[str, Any] = dataclasses.field(compare=False)
     key: str = dataclasses.field(compare=False)
 
 
@@ -46,7 +39,7 @@ class Topology:
         boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
         shared = {"the platform": devices.platform_of(self.device)} | settings.shared(self.ranks)
         label = named or socket.gethostname()
-        infos = self.gather(_RankInfo((boot, named), label, shared, _container(), uuid.uuid4().hex))
+        infos = self.gather(_RankInfo((boot, named), label, shared, uuid.uuid4().hex))
 
         runs = [list(run) for _, run in itertools.groupby(infos)]
         self.key: str = infos[0].key  # No other group has it.
@@ -55,7 +48,6 @@ class Topology:
         if len(runs) > 1:  # On one node the library compares the settings.
             _check_nodes(runs)
             require_equal("group", [info.settings for info in infos])
-        self._containers = [info.container for info in runs[self.node]]
 
     def gather(self, mine: Any) -> list[Any]:
         return self.rendezvous.gather(mine, self.timeout_s)
@@ -63,23 +55,6 @@ class Topology:
     def gather_on_node(self, mine: Any) -> list[Any]:
         """All nodes call it together."""
         return self.gather(mine)[self.node * self.node_size :][: self.node_size]
-
-    def why_apart(self) -> str | None:
-        """What may keep this node's ranks from mapping each other's windows."""
-        first = self.node * self.node_size
-        for rank, container in enumerate(self._containers, first):
-            if differing := [k for k, v in container.items() if v != self._containers[0].get(k)]:
-                return (
-                    f"Ranks {first} and {rank} share a machine, but have different "
-                    f"{' and '.join(differing)}. Share those, or give each container its own "
-                    "TILEMOE_NODE, so that they exchange over the network"
-                )
-        return None
-
-
-def _container() -> dict[str, Any]:
-    files = {name: path.stat() for name, path in _NAMESPACES.items() if path.exists()}
-    return {"users": os.geteuid()} | {name: (f.st_dev, f.st_ino) for name, f in files.items()}
 
 
 def _check_nodes(runs: list[list[_RankInfo]]) -> None:

@@ -11,7 +11,6 @@ from tilemoe import _outputs, ops
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.group.interface import Encoding, Form, Identity, Receive, Tokens
 from tilemoe.group.intranode.endpoint import Endpoint
-from tilemoe.group.intranode.normal import room_for_id
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 _DISPATCH = DEFINITIONS["ll_dispatch"]
@@ -32,14 +31,14 @@ def dispatch(
     layout, capacity, transpose_scales = form
     group = endpoint.name, endpoint.settings.num_experts
     layer_id, bound = identity
-    dispatch_id = room_for_id(tokens)
-    given: dict[str, Tensor | None] = {} if dispatch_id is None else {"dispatch_id": dispatch_id}
+    dispatch_id = tokens[0].new_empty(1, dtype=torch.int32)
+    given: dict[str, Tensor | None] = {"dispatch_id": dispatch_id}
     if layout == "slots":
         arguments: tuple[Any, ...] = (*tokens, *group, *encoding, blocks)
         if not copy:
             _add_slot_views(endpoint, (*arguments, "all", None, 0), given)
         call = functools.partial(ops.ll_dispatch, *arguments, layer_id=layer_id, token_bound=bound)
-        got, receive = _launch(call, given or None, defer)
+        got, receive = _launch(call, given, defer)
         handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
         handle.dispatch_id = dispatch_id
         return Slots._make((*got[:6], handle)), receive
@@ -49,7 +48,7 @@ def dispatch(
     call = functools.partial(
         ops.ll_dispatch_by_expert, *arguments, layer_id=layer_id, token_bound=bound
     )
-    got, receive = _launch(call, given or None, defer)
+    got, receive = _launch(call, given, defer)
     scales = got.recv_scales
     if scales is not None and transpose_scales:
         scales = scales.mT

@@ -21,16 +21,6 @@ _PUSH_KEYS = {
 _RECEIVED = "recv_x", "recv_topk_ids", "recv_topk_weights", "recv_scales"
 
 
-def room_for_id(tokens: Tokens) -> Tensor | None:
-    """For the op to name its call. None under autograd, where an op may fill no given tensor."""
-    x, _, weights, scales = tokens
-    if torch.is_grad_enabled():
-        for tensor in x, weights, scales:
-            if tensor is not None and tensor.requires_grad:
-                return None
-    return x.new_empty(1, dtype=torch.int32)
-
-
 def count(endpoint: Endpoint, per_expert: Tensor, per_rank: Tensor, tokens: int) -> Counts:
     ranks = endpoint.ranks
     triples = per_expert.new_empty(3 * endpoint.settings.experts_per_rank(ranks) * ranks)
@@ -50,7 +40,7 @@ def dispatch(
 ) -> Received:
     exact, settings = capacity < 0, endpoint.settings
     rows = endpoint.ranks * settings.max_tokens if exact else capacity
-    dispatch_id = room_for_id(tokens) if handle is None else None
+    dispatch_id = tokens[0].new_empty(1, dtype=torch.int32) if handle is None else None
     given: dict[str, Tensor | None] = (
         {} if dispatch_id is None else {"dispatch_id_out": dispatch_id}
     )
@@ -107,8 +97,8 @@ def combine(
 def dispatch_by_expert(
     endpoint: Endpoint, tokens: Tokens, identity: Identity, form: Form, blocks: int
 ) -> tuple[Any, RegroupedHandle]:
-    experts, dispatch_id = endpoint.settings.num_experts, room_for_id(tokens)
-    given = None if dispatch_id is None else {"dispatch_id": dispatch_id}
+    experts, dispatch_id = endpoint.settings.num_experts, tokens[0].new_empty(1, dtype=torch.int32)
+    given = {"dispatch_id": dispatch_id}
     out = ops.dispatch_by_expert(
         *tokens, endpoint.name, experts, *form, blocks, "all", *identity, out=given
     )
