@@ -258,6 +258,34 @@ def test_what_cannot_be_loaded_is_named(spoil, layer, message, tmp_path):
         MoELayer.from_pretrained(tmp_path, layer, device="cpu")
 
 
+def save_in_fp8(folder):
+    """Top-8. Its routed experts are in fp8, with unequal scales that only float32 holds."""
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.startswith(f"{BLOCK}.experts")]:
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.rand(1, 1, generator=seeded) + 0.5
+
+    seeded = torch.Generator().manual_seed(0)
+    sizes = {"moe_intermediate_size": 128, "n_routed_experts": 16, "num_experts_per_tok": 8}
+    shared("deepseek_v3", **sizes).save_pretrained(folder)
+    edit_tensors(folder, quantize)
+    edit_config(folder, quantization_config=FP8)
+
+
+def test_run_notices_a_dropped_route_and_five_percent_in_fp8(run, tmp_path, monkeypatch):
+    def dropping_the_last(layer, x, **_):
+        return forward(layer, x, routing=[part[:, :-1] for part in layer.route(x)])
+
+    save_in_fp8(tmp_path)
+    forward = MoELayer.forward
+    command = "run", "--model", tmp_path, "--ranks", 2, "--tokens", 8, "--device", "cpu"
+    assert run(*command, "--json")["layer"]["weights"] == "float8_e4m3fn"
+    for wrong in dropping_the_last, lambda layer, x, **_: 1.05 * forward(layer, x):
+        monkeypatch.setattr(MoELayer, "forward", wrong)
+        assert "tokens left the layer wrong" in run(*command, code=1)
+
+
 def test_run_takes_a_model(run, tmp_path):
     shared("deepseek_v3").save_pretrained(tmp_path)
     report = run("run", "--model", tmp_path, "--ranks", 3, "--device", "cpu", "--json")

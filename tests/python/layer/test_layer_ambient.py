@@ -3,8 +3,7 @@
 import pytest
 import torch
 from ambient import in_every_state, states
-from small_models import make as make_model
-from test_checkpoints import BLOCK, FP8, edit_config, edit_tensors
+from test_checkpoints import save_in_fp8
 from test_layer import DEEP, GATED, group_of, make, tokens
 
 from tilemoe import MoELayer
@@ -37,28 +36,14 @@ def test_a_layer_gives_the_same_bits_in_a_state_and_after_it(config, dtype, stat
         assert_equal(checked, reference.forward(config, [weights], x, warmed[0].route(x)))
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """Its routed experts are in fp8, with scales that only float32 holds."""
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.startswith(f"{BLOCK}.experts")]:
-            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = torch.rand(1, 1) + 0.5
-
-    folder = tmp_path_factory.mktemp("checkpoint")
-    make_model("deepseek_v3", moe_intermediate_size=128).save_pretrained(folder)
-    edit_tensors(folder, quantize)
-    edit_config(folder, quantization_config=FP8)
-    return folder
-
-
 @in_every_state
-def test_weights_made_in_a_state_are_the_same_and_can_be_updated(state, checkpoint, device):
+def test_weights_made_in_a_state_are_the_same_and_can_be_updated(state, tmp_path, device):
+    save_in_fp8(tmp_path)
+
     def both():
         return torch.nn.Sequential(
             MoELayer.from_seed(DEEP, device=device),
-            MoELayer.from_pretrained(checkpoint, 1, device=device),
+            MoELayer.from_pretrained(tmp_path, 1, device=device),
         )
 
     with states(device)[state]():
