@@ -4,7 +4,12 @@ include(CMakePackageConfigHelpers)
 list(TRANSFORM TILEMOE_BUILT_PLATFORMS PREPEND tilemoe_ OUTPUT_VARIABLE kernel_libraries)
 
 if(TILEMOE_PYTHON)
-  install(TARGETS tilemoe ${kernel_libraries} LIBRARY DESTINATION tilemoe/lib COMPONENT python)
+  # A wheel cannot hold the link libtilemoe.so.
+  if(SKBUILD)
+    set(namelink NAMELINK_SKIP)
+  endif()
+  install(TARGETS tilemoe LIBRARY DESTINATION tilemoe/lib COMPONENT python ${namelink})
+  install(TARGETS ${kernel_libraries} LIBRARY DESTINATION tilemoe/lib COMPONENT python)
   install(FILES ${TILEMOE_BUNDLED_LIBRARIES} DESTINATION tilemoe/lib COMPONENT python)
 endif()
 

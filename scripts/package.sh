@@ -17,7 +17,7 @@ say "building the installer"
 cmake --install "$work" --component vendor --strip --prefix "$archive/tilemoe" >/dev/null
 install "$ROOT/scripts/installer/uninstall.sh" "$archive/tilemoe/bin"
 install "$ROOT/scripts/installer/install.sh" "$archive"
-(cd "$archive/tilemoe" && find . -type f -printf '%P\0' | sort -z | xargs -0 sha256sum) >"$work/manifest"
+(cd "$archive/tilemoe" && find . -xtype f -printf '%P\0' | sort -z | xargs -0 sha256sum) >"$work/manifest"
 mv "$work/manifest" "$archive/tilemoe/share/tilemoe/manifest.sha256"
 
 # makeself refuses flags that it does not know, so its header learns ours, and passes on --quiet.

@@ -4,7 +4,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/twin_test.cpp$")
 add_executable(tilemoe_tests EXCLUDE_FROM_ALL ${sources})
 add_custom_target(tests DEPENDS tilemoe_tests)
-target_link_libraries(tilemoe_tests PRIVATE tilemoe GTest::gmock GTest::gtest_main)
+target_link_libraries(tilemoe_tests PRIVATE tilemoe_internal GTest::gmock GTest::gtest_main)
 target_compile_options(tilemoe_tests PRIVATE -O0 -ffp-contract=off)
 target_precompile_headers(tilemoe_tests PRIVATE <gmock/gmock.h> <random> <thread>)
 

@@ -155,7 +155,7 @@ class GroupStatus(ctypes.Structure):
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 
-lib = ctypes.CDLL(str(LIBRARY_DIR / "libtilemoe.so"))
+lib = ctypes.CDLL(str(LIBRARY_DIR / "libtilemoe.so.0"))
 lib.tilemoeLastError.restype = c_char_p
 lib.tilemoeVersion.restype = c_char_p
 lib.tilemoeGroupWithdraw.restype = None
