@@ -110,7 +110,10 @@ inline receive() {
 }
 
 inline signal_done() { done_flags.OF(rank, block) = EPOCH }
-inline await_done() { ALL(DONE) }
+// Beside this wait, a wave reads every header again for the call's identity.
+inline await_done() {
+  d_step { ALL(DONE) -> EACH(RANKS, assert(mailbox[MAILBOX].from[i] == EPOCH)) }
+}
 
 inline grid_barrier() {
   barriers.OF(rank, block) = EPOCH;

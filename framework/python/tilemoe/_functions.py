@@ -128,8 +128,8 @@ def make_function(op: Definition) -> Callable[..., Any]:
     result: Any = collections.namedtuple(op.name, op.returned)  # type: ignore[misc]
     returning, filling = _places(op, overloads.default), _places(op, overloads.out)
     partial = partial_overload(op)
-    eager = partial or overloads.out
-    launch, arrange = getattr(eager, "_op", eager), operator.itemgetter(*filling)
+    filler = partial or overloads.out
+    launch, arrange = getattr(filler, "_op", filler), operator.itemgetter(*filling)
     inputs = [op.parameters.index(tensor["name"]) for tensor in op.inputs if tensor["written"]]
 
     def in_order(places: list[int], *values: Any) -> list[Any]:
@@ -145,10 +145,19 @@ def make_function(op: Definition) -> Callable[..., Any]:
                 overloads.default(*in_order(returning, *arguments, tiling_key))
                 raise
 
+    def gathered(outputs: Outputs, made: Any) -> Any:
+        """The result, from the outputs that were given and any that the overload has `made`."""
+        if single:
+            return outputs[0] if made is None else made
+        for index, tensor in enumerate(made or ()):
+            if tensor is not None:
+                outputs[index] = tensor
+        return result._make(outputs[:returned])
+
     def fill(arguments: tuple[Any, ...], tiling_key: int, out: Any) -> Any:
         outputs = _in_order(op, out)
         written = [output for output in outputs if output is not None]
-        if not partial and len(written) < len(outputs):
+        if partial is None and len(written) < len(outputs):
             complete(arguments, tiling_key, outputs)
         # This skips the Python kernel that would count the writes.
         with torch._C._AutoDispatchBelowADInplaceOrView():
@@ -157,14 +166,7 @@ def make_function(op: Definition) -> Callable[..., Any]:
             if arguments[index] is not None:
                 written.append(arguments[index])
         torch._C._increment_version(written)
-        return gather(outputs, made)
-
-    def gather(outputs: Outputs, made: Any) -> Any:
-        if partial:
-            for index, tensor in enumerate([made] if single else made):
-                if tensor is not None:
-                    outputs[index] = tensor
-        return outputs[0] if single else result._make(outputs[:returned])
+        return gathered(outputs, made)
 
     def trace(arguments: tuple[Any, ...], tiling_key: int, out: Any) -> Any:
         if onnx.is_exporting():
@@ -175,9 +177,9 @@ def make_function(op: Definition) -> Callable[..., Any]:
             return outputs[0] if single else result._make(outputs[:returned])
         if out is not None:
             outputs = _in_order(op, out)
-            if not partial:
+            if partial is None:
                 complete(arguments, tiling_key, outputs)
-            return gather(outputs, eager(*in_order(filling, *arguments, tiling_key, *outputs)))
+            return gathered(outputs, filler(*in_order(filling, *arguments, tiling_key, *outputs)))
         made = overloads.default(*in_order(returning, *arguments, tiling_key))
         return made if single else result._make(made)
 

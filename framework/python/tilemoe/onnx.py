@@ -41,7 +41,9 @@ def is_exporting() -> bool:
     return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
-def add_node(op: Definition, arguments: Sequence[Any], tiling_key: int, later: bool) -> Outputs:
+def add_node(
+    op: Definition, arguments: Sequence[Any], tiling_key: int, later: bool = False
+) -> Outputs:
     """The node's outputs are the returned ones that the call has, the inputs that the op writes,
     and with `later` the outputs of later versions."""
     values = dict(zip(op.parameters, arguments, strict=True))

@@ -12,7 +12,7 @@ import tilemoe
 from tilemoe._moved import MOVED
 from tilemoe.run.exchange import Stage
 
-LINES = Path(__file__).with_name("released_modules.txt").read_text().splitlines()
+LINES = (Path(__file__).parent / "v1/modules.txt").read_text().splitlines()
 RELEASED = {path: names for path, *names in (line.split() for line in LINES if line[0] != "#")}
 
 
