@@ -27,7 +27,7 @@ def run_experts(
 def main() -> None:
     # torch.distributed only introduces the ranks to each other, so any backend will do.
     dist.init_process_group("gloo")
-    if torch.cuda.is_available():
+    if torch.cuda.is_available():  # A group takes the current GPU, and warns if ranks share one.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
     with tilemoe.Group(

@@ -25,7 +25,7 @@ def {name}({signature}, *, out=None, tiling_key=-1):
     try:
         if _compiling() or {requires_grad}:
             return _trace(({traced},), tiling_key, out)
-        if out is not None:
+        if out is not None:{later_alone}
             return _fill(({arguments},), tiling_key, out)
         guard = _BelowAutograd()
         try:
@@ -35,6 +35,14 @@ def {name}({signature}, *, out=None, tiling_key=-1):
     except RuntimeError as error:
         raise _typed(error, ({arguments},), out) from None
 """
+
+# For `out={"dispatch_id": ...}`, which every dispatch of a Group gives. `_fill` takes 4 µs longer.
+_LATER_ALONE = """
+            if type(out) is dict and len(out) == 1 and (_later := out.get({name!r})) is not None:
+                with _BelowCounting():
+                    made = _make(_partial({arguments}))
+                _count_writes((_later,))
+                return made"""
 
 
 class _Required:
@@ -215,7 +223,13 @@ def make_function(op: Definition) -> Callable[..., Any]:
     literals = {p: f"float('{v!r}') if type({p}) is _Default else {p}" for p, v in floats.items()}
     defaults |= {name: _Default(value) for name, value in floats.items()}
     real = [tensor["name"] for tensor in op.inputs if _may_be_real(op, tensor["dtype"])]
+    later_alone = ""
+    if partial is not None and not single and not inputs:
+        values = [*passed.values(), "tiling_key", *["None"] * (len(op.outputs) - 1), "_later"]
+        given = ", ".join(arrange(values))
+        later_alone = _LATER_ALONE.format(name=op.outputs[-1]["name"], arguments=given)
     source = _TEMPLATE.format(
+        later_alone=later_alone,
         name=op.name,
         signature=", ".join(f"{p}=_defaults['{p}']" if p in defaults else p for p in op.parameters),
         arguments=", ".join(passed.values()),
@@ -233,6 +247,9 @@ def make_function(op: Definition) -> Callable[..., Any]:
         "_make": functools.partial(tuple.__new__, result),
         "_compiling": torch.compiler.is_compiling,
         "_BelowAutograd": torch._C._AutoDispatchBelowAutograd,
+        "_partial": launch,
+        "_BelowCounting": torch._C._AutoDispatchBelowADInplaceOrView,
+        "_count_writes": torch._C._increment_version,
         "_fill": fill,
         "_trace": trace,
         "_typed": typed,

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from tilemoe import _outputs, ops
-from tilemoe.definitions import DEFINITIONS
+from tilemoe.definitions import DEFINITIONS, DTYPES_BY_NAME
 from tilemoe.group.interface import Encoding, Form, Identity, Receive, Tokens
 from tilemoe.group.intranode.endpoint import Endpoint
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 _DISPATCH = DEFINITIONS["ll_dispatch"]
 _SLOT_VIEWS = [(output["name"], f"ll_{output['name']}") for output in _DISPATCH.outputs[:5]]
-_COMBINE_KEYS = {key["name"]: key["key"] for key in DEFINITIONS["ll_combine"].keys}
+_COMBINE_KEYS: dict[tuple[str, torch.dtype], int] = {
+    (way, DTYPES_BY_NAME[dtype]): key["key"]
+    for key in DEFINITIONS["ll_combine"].keys
+    for way, dtype in [key["name"].split("_")]
+}
 
 
 def dispatch(
@@ -30,25 +34,20 @@ def dispatch(
 ) -> tuple[Slots | ByExpert, Receive | None]:
     layout, capacity, transpose_scales = form
     group = endpoint.name, endpoint.settings.num_experts
-    layer_id, bound = identity
     dispatch_id = tokens[0].new_empty(1, dtype=torch.int32)
     given: dict[str, Tensor | None] = {"dispatch_id": dispatch_id}
     if layout == "slots":
         arguments: tuple[Any, ...] = (*tokens, *group, *encoding, blocks)
         if not copy:
             _add_slot_views(endpoint, (*arguments, "all", None, 0), given)
-        call = functools.partial(ops.ll_dispatch, *arguments, layer_id=layer_id, token_bound=bound)
-        got, receive = _launch(call, given, defer)
+        got, receive = _launch(ops.ll_dispatch, arguments, identity, given, defer)
         handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
         handle.dispatch_id = dispatch_id
         return Slots._make((*got[:6], handle)), receive
 
     x, ids, _, scales = tokens
     arguments = (x, ids, scales, *group, layout, capacity, *encoding, transpose_scales, blocks)
-    call = functools.partial(
-        ops.ll_dispatch_by_expert, *arguments, layer_id=layer_id, token_bound=bound
-    )
-    got, receive = _launch(call, given, defer)
+    got, receive = _launch(ops.ll_dispatch_by_expert, arguments, identity, given, defer)
     scales = got.recv_scales
     if scales is not None and transpose_scales:
         scales = scales.mT
@@ -74,8 +73,7 @@ def _add_slot_views(
 
 def combine_key(dtype: torch.dtype, push: bool) -> int:
     """For a dtype that has no key, the op names the dtype."""
-    name = f"{'push' if push else 'pull'}_{str(dtype).removeprefix('torch.')}"
-    return int(_COMBINE_KEYS.get(name, -1))
+    return _COMBINE_KEYS.get(("push" if push else "pull", dtype), -1)
 
 
 def combine(
@@ -92,8 +90,7 @@ def combine(
     out: Tensor | None,
 ) -> tuple[Tensor, Receive | None]:
     """On one node every combine by expert is `invariant`."""
-    call = functools.partial(
-        ops.ll_combine,
+    arguments = (
         x,
         handle.token_slots,
         handle.recv_counts,
@@ -103,17 +100,24 @@ def combine(
         recv_weights,
         endpoint.name,
         blocks,
-        dispatch_id=handle.dispatch_id,
-        tiling_key=combine_key(x.dtype, push),
     )
-    return _launch(call, out, defer)
+    key = combine_key(x.dtype, push)
+    return _launch(ops.ll_combine, arguments, (handle.dispatch_id,), out, defer, key)
 
 
-def _launch(call: Callable[..., Any], out: Any, defer: bool) -> tuple[Any, Receive | None]:
+def _launch(
+    op: Callable[..., Any],
+    before: tuple[Any, ...],
+    after: tuple[Any, ...],
+    out: Any,
+    defer: bool,
+    key: int = -1,
+) -> tuple[Any, Receive | None]:
+    """The op's arguments come `before` and `after` its phase."""
+    results = op(*before, "send" if defer else "all", *after, out=out, tiling_key=key)
     if not defer:
-        return call(out=out), None
-    results = call(phase="send", out=out)
-    receive = functools.partial(call, phase="receive", out=results)
+        return results, None
+    receive = functools.partial(op, *before, "receive", *after, out=results, tiling_key=key)
     return results, receive if torch.is_grad_enabled() else functools.partial(_no_grad, receive)
 
 

@@ -38,7 +38,7 @@ def dispatch(
     copy: bool,
     blocks: int,
 ) -> Received:
-    exact, settings = capacity < 0, endpoint.settings
+    exact, settings, (layer_id, bound) = capacity < 0, endpoint.settings, identity
     rows = endpoint.ranks * settings.max_tokens if exact else capacity
     dispatch_id = tokens[0].new_empty(1, dtype=torch.int32) if handle is None else None
     given: dict[str, Tensor | None] = (
@@ -60,9 +60,10 @@ def dispatch(
         settings.num_experts,
         rows,
         blocks,
-        layer_id=identity[0],
-        dispatch_id=getattr(handle, "dispatch_id", None),
-        token_bound=identity[1],
+        "all",
+        layer_id,
+        getattr(handle, "dispatch_id", None),
+        bound,
         out=given or None,
     )
     by_row = out[:5]
