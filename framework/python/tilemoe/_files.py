@@ -16,8 +16,8 @@ MIB = 1 << 20
 MAX_DEPTH = 32  # Of lists and mappings, in JSON and YAML.
 TOO_DEEP = f"lists and mappings are nested over the limit of {MAX_DEPTH} deep"
 
-# Code pages are left out: among so many digits, a guess at one misreads even valid UTF-8.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+# What matters is ASCII, so any code page will do for the rest. In cp850 every byte is printable.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
 
 # What a terminal would obey, or XML and UTF-8 cannot hold.
 _NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -60,13 +60,18 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def decode(path: Path, data: bytes) -> str:
     """The text without a byte-order mark, and with every line ending as a line feed."""
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
-    # What matters is ASCII. A legacy code page can only spoil titles and comments.
-    encoding = match.encoding if match else "utf_8"
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
-    if "\0" in text:
+    # It is given no sample to judge as prose, or a table of digits could count against valid UTF-8.
+    matches = charset_normalizer.from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    if "\0" in (text := str(matches.best())):
         raise FileError(path, None, "is not text in UTF-8, or in UTF-16 with a byte-order mark")
-    return text.removeprefix("\ufeff")
+    return io.StringIO(text, newline=None).read()
 
 
 def read_text(path: Path, limit: int) -> str:

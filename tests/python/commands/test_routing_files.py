@@ -133,6 +133,7 @@ BESIDE_LOOKALIKES = [
     "topk_ids,topk_shares\n" + "".join(f'"{ids}","[0.5, 0.5]"\n' for ids in IDS),
     "token_selected_experts\n" + "".join(f'"{ids}"\n' for ids in IDS),
     "expert,second_expert\n" + PLAIN,
+    "layer,e0,e1\n" + "".join(f"model.layers.4.mlp.gate,{row}\n" for row in PLAIN.split()),
     "layer,e0,expert_1\n4,3,1\n,0,-1\n,2,5\n",
 ]
 
@@ -151,6 +152,14 @@ def test_a_column_that_resembles_ids_is_left_out(load, content):
         ("0,1\n1,2\n2,3\n3,0\n", [[0, 1], [1, 2], [2, 3], [3, 0]]),
         ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", [[0, 1, 2], [2, 1, 0], [1, 0, 2], [0, 2, 1]]),
         ("0,0,0\n" * 4, [[0, 0, 0]] * 4),
+        ("".join(f"{t},{t + 1}\n" for t in range(8)), [[t, t + 1] for t in range(8)]),
+        ("".join(f"{t},{t ^ 1}\n" for t in range(8)), [[t, t ^ 1] for t in range(8)]),
+        ("".join(f"{t},{(t + 1) % 9}\n" for t in range(9)), [[t, (t + 1) % 9] for t in range(9)]),
+        ("token,choice\n0,5\n1,2\n", [[5], [2]]),
+        ("count,expert\n1,5\n2,5\n3,0\n4,2\n", [[5], [5], [0], [2]]),
+        ("prompt_tokens,expert\n9,5\n9,5\n9,0\n", [[5], [5], [0]]),
+        ("text,expert\na,0\nb,1\nc,2\nd,3\n", [[0], [1], [2], [3]]),
+        ("num_tokens,0,1\n2,5,1\n2,3,4\n", [[5, 1], [3, 4]]),
     ],
 )
 def test_regular_routing_is_not_taken_for_something_else(load, content, ids):
@@ -190,9 +199,33 @@ def test_one_layer_of_several_is_chosen(load, name, content):
     routes = load(name, content, layer=2)
     assert (routes.topk_ids.tolist(), routes.topk_weights.tolist()) == (IDS, WEIGHTS)
     assert routes.layer == 2
-    for layer, advice in (None, "choose one with --layer"), (-1, "there is no layer -1"):
-        with pytest.raises(InvalidArgumentError, match=f"holds the layers 0 to 2; {advice}"):
-            load(name, content, layer=layer)
+    with pytest.raises(InvalidArgumentError, match="layers 0 to 2; there is no layer -1"):
+        load(name, content, layer=-1)
+
+
+@pytest.mark.parametrize(("name", "content"), cases(LAYERED))
+def test_with_no_layer_chosen_rows_are_joined_and_columns_refused(load, name, content):
+    if isinstance(content, str) and "layer" in content:
+        routes = load(name, content)
+        assert routes.topk_ids.tolist() == CAPTURE.reshape(9, 2).tolist()
+        assert routes.notes[-1] == "took the rows of layers 0 to 2 as one; choose one with --layer"
+    else:
+        with pytest.raises(InvalidArgumentError, match="layers 0 to 2; choose one with --layer"):
+            load(name, content)
+
+
+def test_a_row_may_hold_a_tokens_hidden_values(load):
+    names = ",".join(f"hidden_{column}" for column in range(16384))
+    rows = "".join(
+        f"{first},{second}" + ",-1.234567890123456e-02" * 16384 + "\n" for first, second in IDS
+    )
+    assert load("r.csv", f"e0,e1,{names}\n{rows}").topk_ids.tolist() == IDS
+
+
+def test_an_unnamed_index_is_refused_though_it_equals_no_id(load):
+    ids = [20, 63, 31, 17, 55, 40, 22, 38, 61, 19]
+    with pytest.raises(InvalidArgumentError, match="column 1 counts from 0 to 9, like an index"):
+        load("r.csv", "".join(f"{row},{expert}\n" for row, expert in enumerate(ids)))
 
 
 def test_the_commands_replay_a_layer_of_a_capture(run, tmp_path):
@@ -213,8 +246,8 @@ def test_the_commands_replay_a_layer_of_a_capture(run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "start", "message"),
     [
-        ("r.csv", "1," * 200_000 + "1\n", "line 1: it has 400001 characters, over the limit"),
-        ("r.csv", "1,2\n" + "1 " * 200_000 + "\n", "line 2: it has 400000 characters"),
+        ("r.csv", "1," * 600_000 + "1\n", "line 1: it has 1200001 characters, over the limit"),
+        ("r.csv", "1,2\n" + "1 " * 600_000 + "\n", "line 2: it has 1200000 characters"),
         ("r.csv", ("1;" * 9_999 + "1\n") * 100, "line 1: it has 10000 ids, over the limit of 32"),
         ("r.csv", ",".join(f"e{i}" for i in range(9000)) + "\n", "line 1: it has 9000 ids"),
         ("r.csv", ("1," * 39 + "1\n") * 100, "line 100: it has 40 ids"),
@@ -237,6 +270,7 @@ BAD = [
     ("r.csv", "1,2\n\n3,4,5\n", "line 3: it has 3 columns, but line 1 has 2"),
     ("r.csv", "1,2,3\n3,4", "line 2: it has 2 columns, but line 1 has 3; is the file truncated?"),
     ("r.csv", "1,2,3\n3,,4\n", "line 2: column 2 is empty"),
+    ("r.csv", ",1\n0,7\n6,5\n2,4\n", "column 1 of the first row is empty"),
     ("r.csv", "1,2\n3,(1)\n", "line 2: column 2 is '(1)', not a number"),
     ("r.csv", "1,2\n#DIV/0!,4\n", "line 2: column 1 is '#DIV/0!', not a number"),
     ("r.tsv", "e0\te1\n\t1\n3\t4\n", "line 2: column 1 is empty"),
@@ -318,11 +352,17 @@ def test_unquoted_lists_between_tabs(load):
 
 
 def test_unicode_is_never_taken_for_a_code_page(load):
-    for name in "ÀÉÎÕÜ", "±§¶", "路由", "a\x01\x02é":
+    for name in "ÀÉÎÕÜ", "±§¶", "路由", "a\x01\x02é", "coding: cp1252 é":
         for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32":
             routes = load("r.csv", f"{name},e0\nx,\u22121\n".encode(encoding))
             assert routes.topk_ids.tolist() == [[-1]]
             assert routes.notes == (f"ignored the columns {name}",)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "gbk", "shift_jis"])
+def test_a_code_page_spoils_nothing_but_words(load, encoding):
+    title = "“Größe” Маршрут 路由 ルート\n\n".encode(encoding, "ignore")
+    assert load("r.csv", title + b"e0,e1\n" + PLAIN.encode()).topk_ids.tolist() == IDS
 
 
 def test_no_cut_or_changed_byte_gives_a_traceback(load):

@@ -41,7 +41,7 @@ def generate(tokens: int, experts: int, topk: int, *, skew: float, seed: int) ->
 def load(path: Path | str, num_experts: int | None = None, layer: int | None = None) -> Routing:
     """Reads safetensors, .npy, .npz, CSV, TSV or JSON Lines, as docs/cli.md describes them.
 
-    A file that holds several layers needs `layer`.
+    Of a file that holds several layers, `layer` chooses one.
     """
     path = Path(path)
     found = layers.choose(formats.read(path, Wanted(num_experts, layer)), layer)

@@ -23,7 +23,9 @@ _KINDS = {
     "token": re.compile(f"(tok|token){_INDEX}|(token|input)ids|(token)?(pos|position)"),
     "batch": re.compile(f"(batch|step|req|request|seq|sequence|sample){_INDEX}"),
     "index": re.compile(r"(unnamed\d*|id|idx|index|no|row|line)?"),
-    "slot": re.compile(r"(k|slot|choice)(idx|index)?"),
+    "slot": re.compile(r"k(idx|index)?"),
+    # Beside ids it is a slot, and otherwise the id.
+    "choice": re.compile(r"(slot|choice)(idx|index)?"),
     # How often the row occurred.
     "repeats": re.compile(r"counts?|cnt|freq|frequency|occurrences|hits"),
     # Beside a single id, how many tokens that expert had.
@@ -40,7 +42,7 @@ _KINDS = {
     "id": re.compile(r".*(expert|topk).*|(e|k|ids?|top|choice|slot|route)?\d+|ids"),
 }
 _PLAIN_IDS = re.compile(r"(topk|experts?)(ids?|idx|index|indices)?|ids")
-_MAY_BE_IDS = re.compile(r"id|idx|index|topk|k|slot|choice|unnamed\d*")  # As a table's only column.
+_MAY_BE_IDS = re.compile(r"id|idx|index|topk|k|num|unnamed\d*")  # As a table's only column.
 _ORDINAL = re.compile(r".*(\d|first|second|third|fourth|primary|backup).*|.*expert[a-h]")
 _NUMBERED_LAYER = re.compile(
     r"(?:layer|^l(?!\d+$))(\d{1,9})(?:$|[ekw]\d|.*(expert|top|weight|prob|score))"
@@ -62,7 +64,8 @@ class Columns:
 
     def labels(self) -> list[int]:
         """Those whose cells say what a row stands for."""
-        return self.of_kind("layer", "token", "batch", "index", "slot", "repeats", "load")
+        kinds = "layer", "token", "batch", "index", "slot", "choice", "repeats", "load"
+        return self.of_kind(*kinds) + self.of_kind("unknown")[:1]
 
     def ignored(self) -> list[str]:
         used = {*self.ids, *self.weights}
@@ -122,7 +125,8 @@ def by_names(names: Sequence[str]) -> Columns:
     are_ids_named = "id" in kinds
     if not are_ids_named:
         is_alone = len(kinds) == 1 and _MAY_BE_IDS.fullmatch(letters(names[0]))
-        kinds = ["id" if is_alone or kind == "unknown" else kind for kind in kinds]
+        spare = "unknown" if "unknown" in kinds else "choice"
+        kinds = ["id" if is_alone or kind == spare else kind for kind in kinds]
     if "id" not in kinds:
         raise ValueError(f"no column of {brief(names)} holds ids; name those expert_0, expert_1, …")
 

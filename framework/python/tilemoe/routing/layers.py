@@ -8,6 +8,13 @@ from pathlib import Path
 from tilemoe._files import FileError, brief
 from tilemoe.routing.recording import Recording
 
+_CHOOSE = "choose one with --layer"
+
+
+def _listed(held: Collection[int]) -> str:
+    is_run = max(held) - min(held) + 1 == len(held)
+    return f"{min(held)} to {max(held)}" if is_run else brief(sorted(held))
+
 
 def pick(path: Path, held: Collection[int], layer: int | None) -> int:
     """A file of one layer gives that one, whichever is asked for."""
@@ -15,10 +22,8 @@ def pick(path: Path, held: Collection[int], layer: int | None) -> int:
         return min(held)
     if layer is not None and layer in held:
         return layer
-    is_run = max(held) - min(held) + 1 == len(held)
-    listed = f"{min(held)} to {max(held)}" if is_run else brief(sorted(held))
-    advice = "choose one with --layer" if layer is None else f"there is no layer {layer}"
-    raise FileError(path, None, f"holds the layers {listed}; {advice}")
+    advice = _CHOOSE if layer is None else f"there is no layer {layer}"
+    raise FileError(path, None, f"holds the layers {_listed(held)}; {advice}")
 
 
 def _of_array(found: Recording, layer: int | None) -> Recording:
@@ -44,11 +49,14 @@ def _of_rows(found: Recording, layer: int | None) -> Recording:
     by_name = {name: int(number[0]) for name, number in numbers.items() if number}
     if len(held := set(by_name.values())) <= 1:  # One layer, which the rows need not repeat.
         return dataclasses.replace(found, layer=min(held, default=found.layer))
+    if len(held) == len(found.layers):
+        raise FileError(found.path, None, "has a row for each layer, and not for each token")
+    if layer is None:
+        found.notes.append(f"took the rows of layers {_listed(held)} as one; {_CHOOSE}")
+        return found
     if unnumbered := [name for name in numbers if name not in by_name]:
         cause = f"has the layer {brief(unnumbered[0])}, which holds no number"
         raise found.error(found.layers.index(unnumbered[0]), cause)
-    if len(held) == len(found.layers):
-        raise FileError(found.path, None, "has a row for each layer, and not for each token")
     layer = pick(found.path, held, layer)
     rows = [row for row, name in enumerate(found.layers) if by_name[name] == layer]
     return dataclasses.replace(

@@ -14,6 +14,7 @@ Labels = Mapping[int, list[str]]  # The cells of a table's other columns.
 
 _ADVICE = "give each token one row, with the ids of its experts side by side"
 _FEWEST_ROWS = 4  # Fewer could follow a pattern by chance.
+_MOST_BY_HAND = 8  # In so few rows, the first choices may well have been typed as 0, 1, 2, …
 
 
 def _refuse(found: Recording, row: int, cause: str) -> FileError:
@@ -30,27 +31,32 @@ def _counts_up(values: Any, *, in_cycles: bool = False) -> bool:
 
 def _refuse_totals(found: Recording, columns: Columns, labels: Labels) -> None:
     """A row for each expert, or for each choice of experts, with how often it was made."""
-    is_single = found.ids.shape[1] == 1
-    has_tokens = bool(columns.of_kind("token"))
-    for column in columns.of_kind("repeats", *(["load"] if is_single and not has_tokens else [])):
-        for row, cell in enumerate(labels[column]):
-            if number(cell) not in (None, 1):
-                cause = f"{columns.names[column]!r} is {cell}, so this is a table of totals"
+    first = found.ids[:, 0]
+    by_expert = found.ids.shape[1] == 1 and not columns.of_kind("token")
+    for column in columns.of_kind("repeats", *(["load", "unknown"] if by_expert else [])):
+        values = np.array([number(cell) for cell in labels.get(column, ())], float)
+        name, kind = columns.names[column], columns.kinds[column]
+        if np.isnan(values).all() or (column < min(columns.ids) and _counts_up(values)):
+            continue
+        is_constant = (values == values[0]).all()
+        if kind == "unknown":
+            if not is_constant and _counts_up(first, in_cycles=True):
+                raise _refuse(found, 0, f"it lists each expert in turn, with its {name!r}")
+        elif kind == "repeats" or not is_constant or len(np.unique(first)) == len(first):
+            for row in np.flatnonzero((values != 1) & ~np.isnan(values))[:1]:
+                cause = f"{name!r} is {labels[column][row]}, so this is a table of totals"
                 raise _refuse(found, row, cause)
-    figures = columns.of_kind("unknown")
-    if is_single and figures and not has_tokens and _counts_up(found.ids[:, 0], in_cycles=True):
-        cause = f"it lists each expert in turn, with its {columns.names[figures[0]]!r}"
-        raise _refuse(found, 0, cause)
 
 
 def _refuse_routes(found: Recording, columns: Columns, labels: Labels) -> None:
     """A row for each choice of each token."""
     if found.ids.shape[1] != 1:
         return
-    for column in columns.of_kind("slot"):
+    for column in columns.of_kind("slot", "choice"):
         if len(set(labels[column])) > 1:
             raise _refuse(found, 0, f"it has a row for each {columns.names[column]!r} of a token")
-    if not (naming := columns.of_kind("token") or columns.of_kind("index")):
+    naming = columns.of_kind("token") or columns.of_kind("index")
+    if not any(any(labels[column]) for column in naming):
         return
     within = columns.of_kind("layer", "batch")
     tokens = list(zip(*(labels[column] for column in naming + within), strict=True))
@@ -65,7 +71,7 @@ def _refuse_routes(found: Recording, columns: Columns, labels: Labels) -> None:
 def _refuse_transposed(found: Recording, columns: Columns, labels: Labels) -> None:
     names = labels.get(0, [])
     are_ids = (number(name) is None and kind_of(name) in ("id", "weight") for name in names)
-    if len(names) > 1 and all(are_ids):
+    if len(names) == len(set(names)) > 1 and 0 not in columns.of_kind("layer") and all(are_ids):
         raise _refuse(found, 0, f"its rows are named like ids, as {names[0]!r}: it is transposed")
 
 
@@ -87,7 +93,10 @@ def _refuse_index(found: Recording) -> None:
         if not _counts_up(index := ids[:, column]):
             continue
         others = np.delete(ids, column, 1)
-        if (others == index[:, None]).any() or index[-1] > others.max():
+        is_round_robin = len(np.unique(np.diff(others, axis=0))) <= 2
+        stands_out = index[-1] > others.max() or not is_round_robin
+        is_margin = column == 0 and len(ids) > _MOST_BY_HAND and stands_out
+        if is_margin or (others == index[:, None]).any() or index[-1] > 2 * others.max() + 1:
             cause = (
                 f"column {column + 1} counts from {index[0]:g} to {index[-1]:g}, like an index; "
                 "add a header such as token,expert_0,expert_1"
@@ -95,10 +104,19 @@ def _refuse_index(found: Recording) -> None:
             raise FileError(found.path, None, cause)
 
 
+def _refuse_gap(found: Recording, columns: Columns, labels: Labels) -> None:
+    """A first row of `,1` is either pandas' header, or a token whose first id is missing."""
+    if list(columns.names) == ["", "1"]:
+        index = np.array([number(cell) for cell in labels[0]], float)
+        if (np.diff(index) <= 0).any():
+            raise FileError(found.path, None, "column 1 of the first row is empty")
+
+
 def check_table(found: Recording, columns: Columns, labels: Labels) -> None:
     _refuse_totals(found, columns, labels)
     _refuse_routes(found, columns, labels)
     _refuse_transposed(found, columns, labels)
+    _refuse_gap(found, columns, labels)
     if not columns.are_ids_named:
         _refuse_index(found)
     if columns.names:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tilemoe.routing.columns import kind_of
 
-MAX_LINE_CHARACTERS = 1 << 18
+MAX_LINE_CHARACTERS = 1 << 20  # A row may also hold a token's 32,768 hidden values.
 
 # The separator, the title and the header are looked for in this corner of the table.
-SAMPLE_LINES, _SAMPLE_CELLS = 100, 256
+SAMPLE_LINES, _SAMPLE_CELLS, _SAMPLE_CHARACTERS = 100, 256, 1 << 13
 
 # Python also takes nan and 1_000. A comma within a cell is a decimal one.
 _NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d+|\.)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -52,13 +52,14 @@ def count_numbers(row: Row) -> int:
 
 
 def _split(texts: Iterable[str], separator: str) -> Iterator[Row]:
+    texts = (text.replace("\ufeff", "") for text in texts)  # Files may have been joined.
     if separator == " ":
         texts = (text.replace("\t", " ").strip() for text in texts)
     reader = csv.reader((text + "\n" for text in texts), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for raw in reader:
-            cells = [cell.strip().strip("\ufeff") for cell in raw]
+            cells = list(map(str.strip, raw))
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -73,9 +74,8 @@ def split(texts: list[str]) -> Iterator[Row]:
 
     `csv.Sniffer` cannot choose it: a title, a single column or a decimal comma misleads it.
     """
-    sample = list(itertools.islice(filter(str.strip, texts), SAMPLE_LINES))
-    ends = itertools.accumulate(map(len, sample))
-    sample = sample[: max(3, sum(end <= MAX_LINE_CHARACTERS for end in ends))]
+    top = itertools.islice(filter(str.strip, texts), SAMPLE_LINES)
+    sample = [text[:_SAMPLE_CHARACTERS] for text in top]
 
     def score(separator: str) -> int:
         try:
@@ -95,10 +95,9 @@ def _is_names(row: Row) -> bool:
     """Words; or the name of an index and then 0, 1, 2, as pandas writes them."""
     index, *others = row.cells[:_SAMPLE_CELLS]
     counting = [[str(first + i) for i in range(len(others))] for first in (0, 1)]
-    is_index = kind_of(index) in ("layer", "token", "batch", "index", "slot", "other")
-    return bool(others in counting and is_index and (others[1:] or not index)) or not count_numbers(
-        row
-    )
+    is_index = kind_of(index) not in ("id", "weight", "unknown")
+    is_numbered = others in counting and is_index and bool(others[1:] or not index)
+    return is_numbered or not count_numbers(row)
 
 
 def _heads(row: Row, below: Row) -> bool:
