@@ -1,4 +1,5 @@
-// The table of (op, tiling key, stage) → kernel. Each op's file adds its own rows.
+// The table of (op, tiling key, stage) → kernel. Each op's file adds its own rows. In place of an
+// op's name there may be one that tiling keys give as their `kernels`.
 #pragma once
 
 #include <initializer_list>
@@ -26,7 +27,7 @@ struct RegisterKernels {
   }
 };
 
-// For kernels whose every thread calls grid::await_previous().
+// For kernels that may start early (PDL), and whose every thread calls grid::await_previous().
 struct RegisterEarlyKernels : RegisterKernels {
   RegisterEarlyKernels(const char* op, std::initializer_list<Row> rows)
       : RegisterKernels(op, rows, true) {}

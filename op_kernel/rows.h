@@ -7,7 +7,7 @@
 
 namespace tilemoe {
 
-// Rows as bytes. Byte is std::byte or const std::byte.
+// A matrix as rows of bytes. Byte is std::byte or const std::byte.
 template <class Byte>
 struct Rows {
   Byte* data;

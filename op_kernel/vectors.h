@@ -1,4 +1,4 @@
-// Quantising rows, eight consecutive columns to a lane.
+// Quantising rows to 8 bits. A lane takes a vector, which is eight consecutive columns.
 #pragma once
 
 #include <cfloat>
@@ -21,8 +21,8 @@ __device__ auto with_float_type(DType dtype, Work work) {
   return dtype == DType::kFloat16 ? work(Half{}) : work(float{});
 }
 
-// Correcting the product with the reciprocal by its remainder gives the quotient. That is three
-// instructions, where a division has ten and a call.
+// value / divisor, as the product with the reciprocal and one Newton correction by the remainder.
+// That is three instructions, where a division has ten and a call.
 __device__ inline float divide(float value, float divisor, float reciprocal) {
   const float estimate = value * reciprocal;
   return fmaf(-fmaf(estimate, divisor, -value), reciprocal, estimate);
@@ -31,7 +31,7 @@ __device__ inline float divide(float value, float divisor, float reciprocal) {
 struct Float32x8 {
   float values[kVector];
 
-  // The largest magnitude, leaving out NaN.
+  // The largest magnitude (amax), leaving out NaN.
   __device__ float peak() const {
     float peak = 0.0F;
     TILEMOE_UNROLL
@@ -73,7 +73,7 @@ struct Stored {
     return vector;
   }
 
-  // Shifts them in, last first: a loop that indexed the registers would put them in memory.
+  // Shifts the elements in, last first: a loop that indexed the registers would put them in memory.
   __device__ static Stored by_elements(const T* row, int column, int columns) {
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
     Stored vector{};
@@ -102,12 +102,13 @@ struct Stored {
   }
 };
 
-// Magnitudes are in the order of their bits.
+// The wave's largest magnitude, by an integer maximum: floats that are not negative sort as their
+// bits.
 __device__ inline float wave_peak(float peak) {
   return bit_cast<float>(wave::max(bit_cast<uint32_t>(peak)));
 }
 
-// The same over each kTeam consecutive lanes.
+// The largest magnitude in each team of kTeam consecutive lanes.
 template <int kTeam>
 __device__ float team_peak(float peak) {
   TILEMOE_UNROLL
@@ -116,7 +117,8 @@ __device__ float team_peak(float peak) {
   return peak;
 }
 
-// Never subnormal, so that its reciprocal is finite.
+// The scale that maps `peak` to T's largest value. It is never subnormal, so that its reciprocal is
+// finite.
 template <class T>
 __device__ float scale_for(float peak) {
   const float scale = divide(peak, kLargest<T>, 1.0F / kLargest<T>);
@@ -128,7 +130,7 @@ __device__ inline float scale_for(float peak, DType dtype) {
   return with_eight_bit_type(dtype, [&](auto type) { return scale_for<decltype(type)>(peak); });
 }
 
-// The short way for rows of whole, aligned words that have a scale for each group: a lane's two
+// The fast path for rows of whole, aligned words that have a scale for each group: a lane's two
 // neighbouring vectors make one word. With no options to jump over, its loop stays in the
 // instruction cache.
 template <class T>
@@ -150,7 +152,7 @@ struct VectorPair {
              Stored<T>::by_elements(values, column + kVector, columns)}};
   }
 
-  // A wave collective.
+  // The largest magnitude in the lane's group of kGroupColumns. A wave collective.
   __device__ float group_peak() const {
     return team_peak<kGroupColumns / kColumns>(
         fmaxf(stored[0].floats().peak(), stored[1].floats().peak()));
@@ -164,7 +166,8 @@ struct VectorPair {
              static_cast<uint32_t>(halves[1]), static_cast<uint32_t>(halves[1] >> 32)}};
   }
 
-  // A wave collective. A group's first lane calls `note(group, scale)`.
+  // Loads, quantises and stores. A wave collective. A group's first lane calls `note(group,
+  // scale)`.
   template <class Out, class Note>
   __device__ static void convert(const std::byte* from, std::byte* to, int column, int columns,
                                  Note note) {

@@ -1,6 +1,7 @@
 // All that tiling knows of a device.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -9,8 +10,21 @@ namespace tilemoe {
 // Mirrors tilemoePlatform.
 enum class Vendor : int32_t { kCpu, kCuda, kRocm };
 
-// What describes a tensor to Hopper's copy engine. Its bits are opaque.
+// A TMA descriptor, CUDA's CUtensorMap. Its bits are opaque.
 using TensorMap = std::array<uint32_t, 32>;
+
+// What differs between chips in a way that both tiling and portable kernels must follow. Kernels
+// have their own chip's as kAbilities, from platform/matrix.h.
+struct Abilities {
+  bool async_copies;            // From global to shared memory with no registers, as by cp.async.
+  bool spare_scalar_registers;  // Enough for a GEMM to read its experts from the top-k ids.
+
+  // The twin stands in for NVIDIA at a wave of 32, and for AMD at 64.
+  static constexpr Abilities of(Vendor vendor, int32_t wave) {
+    const bool nvidia = vendor == Vendor::kCpu ? wave == 32 : vendor == Vendor::kCuda;
+    return {.async_copies = nvidia, .spare_scalar_registers = nvidia};
+  }
+};
 
 struct Platform {
   Vendor vendor = Vendor::kCpu;
@@ -21,8 +35,22 @@ struct Platform {
   int32_t shared_bytes = 48 * 1024;  // For a block.
   bool arch_kernels = false;         // Whether the build has kernels for this arch alone.
 
-  // One that has L2 fetch 256 bytes at a time, which only the driver can set. Zeros do not.
+  // A tensor map with 256-byte L2 promotion, which only the driver can set. Zeros have none.
   TensorMap streaming_map{};
+
+  constexpr Abilities abilities() const { return Abilities::of(vendor, wave); }
+
+  // Whether it has TMA and wgmma. The twin at a wave of 32 has a model of them.
+  constexpr bool runs_sm90() const {
+    return vendor == Vendor::kCpu ? wave == 32 : vendor == Vendor::kCuda && arch == 90;
+  }
+
+  // The grid of a kernel whose blocks loop over `items`. A GPU gets up to `per_core` blocks for
+  // each core, and balances them. The twin gains nothing from more than one.
+  constexpr int32_t blocks_for(int64_t items, int64_t per_core) const {
+    const int64_t most = cores * (vendor == Vendor::kCpu ? 1 : per_core);
+    return static_cast<int32_t>(std::clamp<int64_t>(items, 1, most));
+  }
 };
 
 }  // namespace tilemoe

@@ -4,7 +4,8 @@
 
 namespace tilemoe {
 
-// The consecutive columns that a lane quantises together, and those that share a block scale.
+// A vector is the consecutive columns that a lane quantises together. A group is those that share
+// one scale, as in 1 × 128 and 128 × 128 scale blocks.
 inline constexpr int32_t kVector = 8;
 inline constexpr int32_t kGroupColumns = 128;
 

@@ -1,10 +1,14 @@
-// The launches that cut each expert's routes into tiles.
+// The launches that make the GEMMs' schedule: they cut each expert's routes into row tiles.
 #include "op_kernel/gemm/args.h"
+#include "op_kernel/gemm/register.h"
 #include "op_kernel/routing/router.h"
 #include "op_kernel/routing/sort.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
 namespace {
+
+using namespace gemm;
 
 __device__ sorting::Routes routes_of(const KernelArgs& args, const Routing& routing) {
   const View ids = args.rows(routing.ids);
@@ -14,19 +18,23 @@ __device__ sorting::Routes routes_of(const KernelArgs& args, const Routing& rout
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
-void count(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+void count(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+           TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
   sorting::count_share(tiling.sort, routes_of(args, tiling.schedule.routing), context.workspace);
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
-void scan(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  KernelArgs::in_turn(arguments, tiling, context);
+void scan(TILEMOE_IN Arguments /*arguments*/, TILEMOE_IN ScheduleTiling tiling,
+          TILEMOE_IN Context context) {
+  grid::take_turn();
   sorting::scan_table(tiling.sort, context.workspace);
 }
 
-// Each expert's run starts at a multiple of a tile's rows, and a tile's first route describes it.
-__device__ inline void place_routes(const KernelArgs& args, const Tiling& tiling,
+// The sort's last stage. Each expert's run starts at a multiple of a tile's rows, and the thread
+// that places a tile's first route lists the tile.
+__device__ inline void place_routes(const KernelArgs& args, const ScheduleTiling& tiling,
                                     const Context& context) {
   const Schedule& schedule = tiling.schedule;
   const Divisor& tile_rows = schedule.tile_rows;
@@ -36,9 +44,9 @@ __device__ inline void place_routes(const KernelArgs& args, const Tiling& tiling
         const Route route = args.route(index);
         const auto [start, count] = sort.run(expert);
         const int32_t position = start + rank;
-        const bool here = expert < schedule.experts;  // A map may name one that has no weights.
+        const bool here = expert < schedule.experts;  // A map may name an expert past the last.
         args.scratch(schedule.order)[position] = index;
-        args.route_weight(index) = {args.weight(route), here};
+        args.route_weight(index) = {args.topk_weight(route), here};
         if (tile_rows.remainder(rank) != 0) return;
         args.scratch(schedule.tiles)[tile_rows.quotient(position)] = {
             expert, position, here ? least(count - rank, tile_rows.value) : 0};
@@ -48,11 +56,13 @@ __device__ inline void place_routes(const KernelArgs& args, const Tiling& tiling
 }
 
 TILEMOE_KERNEL(sorting::kThreads)
-void place(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  place_routes(KernelArgs::in_turn(arguments, tiling, context), tiling, context);
+void place(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+           TILEMOE_IN Context context) {
+  grid::take_turn();
+  place_routes(KernelArgs(arguments, tiling.schedule, context), tiling, context);
 }
 
-// A wave takes a token, as in the routers' own ops, and gives it the same bits.
+// Top-k, a token to a wave, with the code and the bits of the top-k ops.
 template <class Bias>
 __device__ void choose_routes(const KernelArgs& args, const Choice& choice,
                               const Routing& routing) {
@@ -69,11 +79,13 @@ __device__ void choose_routes(const KernelArgs& args, const Choice& choice,
                {args.view(routing.ids).at<int32_t>(0), tiling.topk});
 }
 
-// The block that places must be the only one. The two jobs take turns with its shared memory.
+// With kPlaces the grid is one block, which goes on to sort the routes in the same shared memory.
 template <bool kPlaces>
 TILEMOE_KERNEL(kPlaces ? sorting::kThreads : router::kMaxThreads)
-void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+            TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
   if (args.view(tiling.choice.logits.bias)) {
     choose_routes<float>(args, tiling.choice, tiling.schedule.routing);
   } else {
@@ -88,8 +100,10 @@ void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
 // Turns moe_sorting's lists back into ids and weights. Sorting those again is cheap, frees the
 // tiles from the lists' block size and padding, and shows which routes the lists leave out.
 TILEMOE_KERNEL(kHelperThreads)
-void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+            TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
   const Schedule& schedule = tiling.schedule;
   const Lists& lists = tiling.lists;
   const View ids = args.view(schedule.routing.ids);
@@ -112,11 +126,13 @@ void unsort(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN
   }
 }
 
-// Makes the tiles of rows that are already by expert. A lane takes an expert, and the waves share
-// its tiles. Counts are held to what fits.
+// Lists the row tiles from counts, for rows that are already by expert. A lane takes an expert, and
+// the block's waves share its tiles. Counts are clamped to the rows that there are.
 TILEMOE_KERNEL(kHelperThreads)
-void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
+void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+         TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
   const Schedule& schedule = tiling.schedule;
   const View counts = args.view(schedule.routing.ids);
   const int32_t tile_rows = schedule.tile_rows.value;
@@ -146,16 +162,15 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
   if (block::thread() == 0) args.close_list(tiles_before);
 }
 
-const RegisterFamily kScheduleKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWide,
-                                      {
-                                          {sorting::kCount, kernel_entry<count>()},
-                                          {sorting::kScan, kernel_entry<scan>()},
-                                          {sorting::kPlace, kernel_entry<place>()},
-                                          {kUnsort, kernel_entry<unsort>()},
-                                          {kChoose, kernel_entry<choose<false>>()},
-                                          {kChooseAndPlace, kernel_entry<choose<true>>()},
-                                          {kCut, kernel_entry<cut>()},
-                                      });
+const RegisterForEveryKey kScheduleKernels({
+    {sorting::kCount, kernel_entry<count>()},
+    {sorting::kScan, kernel_entry<scan>()},
+    {sorting::kPlace, kernel_entry<place>()},
+    {kUnsort, kernel_entry<unsort>()},
+    {kChoose, kernel_entry<choose<false>>()},
+    {kChooseAndPlace, kernel_entry<choose<true>>()},
+    {kCut, kernel_entry<cut>()},
+});
 
 }  // namespace
 }  // namespace tilemoe::experts

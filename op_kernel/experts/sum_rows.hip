@@ -1,20 +1,26 @@
-// The launches that sum a GEMM's rows.
+// The launches that sum a GEMM's rows of D: a token's routes, or split-K's splits.
 #include "op_kernel/gemm/args.h"
+#include "op_kernel/gemm/register.h"
 #include "op_kernel/routing/stream.h"
+#include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
 namespace {
 
-// The shares are older than the last launch, so they load while that runs.
+using namespace gemm;
+
+// Each token's rows, weighted, in the order of its choices. The route weights are older than the
+// previous launch, so they load before the PDL wait.
 template <class T, int kRows>
 TILEMOE_KERNEL(streaming::kSumResidents)
-void sum(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const KernelArgs args(arguments, tiling, context);
-  const View in = args.view(tiling.sum.in);
-  const View out = args.rows(tiling.sum.out);
-  // Tokens that are done stay so: the output may be where their input was.
+void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
+                TILEMOE_IN Context context) {
+  const KernelArgs args(arguments, tiling.schedule, context);
+  const View in = args.view(tiling.in);
+  const View out = args.rows(tiling.out);
+  // Tokens that an earlier chunk finished are skipped: with out=x, their input is gone.
   const int done = args.repeated_tokens();
-  streaming::SumTiling rows = tiling.sum.rows;
+  streaming::SumTiling rows = tiling.rows;
   rows.tokens -= done;
   streaming::sum_rows<T, kRows, kManyRows / kRows>(
       rows, {out.at(done), out.strides.outer}, in.alignment(),
@@ -22,41 +28,40 @@ void sum(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
         const int32_t token = done + static_cast<int32_t>(row);
         const RouteWeight route_weight = args.route_weight(token * rows.topk + choice);
         if (!route_weight.routed) return streaming::Addend{};
-        return streaming::Addend{in.at(token, choice),
-                                 tiling.sum.weighted ? route_weight.weight : 1};
+        return streaming::Addend{in.at(token, choice), tiling.weighted ? route_weight.weight : 1};
       },
       [] { grid::take_turn(); });
-  grid::await_previous();  // In lanes that had nothing to sum.
+  grid::await_previous();  // For the lanes that had nothing to sum.
 }
 
-// Routes that are not listed keep what they had.
+// Each route's splits, in order. The output rows of unrouted routes are left as they were.
 TILEMOE_KERNEL(streaming::kSumResidents)
-void sum_splits(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
+void sum_splits(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
                 TILEMOE_IN Context context) {
-  const KernelArgs args = KernelArgs::in_turn(arguments, tiling, context);
-  const int64_t routes = tiling.sum.rows.tokens;
-  const int splits = tiling.sum.rows.topk;
-  const Pieces& pieces = tiling.sum.rows.pieces;
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
+  const int64_t routes = tiling.rows.tokens;
+  const int splits = tiling.rows.topk;
+  const Pieces& pieces = tiling.rows.pieces;
   streaming::for_each_piece(routes, pieces, [&](int64_t index, int piece) {
     const Route route = args.route(static_cast<int32_t>(index));
     if (!args.route_weight(route.index).routed) return;
-    const std::byte* first = args.rows(tiling.sum.in).at(route.token, route.choice);
+    const std::byte* first = args.rows(tiling.in).at(route.token, route.choice);
     streaming::sum_piece<float, float, streaming::kSumRows, sizeof(Word) / sizeof(float)>(
         splits,
-        [&](int slice) { return streaming::Addend{first + int64_t{slice} * pieces.row_bytes, 1}; },
-        args.rows(tiling.sum.out).at(route.token, route.choice), pieces.offset(piece),
+        [&](int split) { return streaming::Addend{first + int64_t{split} * pieces.row_bytes, 1}; },
+        args.rows(tiling.out).at(route.token, route.choice), pieces.offset(piece),
         pieces.bytes(piece));
   });
 }
 
-const RegisterFamily kSumKernels(kNarrow, TILEMOE_HAS_HOPPER ? kHopperWide : kWide,
-                                 {
-                                     {kSumFp16, kernel_entry<sum<Half, streaming::kSumRows>>()},
-                                     {kSumBf16, kernel_entry<sum<BFloat16, streaming::kSumRows>>()},
-                                     {kSumManyFp16, kernel_entry<sum<Half, kManyRows>>()},
-                                     {kSumManyBf16, kernel_entry<sum<BFloat16, kManyRows>>()},
-                                     {kSumSplits, kernel_entry<sum_splits>()},
-                                 });
+const RegisterForEveryKey kSumKernels({
+    {kSumFp16, kernel_entry<sum_routes<Half, streaming::kSumRows>>()},
+    {kSumBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows>>()},
+    {kSumManyFp16, kernel_entry<sum_routes<Half, kManyRows>>()},
+    {kSumManyBf16, kernel_entry<sum_routes<BFloat16, kManyRows>>()},
+    {kSumSplits, kernel_entry<sum_splits>()},
+});
 
 }  // namespace
 }  // namespace tilemoe::experts

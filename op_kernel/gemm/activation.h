@@ -1,11 +1,12 @@
+// The epilogue's activation functions.
 #pragma once
 
 #include "op_kernel/platform/math.h"
-#include "tiling/experts/launches.h"
+#include "tiling/gemm/desc.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// gate[i] = act(gate[i]) × up[i]. A NaN stays one.
+// gate[i] = act(gate[i]) × up[i]. NaN propagates.
 template <int kCount>
 __device__ void activate(const Activation& activation, float (&gate)[kCount],
                          const float (&up)[kCount]) {
@@ -36,4 +37,4 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
   }
 }
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

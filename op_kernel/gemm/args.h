@@ -1,16 +1,16 @@
-// What every kernel of the family starts from: its operands, and the schedule of tiles.
+// What the GEMM and the kernels around it start from: their operands, and the schedule of row
+// tiles.
 #pragma once
 
-#include "op_kernel/kernel_table.h"
-#include "op_kernel/platform/has_hopper.h"
 #include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/math.h"
+#include "op_kernel/platform/matrix.h"
 #include "tiling/arguments.h"
-#include "tiling/experts/launches.h"
+#include "tiling/gemm/schedule.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// An operand in memory. Its strides count bytes.
+// An operand with its address resolved. Its strides count bytes.
 struct View {
   std::byte* data;
   Strides strides;
@@ -23,7 +23,7 @@ struct View {
     return as_global(reinterpret_cast<T*>(data + outer * strides.outer + inner * strides.inner));
   }
 
-  // Of a float of any width, or `otherwise` if there is no such operand.
+  // An element of any float dtype, or `otherwise` if the call lacks the operand.
   __device__ float value(int64_t outer, int64_t inner, float otherwise) const {
     if (data == nullptr) return otherwise;
     if (dtype == DType::kFloat32) return *at<float>(outer, inner);
@@ -45,17 +45,9 @@ struct Route {
 
 class KernelArgs {
  public:
-  // The family's kernels are early: each calls grid::await_previous() before it reads what the last
-  // launch wrote, and only then grid::admit_next(). So when one starts, all but the last are over.
-  // PTX promises their writes only to a grid that has waited; we rely on their being in L2 by then.
-  __device__ KernelArgs(const Arguments& arguments, const Tiling& tiling, const Context& context)
-      : arguments_(arguments), schedule_(tiling.schedule), context_(context) {}
-
-  __device__ static KernelArgs in_turn(const Arguments& arguments, const Tiling& tiling,
-                                       const Context& context) {
-    grid::take_turn();
-    return {arguments, tiling, context};
-  }
+  __device__ KernelArgs(const Arguments& arguments, const Schedule& schedule,
+                        const Context& context)
+      : arguments_(arguments), schedule_(schedule), context_(context) {}
 
   __device__ View view(const Operand& operand) const {
     const int64_t* words = arguments_.words;
@@ -72,14 +64,14 @@ class KernelArgs {
             operand.dtype};
   }
 
-  // An operand that is indexed by token, from this round's first. The workspace holds one round.
+  // An operand that is indexed by token, from this chunk's first. The workspace holds one chunk.
   __device__ View rows(const Operand& operand) const {
     View rows = view(operand);
     if (rows && operand.space == Space::kArguments) rows.data += first_token() * rows.strides.outer;
     return rows;
   }
 
-  // All rounds are of one size, so the last may begin with some tokens that are already done.
+  // All chunks are of one size, so the last may begin with some tokens that are already done.
   __device__ int repeated_tokens() const {
     return context_.round * schedule_.chunk_tokens - first_token();
   }
@@ -92,10 +84,10 @@ class KernelArgs {
   __device__ int experts() const { return schedule_.experts; }
 
   __device__ bool is_single_token() const {
-    return allows_single_token(wave::kSize) && schedule_.single_token;
+    return kAbilities.spare_scalar_registers && schedule_.single_token;
   }
 
-  // Whether an earlier launch wrote the tiles down.
+  // Whether an earlier launch listed the row tiles in the workspace. Otherwise they are computed.
   __device__ bool listed() const { return !is_dense() && !is_single_token(); }
 
   __device__ int tile_count() const {
@@ -105,33 +97,32 @@ class KernelArgs {
                              : rows.quotient(schedule_.chunk_tokens + rows.value - 1);
   }
 
-  // A lone route calls `await()` just before it reads its id, with all else worked out.
+  // For a single token this calls `await()` just before it reads the id, so that the address
+  // arithmetic comes before a PDL wait.
   template <class Await = NoWait>
-  __device__ Tile tile(int index, Await await = {}) const {
+  __device__ RowTile tile(int index, Await await = {}) const {
     if (listed()) return scratch(schedule_.tiles)[index];
     if (is_single_token()) return single_token_tile(index, await);
     const int32_t rows = schedule_.tile_rows.value;
     return {0, index * rows, least(rows, schedule_.chunk_tokens - index * rows)};
   }
 
-  // By one thread of the launch that lists the tiles.
+  // One thread of the launch that lists the row tiles gives their count, and resets the counters.
   __device__ void close_list(int tiles) const {
     *scratch(schedule_.tile_count) = tiles;
-    scratch(schedule_.tile_counters)[0] = 0;
-    scratch(schedule_.tile_counters)[1] = 0;
+    for (const int gemm : one_by_one(schedule_.gemms)) scratch(schedule_.tile_counters)[gemm] = 0;
   }
 
+  // How many work tiles this GEMM's blocks had drawn, beyond the one that each starts on.
   __device__ int advance_tile_counter() const {
     return atomic::add(scratch(schedule_.tile_counters) + context_.part, 1);
   }
-
-  __device__ int part() const { return context_.part; }
 
   __device__ Route route(int32_t index) const {
     return {index, schedule_.choices.quotient(index), schedule_.choices.remainder(index)};
   }
 
-  __device__ Route route(const Tile& tile, int row) const {
+  __device__ Route route(const RowTile& tile, int row) const {
     const bool sorted = has_ids(schedule_.routing.source) && listed();
     return route(sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row);
   }
@@ -140,20 +131,23 @@ class KernelArgs {
     return scratch(schedule_.route_weights)[route];
   }
 
-  __device__ float weight(Route route) const {
+  // As the caller gave it.
+  __device__ float topk_weight(Route route) const {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
   }
 
-  // With no sort to write the shares, some threads of the first product do.
+  // A single token has no sort to write its route weights, so the first GEMM's block 0 does, with
+  // its first `threads`.
   __device__ void write_route_weights(int threads) const {
     if (!is_single_token() || context_.part != 0 || block::index() != 0) return;
     for (const int i : Stride<int>{block::thread(), schedule_.choices.value, threads})
-      route_weight(i) = {weight(route(i)), tile(i).rows > 0};
+      route_weight(i) = {topk_weight(route(i)), tile(i).rows > 0};
   }
 
  private:
+  // It has no rows if the route's expert is not here.
   template <class Await>
-  __device__ Tile single_token_tile(int choice, Await await) const {
+  __device__ RowTile single_token_tile(int choice, Await await) const {
     const Routing& routing = schedule_.routing;
     const std::byte* at = rows(routing.ids).at(0, choice);
     const View map = view(routing.map);
@@ -178,20 +172,4 @@ class KernelArgs {
   const Context& context_;
 };
 
-// Registers early kernels for every key in a range that says `kernels: experts`.
-struct RegisterFamily {
-  struct Row {
-    int32_t stage;
-    const void* entry;
-  };
-
-  RegisterFamily(int32_t first_key, int32_t last_key, std::initializer_list<Row> rows) {
-    for (int32_t key = first_key; key <= last_key; ++key) {
-      const int32_t arch = key >= kHopperNarrow ? hopper::kArch : 0;
-      for (const Row& row : rows)
-        kernel_table().push_back({"experts", key, row.stage, row.entry, arch, true});
-    }
-  }
-};
-
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -1,12 +1,11 @@
-// Reading and writing eight neighbouring columns of a row, in a dtype that is known at run time.
+// Reading and writing a vector, eight neighbouring columns of a row, in a dtype known at run time.
 #pragma once
 
-#include "op_kernel/gemm/args.h"
 #include "op_kernel/vectors.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// The lanes that hold a group of columns with one scale.
+// The lanes that hold the vectors of one group, which shares a scale.
 inline constexpr int kGroupLanes = kGroupColumns / kVector;
 
 template <class T>
@@ -18,14 +17,14 @@ __device__ Float32x8 read_as(const std::byte* row, int column, int columns) {
   return stored.floats();
 }
 
-// Past the end of the row it gives zeros.
+// Columns past the end of the row read as zeros.
 __device__ inline Float32x8 read_floats(DType dtype, const std::byte* row, int column,
                                         int columns) {
   return with_float_type(dtype,
                          [&](auto type) { return read_as<decltype(type)>(row, column, columns); });
 }
 
-// The first `count` elements of a word, and no more than it has.
+// Stores the first `count` elements of a word: with one instruction, if that is all and aligned.
 template <class Bits>
 __device__ void write_word(Bits* to, int count, const Word& word) {
   constexpr int kPerPart = 4 / sizeof(Bits);
@@ -53,7 +52,8 @@ __device__ inline void write_floats(DType dtype, std::byte* row, int column, int
   }
 }
 
-// In 8 bits, with the scale that `peak` calls for. The first vector of a group writes the scale.
+// Quantises a vector by the scale for `peak`, its group's amax. The group's first vector also
+// writes the scale.
 __device__ inline void write_scaled(DType dtype, std::byte* row, float* scale_at, int column,
                                     int columns, const Float32x8& vector, float peak) {
   if (column >= columns) return;
@@ -62,4 +62,4 @@ __device__ inline void write_scaled(DType dtype, std::byte* row, float* scale_at
   if (scale_at != nullptr && column % kGroupColumns == 0) *scale_at = scale;
 }
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -1,55 +1,54 @@
-// What becomes of a tile's sums: scales, bias, activation, smoothing, rounding or quantisation.
+// The epilogue: B's scales, bias, activation, smoothing, and rounding or quantisation.
 //
-// It works from shared memory, on eight neighbouring columns a thread, in a rolled loop. So its
-// many options cost neither registers nor instantiations, and it writes whole words.
+// It reads the accumulators from shared memory, eight neighbouring columns a thread, in a rolled
+// loop. So its many options cost neither registers nor instantiations, and it writes whole words.
+// sm90/consumer_wide.h has a second epilogue, which stays in registers.
 #pragma once
 
 #include "op_kernel/gemm/activation.h"
 #include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/epilogue_params.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
 class Epilogue {
  public:
-  __device__ Epilogue(const GemmParams& params, const EpilogueParams& epilogue_params,
-                      int first_column)
-      : params_(params), epilogue_params_(epilogue_params), first_column_(first_column) {}
+  __device__ Epilogue(const GemmParams& params, const EpilogueParams& loaded, int first_column)
+      : params_(params), loaded_(loaded), first_column_(first_column) {}
 
-  // Writes a vector of a row, from `sums`, which has all its channels. A wave collective: each
-  // kGroupLanes neighbours must hold the vectors of one group, if the result has 8 bits.
-  __device__ void finish(const float* acc, int row, int vector) const {
+  // Writes one vector of a row of D. `acc` has that row's accumulators for all the tile's B rows.
+  // A wave collective: if D has scales, each kGroupLanes neighbours must take one group's vectors.
+  __device__ void store(const float* acc, int row, int vector) const {
     const GemmDesc& desc = params_.desc;
-    const RowEntry& entry = epilogue_params_.row(row);
+    const OutputRow& out = loaded_.row(row);
     const int within = vector * kVector;
     const int column = first_column_ + within;
 
-    Float32x8 result = pre_activation(acc, within, entry);
+    Float32x8 result = pre_activation(acc, within, out);
     const Float32x8 up = desc.gate == Gate::kNone
                              ? Float32x8{{1, 1, 1, 1, 1, 1, 1, 1}}
-                             : pre_activation(acc, params_.tile_columns + within, entry);
+                             : pre_activation(acc, params_.tile_columns + within, out);
     activate(desc.activation, result.values, up.values);
-    if (epilogue_params_.smoothed()) {
-      const Float32x8 smooth = read(epilogue_params_.smooth() + within);
+    if (loaded_.smoothed()) {
+      const Float32x8 smooth = read(loaded_.smooth() + within);
       TILEMOE_UNROLL
       for (int i = 0; i < kVector; ++i) result.values[i] *= smooth.values[i];
     }
 
-    const Operand& out = params_.out.values;
-    if (out.itemsize > 1) {
-      if (entry.out != nullptr)
-        write_floats(out.dtype, as_global(entry.out), column, desc.columns, result);
+    const Format& format = params_.d.format;
+    if (!format.scaled()) {
+      if (out.values != nullptr)
+        write_floats(format.dtype, as_global(out.values), column, desc.n, result);
       return;
     }
     TILEMOE_UNROLL
     for (int i = 0; i < kVector; ++i) {
-      if (column + i >= desc.columns) result.values[i] = 0;
+      if (column + i >= desc.n) result.values[i] = 0;
     }
     const float peak = team_peak<kGroupLanes>(result.peak());
-    if (entry.out != nullptr) {
-      write_scaled(out.dtype, as_global(entry.out),
-                   as_global(entry.out_scales) + column / kGroupColumns, column, desc.columns,
-                   result, peak);
+    if (out.values != nullptr) {
+      write_scaled(format.dtype, as_global(out.values),
+                   as_global(out.scales) + column / kGroupColumns, column, desc.n, result, peak);
     }
   }
 
@@ -58,26 +57,26 @@ class Epilogue {
     return bit_cast<Float32x8>(*reinterpret_cast<const Stored<float>*>(from));
   }
 
-  // What the activation takes.
-  __device__ Float32x8 pre_activation(const float* acc, int first, const RowEntry& entry) const {
+  // The gates or the ups of the eight B rows from `first` on.
+  __device__ Float32x8 pre_activation(const float* acc, int first, const OutputRow& out) const {
     Float32x8 vector = read(acc + first);
-    if (epilogue_params_.affine()) {
-      const Float32x8 factors = read(epilogue_params_.factors() + first);
-      const Float32x8 biases = read(epilogue_params_.biases() + first);
+    if (loaded_.affine()) {
+      const Float32x8 factors = read(loaded_.factors() + first);
+      const Float32x8 biases = read(loaded_.biases() + first);
       TILEMOE_UNROLL
       for (int i = 0; i < kVector; ++i)
         vector.values[i] = fmaf(vector.values[i], factors.values[i], biases.values[i]);
     }
     if (params_.desc.weighted) {
       TILEMOE_UNROLL
-      for (float& value : vector.values) value *= entry.weight;
+      for (float& value : vector.values) value *= out.weight;
     }
     return vector;
   }
 
   const GemmParams& params_;
-  const EpilogueParams epilogue_params_;
+  const EpilogueParams loaded_;
   const int first_column_;
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -1,69 +1,70 @@
-// What an item's epilogue needs of each row and channel, noted in shared memory while its operands
-// are on their way.
+// What a work tile's epilogue needs of each row of D and of each B row: addresses, scales, biases.
+// They are loaded into shared memory while the mainloop's first operands are on their way.
 #pragma once
 
 #include "op_kernel/gemm/scheduler.h"
+#include "tiling/gemm/configs.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
 class EpilogueParams {
  public:
-  // A kernel that works ahead keeps two sets.
   __device__ EpilogueParams(const KernelArgs& args, const GemmParams& params,
-                            const SharedLayout& layout, const Shape& shape, int set = 0)
-      : layout_(layout), rows_(shape.rows), channels_(shape.b_rows), set_(set) {
+                            const SharedLayout& layout, TileShape tile, int slot = 0)
+      : layout_(layout), rows_(tile.rows), b_rows_(tile.b_rows), slot_(slot) {
     const GemmDesc& desc = params.desc;
-    affine_ = (!desc.block_scales && args.view(desc.scales)) || args.view(desc.bias);
+    affine_ = (desc.b.format.scaled() && !desc.b.format.scaled_along_row()) || args.view(desc.bias);
     smoothed_ = static_cast<bool>(args.view(desc.smooth));
   }
 
-  // Of the calls of take() that an item needs.
-  __device__ int count() const { return affine_ || smoothed_ ? channels_ : rows_; }
+  // A work tile needs load() for each i below this.
+  __device__ int count() const { return affine_ || smoothed_ ? b_rows_ : rows_; }
 
-  // Notes row i and channel i, if the tile has them.
-  __device__ void take(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
+  // Loads those of row i and of B row i, if the tile has so many.
+  __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
                        int i) const {
     const GemmDesc& desc = params.desc;
     if (i < rows_) {
-      RowEntry entry{};
+      OutputRow out{};
       if (i < work.tile.rows) {
         const Route route = args.route(work.tile, i);
-        entry.out = args.rows(params.out.values).at(route.token, route.choice) +
-                    int64_t{work.slice} * desc.columns * sizeof(float);
-        if (const View scales = args.rows(params.out.scales))
-          entry.out_scales = scales.at<float>(route.token, route.choice);
-        if (desc.weighted) entry.weight = args.route_weight(route.index).weight;
+        out.values = args.rows(params.d.values).at(route.token, route.choice) +
+                     int64_t{work.split} * desc.n * sizeof(float);
+        if (const View scales = args.rows(params.d.scales))
+          out.scales = scales.at<float>(route.token, route.choice);
+        if (desc.weighted) out.weight = args.route_weight(route.index).weight;
       }
-      row(i) = entry;
+      row(i) = out;
     }
-    if (i < channels_ && (affine_ || smoothed_)) {
+    if (i < b_rows_ && (affine_ || smoothed_)) {
       const int expert = work.tile.expert;
       const int row = weight_row(params, work, i);
-      const int column = least(work.column + i, desc.columns - 1);
-      factors()[i] = desc.block_scales ? 1 : args.view(desc.scales).value(expert, row, 1);
+      const int column = least(work.column + i, desc.n - 1);
+      factors()[i] =
+          desc.b.format.scaled_along_row() ? 1 : args.view(desc.b.scales).value(expert, row, 1);
       biases()[i] = args.view(desc.bias).value(expert, row, 0);
       smooth()[i] = args.view(desc.smooth).value(expert, column, 1);
     }
   }
 
-  __device__ RowEntry& row(int i) const { return block::shared(layout_.rows)[set_ * rows_ + i]; }
+  __device__ OutputRow& row(int i) const { return block::shared(layout_.rows)[slot_ * rows_ + i]; }
 
-  // By channel.
+  // If affine, an accumulator is multiplied by its B row's factor, and gains that row's bias.
   __device__ bool affine() const { return affine_; }
-  __device__ float* factors() const { return block::shared(layout_.factors) + set_ * channels_; }
-  __device__ float* biases() const { return block::shared(layout_.biases) + set_ * channels_; }
+  __device__ float* factors() const { return block::shared(layout_.factors) + slot_ * b_rows_; }
+  __device__ float* biases() const { return block::shared(layout_.biases) + slot_ * b_rows_; }
 
-  // By column.
+  // If smoothed, the activation's result is multiplied by its column's factor.
   __device__ bool smoothed() const { return smoothed_; }
-  __device__ float* smooth() const { return block::shared(layout_.smooth) + set_ * channels_; }
+  __device__ float* smooth() const { return block::shared(layout_.smooth) + slot_ * b_rows_; }
 
  private:
   const SharedLayout& layout_;
   const int rows_;
-  const int channels_;
-  const int set_;
+  const int b_rows_;
+  const int slot_;
   bool affine_;
   bool smoothed_;
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

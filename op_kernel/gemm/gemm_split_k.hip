@@ -1,24 +1,24 @@
-// A block has one tile of the result. Its waves take the columns of x and w in turns, straight from
-// memory into the matrix units, and their sums are then added in order.
-#include "tiling/gemm/split_k.h"
-
+// linear by split-K within a block. A block has one 16 × 16 tile of y. Its waves take the k-blocks
+// in turns, straight from global memory into MMA fragments, and their accumulators are then added
+// in order.
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/matrix.h"
 #include "op_kernel/vectors.h"
+#include "tiling/gemm/split_k.h"
 
-namespace tilemoe::ops::linear::split {
+namespace tilemoe::ops::linear::split_k {
 namespace {
 
 using matrix::Side;
-static_assert(kTile == matrix::kRows && kStepColumns == 4 * kVector);
+static_assert(kTile == matrix::kRows && kKBlock == 4 * kVector);
 
-// A step is four words of each of 16 rows, and so this many words a lane, and this many fragments.
+// A k-block is four words of each of 16 rows: this many words a lane, and this many fragments.
 constexpr int kHeld = 4 * kTile / wave::kSize;
 
-// A lane's part of a step. Which columns meet in a fragment does not matter if both operands agree,
-// so a lane loads whole words of the rows that the layout gives it, and no shuffle is needed.
-struct Step {
+// A lane's part of a k-block. Which k meet in a fragment does not matter if both operands agree, so
+// a lane loads whole words of the rows that the fragment layout gives it, and needs no shuffle.
+struct KBlock {
   Word words[kHeld];
 
   __device__ static int row(int held) { return matrix::quad_at(Side::kA, wave::lane(), held).row; }
@@ -38,79 +38,80 @@ struct Step {
 
 // A tile's rows of x or of w. Past the last row, that one is repeated.
 template <class T>
-struct Operand {
+struct TileRows {
   const T* rows[kHeld];
 
-  __device__ Operand(Strided<const void> tensor, int first, int count) {
+  __device__ TileRows(Strided<const void> tensor, int first, int count) {
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      int64_t offset = least(first + Step::row(i), count - 1) * tensor.row_stride;
-      keep_rolled(offset);  // Or nvcc works it out again for every load.
+      int64_t offset = least(first + KBlock::row(i), count - 1) * tensor.row_stride;
+      keep_rolled(offset);  // Keeps nvcc from computing the offset again for every load.
       rows[i] = tensor.as<T>().data + offset;
     }
   }
 
-  template <bool kWords>
-  __device__ Step load(int step, int columns) const {
-    const int column = step * kStepColumns + Step::word() * kVector;
-    Step loaded;
+  template <bool kAligned>
+  __device__ KBlock load(int k_block, int k) const {
+    const int column = k_block * kKBlock + KBlock::word() * kVector;
+    KBlock loaded;
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      loaded.words[i] = kWords ? Stored<T>::by_words(rows[i], column, columns).words[0]
-                               : Stored<T>::by_elements(rows[i], column, columns).words[0];
+      loaded.words[i] = kAligned ? Stored<T>::by_words(rows[i], column, k).words[0]
+                                 : Stored<T>::by_elements(rows[i], column, k).words[0];
     }
     return loaded;
   }
 };
 
-template <class T, bool kWords>
-__device__ matrix::Accumulators<float> multiply(const Operand<T>& x, const Operand<T>& w,
-                                                int columns) {
+// This wave's split of the tile.
+template <class T, bool kAligned>
+__device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const TileRows<T>& w,
+                                                  int k) {
   struct Pair {
-    Step x;
-    Step w;
+    KBlock x;
+    KBlock w;
   };
   matrix::Accumulators<float> acc[1][1]{};
-  const auto load = [&](int step) {
-    return Pair{x.template load<kWords>(step, columns), w.template load<kWords>(step, columns)};
+  const auto load = [&](int k_block) {
+    return Pair{x.template load<kAligned>(k_block, k), w.template load<kAligned>(k_block, k)};
   };
-  const int steps = (columns + kStepColumns - 1) / kStepColumns;
-  load_ahead<kWords ? kDepth : 1>(block::by_wave(steps), load, [&](int /*step*/, const Pair& pair) {
+  const auto mma = [&](int /*k_block*/, const Pair& pair) {
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      const Word left[] = {pair.x.fragment(Side::kA, i)};
-      const Word right[] = {pair.w.fragment(Side::kB, i)};
-      matrix::mma<T>(acc, left, right);
+      const Word a[] = {pair.x.fragment(Side::kA, i)};
+      const Word b[] = {pair.w.fragment(Side::kB, i)};
+      matrix::mma<T>(acc, a, b);
     }
-  });
+  };
+  const int k_blocks = (k + kKBlock - 1) / kKBlock;
+  load_ahead<kAligned ? kKBlocksInFlight : 1>(block::by_wave(k_blocks), load, mma);
   return acc[0][0];
 }
 
-__device__ float bias_of(const void* bias, DType dtype, int channel) {
+__device__ float bias_of(const void* bias, DType dtype, int column) {
   if (bias == nullptr) return 0;
-  if (dtype == DType::kFloat32) return static_cast<const float*>(bias)[channel];
-  return dtype == DType::kFloat16 ? to_float(static_cast<const Half*>(bias)[channel])
-                                  : to_float(static_cast<const BFloat16*>(bias)[channel]);
+  if (dtype == DType::kFloat32) return static_cast<const float*>(bias)[column];
+  return dtype == DType::kFloat16 ? to_float(static_cast<const Half*>(bias)[column])
+                                  : to_float(static_cast<const BFloat16*>(bias)[column]);
 }
 
 template <class T>
 TILEMOE_KERNEL(kThreads)
-void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
-  const auto has_words = [&](Strided<const void> tensor) {
-    return Stored<T>::has_words(tensor.as<T>().data, tiling.columns) &&
-           tensor.row_stride % kVector == 0;
+void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
+  const auto is_aligned = [&](Strided<const void> tensor) {
+    return Stored<T>::has_words(tensor.as<T>().data, tiling.k) && tensor.row_stride % kVector == 0;
   };
   float* partials = block::shared(tiling.partials);
   grid::take_turn();
 
   for (const int tile : Stride<int>{block::index(), tiling.tiles, block::count()}) {
-    const int first_token = tiling.channel_tiles.quotient(tile) * kTile;
-    const int first_channel = tiling.channel_tiles.remainder(tile) * kTile;
-    const Operand<T> x(t.x, first_token, tiling.tokens);
-    const Operand<T> w(t.w, first_channel, tiling.channels);
-    const matrix::Accumulators<float> acc = has_words(t.x) && has_words(t.w)
-                                                ? multiply<T, true>(x, w, tiling.columns)
-                                                : multiply<T, false>(x, w, tiling.columns);
+    const int first_row = tiling.n_tiles.quotient(tile) * kTile;
+    const int first_column = tiling.n_tiles.remainder(tile) * kTile;
+    const TileRows<T> x(t.x, first_row, tiling.m);
+    const TileRows<T> w(t.w, first_column, tiling.n);
+    const matrix::Accumulators<float> acc = is_aligned(t.x) && is_aligned(t.w)
+                                                ? accumulate<T, true>(x, w, tiling.k)
+                                                : accumulate<T, false>(x, w, tiling.k);
     TILEMOE_UNROLL
     for (int i = 0; i < matrix::kAccumulators; ++i)
       partials[(wave::index() * kTile + matrix::row(i)) * kTile + matrix::column(i)] =
@@ -118,28 +119,29 @@ void linear(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /
     block::sync();
 
     for (const int cell : block::by_thread(kTile * kTile)) {
-      const int token = first_token + cell / kTile;
-      const int channel = first_channel + cell % kTile;
-      if (token >= tiling.tokens || channel >= tiling.channels) continue;
-      float sum = bias_of(t.bias, tiling.bias, channel);
+      const int row = first_row + cell / kTile;
+      const int column = first_column + cell % kTile;
+      if (row >= tiling.m || column >= tiling.n) continue;
+      float sum = bias_of(t.bias, tiling.bias, column);
       load_ahead<8>(
           one_by_one(wave::count()),
-          [&](int from) { return partials[from * kTile * kTile + cell]; },
-          [&](int /*from*/, float partial) { sum += partial; });
-      if (tiling.wide_out) {
-        t.y.as<float>().row(token)[channel] = sum;
+          [&](int split) { return partials[split * kTile * kTile + cell]; },
+          [&](int /*split*/, float partial) { sum += partial; });
+      if (tiling.float32_out) {
+        t.y.as<float>().row(row)[column] = sum;
       } else {
-        t.y.as<T>().row(token)[channel] = from_float<T>(sum);
+        t.y.as<T>().row(row)[column] = from_float<T>(sum);
       }
     }
     block::sync();
   }
 }
 
-const RegisterEarlyKernels kKernels(kOp, {
-                                             {kSplitFloat16, kernel_entry<linear<Half>>()},
-                                             {kSplitBFloat16, kernel_entry<linear<BFloat16>>()},
-                                         });
+const RegisterEarlyKernels kKernels(kOp,
+                                    {
+                                        {kSplitFloat16, kernel_entry<gemm_split_k<Half>>()},
+                                        {kSplitBFloat16, kernel_entry<gemm_split_k<BFloat16>>()},
+                                    });
 
 }  // namespace
-}  // namespace tilemoe::ops::linear::split
+}  // namespace tilemoe::ops::linear::split_k

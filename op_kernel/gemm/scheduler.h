@@ -1,25 +1,27 @@
-// A product's work, cut into items.
+// The tile scheduler: which work tile of a GEMM has which number.
 #pragma once
 
 #include "op_kernel/gemm/args.h"
+#include "tiling/gemm/params.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// Items that are under way together should share their operands in L2. So they go through a band
-// of row tiles for each tile of columns in turn.
+// Work tiles that run at the same time should share A and B in L2. So the order is swizzled: it
+// goes down a band of row tiles for each tile of columns, and then to the next band.
 class TileScheduler {
  public:
   __device__ TileScheduler(const KernelArgs& args, const GemmParams& params)
-      : args_(args), params_(params), tiles_(args.tile_count()) {}
+      : args_(args), params_(params), row_tiles_(args.tile_count()) {}
 
-  __device__ int count() const { return tiles_ * params_.work_per_tile; }
+  __device__ int count() const { return row_tiles_ * params_.work_per_row_tile; }
 
+  // `await` is as for KernelArgs::tile.
   template <class Await = NoWait>
   __device__ WorkTile at(unsigned index, Await await = {}) const {
     constexpr unsigned kBand = 16;
-    const unsigned first = index / (kBand * params_.work_per_tile) * kBand;
-    const unsigned height = least(kBand, tiles_ - first);
-    const unsigned within = index - first * params_.work_per_tile;
+    const unsigned first = index / (kBand * params_.work_per_row_tile) * kBand;
+    const unsigned height = least(kBand, row_tiles_ - first);
+    const unsigned within = index - first * params_.work_per_row_tile;
     const GemmDesc& desc = params_.desc;
     const auto across = static_cast<int32_t>(within / height);
     return {args_.tile(static_cast<int>(first + within % height), await),
@@ -29,16 +31,16 @@ class TileScheduler {
  private:
   const KernelArgs args_;
   const GemmParams& params_;
-  const int tiles_;
+  const int row_tiles_;
 };
 
-// The row of the weights that is a channel of an item. The gates of its columns come first, and
-// then their ups. Past the last column, that one is repeated.
+// Which of the expert's rows of weights is B row `b_row` of a work tile. The gates of the tile's
+// columns come first, and then their ups. Past column n - 1, that one is repeated.
 __device__ inline int weight_row(const GemmParams& params, const WorkTile& work, int b_row) {
   const GemmDesc& desc = params.desc;
   const int up = b_row >= params.tile_columns ? 1 : 0;
-  const int column = least(work.column + b_row - up * params.tile_columns, desc.columns - 1);
-  return desc.gate == Gate::kInterleaved ? 2 * column + up : column + up * desc.columns;
+  const int column = least(work.column + b_row - up * params.tile_columns, desc.n - 1);
+  return desc.gate == Gate::kInterleaved ? 2 * column + up : column + up * desc.n;
 }
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

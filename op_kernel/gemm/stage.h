@@ -1,29 +1,31 @@
-// How rows lie in a stage of shared memory, and where they come from.
+// How rows lie in a pipeline stage, and how those that cannot be copied as they are get there.
 #pragma once
 
 #include "op_kernel/gemm/args.h"
-#include "op_kernel/platform/loops.h"
+#include "tiling/gemm/configs.h"
+#include "tiling/gemm/desc.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
 inline constexpr int kKBlockWords = kKBlockBytes / sizeof(Word);
 
-// Where a word of a row lies in a stage. The same word of eight rows is in eight different banks.
-// It is also the layout that Hopper's copy engine and matrix units call the 128-byte swizzle.
+// Where a word of a row lies in a stage: the 128-byte swizzle of TMA and wgmma. It also keeps
+// ldmatrix free of bank conflicts, since the same word of eight rows is in eight different banks.
 constexpr unsigned swizzled(unsigned row, unsigned word) {
   return row * kKBlockWords + (word ^ (row % 8));
 }
 
-// AITER's shuffle interleaves this many rows, word by word.
+// AITER's shuffle_weight interleaves this many rows, word by word.
 inline constexpr int kShuffledRows = 16;
 
+// The first word of a row of an expert's weights.
 __device__ inline const std::byte* weights_at(const View& weights, const GemmDesc& desc, int expert,
                                               int row) {
   const int within = desc.shuffled ? row % kShuffledRows : 0;
   return weights.at(expert, row - within) + within * sizeof(Word);
 }
 
-// For rows that do not lie in whole aligned words. What is past `bytes` is zero.
+// A word of a row that is not made of whole aligned words. What is past `bytes` is zero.
 __device__ inline Word read_bytes(const std::byte* from, int bytes) {
   uint64_t low = 0;
   uint64_t high = 0;
@@ -36,4 +38,4 @@ __device__ inline Word read_bytes(const std::byte* from, int bytes) {
            static_cast<uint32_t>(high), static_cast<uint32_t>(high >> 32)}};
 }
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

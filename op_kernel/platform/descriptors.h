@@ -1,4 +1,4 @@
-// How Hopper's copy engine and matrix units are told of rows in memory.
+// How TMA and wgmma are told of rows in memory.
 #pragma once
 
 #include <cstddef>
@@ -6,22 +6,23 @@
 
 namespace tilemoe::hopper {
 
-inline constexpr int kWarpgroupThreads = 128;  // Threads.
+inline constexpr int kWarpgroupThreads = 128;
 
 inline constexpr int kRowBytes = 128;  // In shared memory.
-inline constexpr int kMmaKBytes = 32;  // The depth of one instruction.
+inline constexpr int kMmaKBytes = 32;  // The k of one wgmma.
 inline constexpr int kMmasPerRow = kRowBytes / kMmaKBytes;
 
-// In global memory. The address and the pitch are multiples of 16.
+// A 2D tensor of bytes in global memory, for a tensor map. The address and the pitch are multiples
+// of 16.
 struct Rows {
   const std::byte* data;
   uint64_t pitch;
   uint32_t bytes;
   uint32_t count;
-  uint32_t box_rows;  // Those that a copy takes, at most 256.
+  uint32_t box_rows;  // Those that one TMA load takes, at most 256.
 };
 
-// Swizzled rows in shared memory, from a multiple of 1,024 bytes on.
+// Rows in shared memory under the 128-byte swizzle, from a multiple of 1,024 bytes on.
 struct Swizzled {
   uint32_t start;  // In units of 16 bytes.
 
@@ -30,7 +31,7 @@ struct Swizzled {
   }
   constexpr Swizzled from_row(int row) const { return {start + row * (kRowBytes / 16)}; }
 
-  // PTX's matrix descriptor of one of their slices.
+  // wgmma's shared-memory matrix descriptor, for the given one of a row's kMmasPerRow.
   constexpr uint64_t describe(int mma) const {
     constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

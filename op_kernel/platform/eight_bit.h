@@ -29,7 +29,7 @@ __device__ inline float to_float(T value) {
   return is_nan ? NAN : unscaled * bit_cast<float>((254U - T::kBias) << 23);
 }
 
-// For chips that have no instruction for it.
+// float32 to one byte, for chips that have no instruction for it.
 template <class T>
 __device__ inline uint32_t round_to_byte(float value) {
   if constexpr (Float8<T>) {

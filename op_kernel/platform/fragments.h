@@ -1,7 +1,7 @@
-// How a wave holds the operands and the sums of a matrix tile.
+// How a wave holds the operands and the accumulators of a 16 × 16 MMA.
 //
 // A wave of 32 follows NVIDIA's mma.m16n8k16 and m16n8k32, two side by side. A wave of 64 follows
-// AMD's 16 × 16 MFMA, with the right operand as its A, so that a lane's sums are neighbours in a
+// AMD's 16 × 16 MFMA, with our B as its A, so that a lane's accumulators are neighbours in a
 // row. The GPUs address by these tables, and the twin also multiplies by them.
 #pragma once
 
@@ -16,7 +16,7 @@ inline constexpr int kWords = wave::kSize / kRows;
 
 enum class Side { kA, kB };
 
-// Four bytes of an operand.
+// Where four bytes of an operand lie: their row, the word in that row, and the part of that word.
 struct Quad {
   int row;
   int word;
@@ -50,14 +50,16 @@ constexpr Cell accumulator_at(int lane, int i) {
   return {lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2};
 }
 
-// Four elements of a row. Which go together does not matter, as both operands are treated alike.
+// Four elements of a row, as float16. Which go together does not matter, as both operands are
+// treated alike.
 struct HalfPairs {
   uint32_t low;
   uint32_t high;
 };
 
-// For chips that have no instruction for it. In a Half's fields, subnormals stay subnormal and only
-// the exponent's bias is wrong: multiply(pair, factors) makes up for it.
+// fp8 to float16, for chips that have no instruction for it. Shifted into a Half's fields,
+// subnormals stay subnormal and only the exponent's bias is wrong: multiply(pair, factors) makes up
+// for that.
 template <Float8 T, class Multiply>
 __device__ HalfPairs widen_by_shifts(uint32_t quad, Multiply multiply) {
   const auto upper_bytes = [&](uint32_t bytes) {

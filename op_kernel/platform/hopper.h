@@ -1,25 +1,27 @@
-// What Hopper adds: barriers in shared memory, a copy engine, and products by a team of four waves.
+// What Hopper adds: mbarriers, TMA, and wgmma by a warpgroup of four warps.
 // The twin at a wave of 32 has a model of each, so a kernel's protocol and indexing run there.
 //
 //   kInstructions, unavailable()   whether this compiler pass has them, and what to do if not
 //   shared_address(p)
-//   keep_registers<kCount, kAtLaunch>()   a team's share of the block's registers, from now on
-//   Barrier                        completes a phase when all arrivals and expected bytes are in
+//   keep_registers<kCount, kAtLaunch>()   setmaxnreg: the registers of a warpgroup's threads
+//   Barrier                        an mbarrier. A phase ends when all arrivals and bytes are in.
 //     init(arrivals), arrive(), arrive_expecting(bytes)
-//     arrive_after_copies()          once the thread's Copier copies so far are complete
+//     arrive_after_copies()          once the thread's cp.async copies so far are complete
 //     wait(parity)                   until the latest phase of that parity is complete
 //   publish_barriers()             after init, and before the block's barrier
-//   fence_products()               orders ordinary writes of shared memory before products read it
-//   write_map(to, scratch, blank, rows)   a wave describes Rows, for its block to copy from after
-//                                  a barrier. Each lane has a word of the TensorMap to start from.
-//   elected()                      true in one lane of the wave, always the same
-//   copy_box(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
-//                                  swizzled; zeros where there are none.
-//   Swizzled                       rows in shared memory, as a product takes them
-//   Multiplier<T>                  a team's products, which run behind its threads
-//     start(sums, left, right, add)  64 left rows by as many right rows as twice the thread's sums,
-//                                    over 128 bytes. Wave w has rows 16w on, as sum_at says.
-//     wait<kPending>(sums)           for all but the latest kPending
+//   fence_async_proxy()            orders ordinary writes of shared memory before wgmma reads it
+//   write_tensor_map(to, scratch, blank, rows)   a warp writes a TMA descriptor of Rows, which its
+//                                  block may use after a barrier. Each lane brings a word of
+//                                  `blank`.
+//   elected()                      true in one lane of the warp, always the same
+//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
+//                                  swizzled; zeros where the tensor has none
+//   Swizzled                       rows in shared memory, as wgmma takes them
+//   Wgmma<T>                       a warpgroup's asynchronous MMAs
+//     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a
+//                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
+//                                    accumulator_at says. Without `add`, acc is overwritten.
+//     wait<kPending>(acc)            for all but the latest kPending groups
 #pragma once
 
 #include "op_kernel/platform/has_hopper.h"

@@ -1,19 +1,20 @@
-// The matrix units. A wave multiplies 16 rows of one operand by 16 rows of another, each with its
-// depth contiguous, into 16 × 16 sums. fragments.h says which lane holds what.
+// The tensor cores' MMA: mma.sync on NVIDIA, MFMA on AMD. A wave multiplies 16 rows of A by 16 rows
+// of B, both k-major, into 16 × 16 accumulators. fragments.h says which lane holds what.
 //
 // Each platform's matrix.h supplies:
 //
+//   kAbilities                     see tiling/platform.h
 //   matrix::load<kSide>(word_at)   a fragment from shared memory, where word_at(row, word) points
-//   matrix::kNative<T>, multiply_natively<T>   what the chip offers to multiply()
+//   matrix::kNative<T>, mma_natively<T>   the dtypes that the chip has an MMA for, and that MMA
 //   matrix::widen<T>(quad)         four fp8 as two pairs of Half
-//   Copier<Unit, kCount>           copies to shared memory that run behind the arithmetic:
+//   Copier<Unit, kCount>           copies from global to shared memory that overlap the MMAs:
 //     start(i, to, from, wanted)     the thread's i-th of a batch, or zeros; `from` is readable
 //     finish(i, to, wanted)          after await_copies, and before a barrier
 //   commit_copies()                ends a batch, of all the thread's copiers
 //   await_copies(pending)          waits for all but the latest `pending` batches
 //
-// With a wave of 32, a copy may write its target at any time until it has been awaited. With a wave
-// of 64 it stays in registers until finish(), so only one batch can be under way.
+// With kAbilities.async_copies, a copy may write its target at any time until it has been awaited.
+// Otherwise it stays in registers until finish(), so only one batch can be under way.
 #pragma once
 
 #include "op_kernel/platform/fragments.h"
@@ -28,11 +29,11 @@
 
 namespace tilemoe::matrix {
 
-// Where this lane's i-th sum lies: in which row of the left operand, and of the right.
+// Where this lane's i-th accumulator lies: in which row of A, and in which row of B.
 __device__ inline int row(int i) { return accumulator_at(wave::lane(), i).row; }
 __device__ inline int column(int i) { return accumulator_at(wave::lane(), i).column; }
 
-// Half of a fragment's depth, as a fragment of Half.
+// One half of an fp8 fragment's k, as a fragment of float16.
 template <class T>
 __device__ Word widened(const Word& fragment, int half) {
   const auto pair = [&](int part) {
@@ -42,7 +43,7 @@ __device__ Word widened(const Word& fragment, int half) {
   return {{pair(0), pair(1), pair(2), pair(3)}};
 }
 
-// sums[m][n] += left[m] × right[n]ᵀ. A collective. A sum depends on its own two rows alone.
+// acc[m][n] += a[m] × b[n]ᵀ. A wave collective. An accumulator depends on its own two rows alone.
 template <class T, int kM, int kN>
 __device__ void mma(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
                     const Word (&b)[kN]) {

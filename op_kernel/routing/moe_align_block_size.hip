@@ -20,7 +20,7 @@ void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context co
     const sorting::Run run = sort.run(expert);
     const int32_t position = run.start + rank;
     t.sorted_token_ids[position] = route;
-    // A block's first route describes it.
+    // The first route of each block_size positions writes their expert and count.
     if (block_size.remainder(position) != 0) return;
     t.experts_ids[block_size.quotient(position)] = expert;
     t.token_nums[block_size.quotient(position)] = run.count - rank;

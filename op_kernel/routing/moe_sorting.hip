@@ -34,7 +34,7 @@ void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context co
     const int32_t k = topk.remainder(route);
     t.sorted_weights[position] = t.topk_weights(token, k);
     t.sorted_token_ids[position] = (k << kTokenBits) + token;
-    // A block's first route describes it.
+    // The first route of each block_size positions writes their expert.
     if (block_size.remainder(position) != 0) return;
     t.sorted_expert_ids[block_size.quotient(position)] =
         t.expert_mask != nullptr ? local_ids[expert] : expert;

@@ -70,7 +70,7 @@ class Source {
     return peak;
   }
 
-  // The same in the row. Leaves the first piece loaded.
+  // This thread's largest magnitude in the whole row. Leaves the first piece loaded.
   __device__ float peak(const Tiling& tiling) {
     float peak = 0.0F;
     for (int first = tiling.last_piece; first >= 0; first -= tiling.piece_columns) {
@@ -113,7 +113,7 @@ TILEMOE_KERNEL(kMaxThreads)
 void measure(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
   grid::take_turn();
   float peak = 0.0F;
-  // Backwards, so that the conversion starts with the rows that are still in the cache.
+  // The rows go backwards, so that the conversion starts with the rows that are still in the cache.
   for (int row = tiling.rows - 1 - block::index(); row >= 0; row -= block::count())
     peak = fmaxf(peak, Source<T>(t, tiling, row).peak(tiling));
   peak = block_peak(tiling, peak);
@@ -130,7 +130,8 @@ void fold(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context con
   if (block::thread() == 0) t.scale(0, 0) = scale;
 }
 
-// Half the block's lanes take two vectors each.
+// The fast path for aligned rows with a scale for each group. Half the block's lanes take two
+// vectors each, and the other waves leave.
 template <class T, class Out>
 __device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, int piece) {
   using Pair = VectorPair<T>;
@@ -147,7 +148,7 @@ __device__ void convert_pairs(const Tensors& t, const Tiling& tiling, int row, i
 template <class T, int kDepth = kFullDepth<T>>
 TILEMOE_KERNEL(kMaxThreads)
 void convert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
-  // Only threads that hold one vector have blocks share a row.
+  // Several blocks share a row only under the `few` keys, where a thread holds one vector.
   const int sharing = kDepth == 1 ? tiling.blocks_per_row : 1;
   const int row = block::index() / sharing;
   if constexpr (kDepth == 1) {

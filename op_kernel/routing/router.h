@@ -20,7 +20,7 @@ struct Leaders {
     first = greatest(first, key);
   }
 
-  // Every lane gets the leaders of its run of kLanes lanes.
+  // Every lane gets the leaders of its kLanes consecutive lanes.
   template <int kLanes>
   __device__ void pool() {
     TILEMOE_UNROLL
@@ -31,7 +31,7 @@ struct Leaders {
     }
   }
 
-  // The same for the whole wave, in fewer steps.
+  // Every lane gets the leaders of the whole wave, by two wave maxima.
   __device__ void pool_all() {
     const uint32_t top = wave::max(first);
     const bool holder = wave::lane() == wave::first(wave::ballot(first == top));
@@ -40,7 +40,7 @@ struct Leaders {
   }
 };
 
-// Each `choose` function gives lane j < topk the rank of the token's j-th expert.
+// Each `choose` function gives lane j < topk the rank, as in select.h, of the token's j-th expert.
 template <class Logit, class Bias = void>
 class Router {
   static constexpr bool kBiased = !std::is_void_v<Bias>;
@@ -68,8 +68,9 @@ class Router {
                                     [&](int expert) { return rank(expert); });
   }
 
-  // Shared memory holds a group in each row. Read across, a row falls to a team of lanes, so all
-  // groups are scored at once; read down, the kept rows make the lanes' hands.
+  // For up to kSmallGroups groups of at most a wave's experts. Shared memory holds each group's
+  // keys in a row. First a few lanes take each row, so that all groups are scored at once. Then
+  // lane i takes expert i of each kept group, as its selection::Hand.
   __device__ Rank choose_in_small_groups() const {
     constexpr int kTeam = wave::kSize / kSmallGroups;
     const int lane = wave::lane();
@@ -155,7 +156,8 @@ class Router {
   }
 
  private:
-  // In bytes, so that the compiler does not repeat the multiplication for every expert.
+  // A token's logits. The offset is in bytes, so that the compiler does not repeat the
+  // multiplication for every expert.
   __device__ static const Logit* row_of(Strided<const void> logits, unsigned token) {
     return reinterpret_cast<const Logit*>(static_cast<const std::byte*>(logits.data) +
                                           token * (logits.row_stride * sizeof(Logit)));

@@ -39,8 +39,9 @@ struct Span {
   }
 };
 
-// One wave's passes over a span, which it shares in turns with `waves` - 1 others. Its first ids
-// are requested on construction, and later ones a step before they are needed.
+// Iterates one wave over a span of routes, as number `turn` of `waves` that take kStep routes in
+// turn. The loads are software-pipelined: the first ids are requested on construction, and later
+// ones an iteration before they are needed.
 class Walk {
  public:
   __device__ Walk(const Tiling& tiling, const Routes& routes, Span span, int turn, int waves)

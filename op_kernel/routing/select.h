@@ -50,7 +50,7 @@ inline constexpr Rank kUnknown = ~Rank{0};
 
 inline constexpr int kHandSize = 4;
 
-// One lane's best ranks.
+// One lane's best ranks, in registers. sort() is a sorting network.
 template <class Rank>
 struct Hand {
   Rank ranks[kHandSize] = {};
@@ -63,8 +63,8 @@ struct Hand {
     order(ranks[1], ranks[2]);
   }
 
-  // Keeps the best of two sorted hands. Pairing one with the other reversed picks them, in an order
-  // that falls and then rises.
+  // Keeps the best of two sorted hands. It is a bitonic merge: the maxima of one against the other
+  // reversed are the best four, in an order that falls and then rises.
   __device__ void absorb(const Hand& other) {
     TILEMOE_UNROLL
     for (int i = 0; i < kHandSize; ++i)
@@ -80,7 +80,7 @@ struct Hand {
     const bool won = static_cast<uint32_t>(ranks[0]) == static_cast<uint32_t>(winner);
     TILEMOE_UNROLL
     for (int i = 0; i < kHandSize; ++i) {
-      // Copies, or clang chooses between addresses and the hand leaves the registers.
+      // Without these copies clang selects between addresses, and the hand goes to scratch memory.
       const Rank stays = ranks[i];
       const Rank follows = i + 1 < kHandSize ? ranks[i + 1] : filler;
       ranks[i] = won ? follows : stays;
@@ -99,7 +99,7 @@ struct Hand {
   }
 
  private:
-  // The smaller of two long ranks would cost a second comparison.
+  // Compare and swap. For 64-bit ranks, XOR gives the smaller without a second comparison.
   __device__ static void order(Rank& first, Rank& second) {
     const Rank larger = greatest(first, second);
     second = sizeof(Rank) == 4 ? least(first, second) : first ^ second ^ larger;
@@ -129,7 +129,7 @@ __device__ inline Rank best_of_few(int count, int k, RankOf rank_of) {
   return deal<Rank>(0, count, rank_of).play(k);
 }
 
-// The same for any count, among the ranks below `ceiling`.
+// As best_of_few for any count, among the ranks below `ceiling`.
 template <class Rank, class RankOf>
 __device__ inline Rank best_of(int count, int k, RankOf rank_of, Rank ceiling = kUnknown<Rank>) {
   constexpr int kDealt = kHandSize * wave::kSize;

@@ -31,7 +31,7 @@ __device__ void for_range(uint32_t begin, uint32_t end, Work work) {
     work(static_cast<int32_t>(i));
 }
 
-// The block zeroes whole words of shared memory, and waits.
+// The block zeroes `count` counts in shared memory, a multiple of 4, and synchronises.
 __device__ inline void clear(int32_t* counts, int count) {
   for (const int i : block::by_thread(count / 4)) reinterpret_cast<Word*>(counts)[i] = Word{};
   block::sync();
@@ -140,13 +140,15 @@ class Sort {
   }
 
  private:
-  // Parts go to the last waves first, since all other work goes to the first.
+  // Which part of the block's share this wave ranks. The last waves take the first parts, since all
+  // other work goes to the first waves.
   __device__ static int ranker() { return wave::count() - 1 - wave::index(); }
 
   __device__ int32_t* cursors(int ranker) const { return counts_ + (1 + ranker) * tiling_.pitch; }
   __device__ void clear_counts() const { clear(counts_, (1 + tiling_.rankers) * tiling_.pitch); }
 
-  // This and read_table put all routes in the counts, and earlier shares' in the first cursors.
+  // This and read_table put each expert's total in counts_, and its routes in earlier shares in
+  // cursors(0).
   __device__ void recount(const Routes& routes) const {
     const Walk everything(tiling_, routes, all_routes(tiling_), wave::index(), wave::count());
     const uint32_t share_begin = block_share(tiling_).begin;
@@ -194,7 +196,8 @@ class Sort {
     }
   }
 
-  // The last threads do this while the first find the starts.
+  // Prefix-sums each expert's cursors over the parts. The block's last threads do this, while the
+  // first go on to find the starts.
   __device__ void accumulate_cursors() const {
     constexpr int kMost = kThreads / wave::kSize;
     const int from_last = block::threads() - 1 - block::thread();
@@ -271,7 +274,8 @@ void count(TILEMOE_IN Tensors t, TILEMOE_IN OpTiling tiling, TILEMOE_IN Context 
 template <class Tensors, class OpTiling>
 TILEMOE_KERNEL(kThreads)
 void scan(TILEMOE_IN Tensors /*t*/, TILEMOE_IN OpTiling tiling, TILEMOE_IN Context context) {
-  // It admits nothing: blocks that start around its few would be dealt out unevenly.
+  // It does not let the next launch start early: with this one's few blocks still resident, the
+  // next one's would be spread unevenly over the cores.
   grid::await_previous();
   scan_table(tiling.sort, context.workspace);
 }

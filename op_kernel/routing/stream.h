@@ -24,7 +24,8 @@ struct Addend {
 };
 
 // A wave sums bytes [offset, offset + bytes) of the rows addend(0) to addend(terms - 1), in that
-// order and in float32. A lane has kDepth units of kRows rows in flight, once `await()` is back.
+// order and in float32. A lane has kDepth units of kRows rows in flight. It calls `await()` between
+// finding those rows and loading them, which is the place for a PDL wait.
 template <class T, class Unit, int kRows = kSumRows, int kDepth = kSumDepth, class Addends,
           class Await = NoWait>
 __device__ void sum_piece(int terms, Addends addend, std::byte* out, int offset, int bytes,
@@ -83,7 +84,7 @@ __device__ void sum_rows(const SumTiling& tiling, Rows<std::byte> out, uint64_t 
   });
 }
 
-// A team of `size` threads, of which this is number `member`, zeroes any range of bytes.
+// `size` threads, of which this is number `member`, zero any range of bytes.
 __device__ inline void zero_bytes(std::byte* begin, int64_t bytes, int member, int size) {
   constexpr int64_t kWord = sizeof(Word);
   const int64_t head = least<int64_t>(-reinterpret_cast<uintptr_t>(begin) % kWord, bytes);

@@ -1,16 +1,17 @@
-// fused_experts, its forms by expert and from logits, and linear, in the family's terms.
+// fused_experts, its forms by expert and from logits, and linear, as an experts::Problem.
 #include "generated/fused_experts.h"
 
 #include "generated/fused_experts_by_expert.h"
 #include "generated/fused_topk_experts.h"
 #include "generated/linear.h"
-#include "tiling/experts/launches.h"
+#include "tiling/experts/problem.h"
 #include "tiling/gemm/split_k.h"
 
 namespace tilemoe {
 namespace {
 
-using namespace experts;
+using namespace gemm;
+using experts::Problem;
 
 template <class Choice>
 Function function_of(Choice choice) {
@@ -28,43 +29,56 @@ Function function_of(Choice choice) {
   }
 }
 
-// Of [E, rows, columns]. A single row or column serves all.
+// The strides of scales [E, rows, columns]. A single row or column is broadcast.
 Strides scale_strides(int64_t rows, int64_t columns) {
   return {rows * columns, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
 }
 
-// What all forms have in common.
+ScaleBlock weight_scales(bool given, bool by_block) {
+  if (!given) return kUnscaled;
+  return by_block ? kScaledByBlock : kScaledByRow;
+}
+
+template <class Call>
+ScaleBlock x_scales(const Call& call) {
+  if (!call.has_x_scale) return kUnscaled;
+  return call.S > 1 ? kScaledByGroup : kScaledByRow;
+}
+
+// The two GEMMs, which all three forms have in common.
 template <class Tensors, class Call>
 Problem two_gemms(const Call& call, bool shuffled) {
   const auto hidden = static_cast<int32_t>(call.D);
   const auto intermediate = static_cast<int32_t>(call.I);
   const Gate gated = call.interleaved ? Gate::kInterleaved : Gate::kHalves;
+  const Matrix w1 =
+      Matrix::scaled(argument(&Tensors::w1, call.Weight, {call.N * call.D, call.D}),
+                     argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
+                     weight_scales(call.has_w1_scale, call.w1_blocks));
+  const Matrix w2 =
+      Matrix::scaled(argument(&Tensors::w2, call.Weight, {call.D * call.I, call.I}),
+                     argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
+                     weight_scales(call.has_w2_scale, call.w2_blocks));
   return {
       .experts = call.E,
       .first =
           {
-              .weights = argument(&Tensors::w1, call.Weight, {call.N * call.D, call.D}),
-              .scales =
-                  argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
-              .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
+              .b = w1,
+              .n = intermediate,
               .k = hidden,
-              .columns = intermediate,
+              .shuffled = shuffled,
+              .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
               .gate = call.N == call.I ? Gate::kNone : gated,
               .activation = {function_of(call.activation), static_cast<float>(call.alpha),
                              static_cast<float>(call.limit)},
-              .block_scales = call.w1_blocks != 0,
-              .shuffled = shuffled,
           },
       .second =
           {
-              .weights = argument(&Tensors::w2, call.Weight, {call.D * call.I, call.I}),
-              .scales =
-                  argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
-              .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
+              .b = w2,
+              .n = hidden,
               .k = intermediate,
-              .columns = hidden,
-              .block_scales = call.w2_blocks != 0,
               .shuffled = shuffled,
+              .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
           },
       .fits_hopper = call.fits_hopper != 0,
   };
@@ -72,15 +86,16 @@ Problem two_gemms(const Call& call, bool shuffled) {
 
 constexpr Strides kByRoute{kRowStride, kColumnStride};
 
-// And those that take a row for each token, and give one.
+// The two forms that take a row for each token, and give one.
 template <class Tensors, class Call>
 Problem by_token(const Call& call, bool shuffled) {
   Problem problem = two_gemms<Tensors>(call, shuffled);
   problem.tokens = call.T;
-  problem.x = {argument(&Tensors::x, call.Row, kByToken),
-               argument(&Tensors::x_scale, DType::kFloat32,
-                        {kRowStride, 0, call.S > 1 ? kColumnStride : 0})};
-  problem.out = {argument(&Tensors::y, call.Out, kByToken)};
+  problem.x = Matrix::scaled(
+      argument(&Tensors::x, call.Row, kByToken),
+      argument(&Tensors::x_scale, DType::kFloat32, {kRowStride, 0, call.S > 1 ? kColumnStride : 0}),
+      x_scales(call));
+  problem.out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken));
   problem.summed = true;
   return problem;
 }
@@ -126,7 +141,7 @@ void ops::fused_topk_experts::tile(const Call& call, Plan& plan) {
   experts::tile(problem, plan);
 }
 
-// A group of rows is a "token" whose choices are the rows.
+// The schedule takes each of x's G groups for a token, and its C rows for that token's choices.
 void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
   Problem problem = two_gemms<Tensors>(call, call.shuffled);
   problem.routing = {
@@ -137,29 +152,30 @@ void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
   problem.choices = call.C;
   problem.expected_routes =
       call.expected_rows > 0 ? std::min(call.expected_rows, call.G * call.C) : call.C;
-  problem.x = {argument(&Tensors::x, call.Row, kByRoute),
-               argument(&Tensors::x_scale, DType::kFloat32,
-                        {kRowStride, kColumnStride, call.S > 1 ? 1 : 0})};
-  problem.out = {argument(&Tensors::y, call.Out, kByRoute)};
+  problem.x = Matrix::scaled(
+      argument(&Tensors::x, call.Row, kByRoute),
+      argument(&Tensors::x_scale, DType::kFloat32, {kRowStride, kColumnStride, call.S > 1 ? 1 : 0}),
+      x_scales(call));
+  problem.out = Matrix::plain(argument(&Tensors::y, call.Out, kByRoute));
   experts::tile(problem, plan);
 }
 
 void ops::linear::tile(const Call& call, Plan& plan) {
-  if (split::tile(call, plan)) return;
+  if (split_k::tile(call, plan)) return;
   experts::tile(
       {
           .routing = {Source::kDense},
           .tokens = call.T,
           .expected_routes = call.T,
-          .x = {argument(&Tensors::x, call.Row, {kRowStride, 0})},
+          .x = Matrix::plain(argument(&Tensors::x, call.Row, kByToken)),
           .first =
               {
-                  .weights = argument(&Tensors::w, call.Row, {0, kRowStride}),
-                  .bias = argument(&Tensors::bias, call.Bias, {0, 1}),
+                  .b = Matrix::plain(argument(&Tensors::w, call.Row, {0, kRowStride})),
+                  .n = static_cast<int32_t>(call.N),
                   .k = static_cast<int32_t>(call.D),
-                  .columns = static_cast<int32_t>(call.N),
+                  .bias = argument(&Tensors::bias, call.Bias, {0, 1}),
               },
-          .out = {argument(&Tensors::y, call.Out, {kRowStride, 0})},
+          .out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken)),
       },
       plan);
 }

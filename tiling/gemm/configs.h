@@ -1,54 +1,118 @@
-// The shapes of a multiplying block's tile.
+// The GEMM's configurations: one row for each tiling key. Tiling and kernels both read this table.
 #pragma once
 
 #include <cstdint>
 
-#include "tiling/vectors.h"
+#include "tiling/gemm/format.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// The ops of the family share these keys. Each has the first few.
+// An op has those of them that its definition lists with `kernels: experts`.
 enum Key : int32_t { kNarrow = 500, kMedium, kWide, kHopperNarrow, kHopperWide };
 
-// A step takes this much of each row. In 8 bits, that is what shares a scale.
+// Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
+enum Stage : int32_t { kNoStage = -1, kGemm = 16, kGemmScaled };
+
+// kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
+enum class Chip : int32_t { kAny, kSm90 };
+
+// A k-block is this many bytes of each row of A and of B: one row of the 128-byte swizzle.
 inline constexpr int32_t kKBlockBytes = 128;
-static_assert(kKBlockBytes == kGroupColumns);
 
-// Rows are routes. Channels are rows of the weights: a column of the result has one, or two if
-// gated.
-struct Shape {
-  int32_t rows;
-  int32_t b_rows;
-  int32_t wave_rows;
-  int32_t wave_b_rows;
-  int32_t most_stages;
+constexpr int32_t k_blocks_in(int32_t row_bytes) { return ceil_div(row_bytes, kKBlockBytes); }
 
-  constexpr int32_t waves() const { return rows / wave_rows * (b_rows / wave_b_rows); }
-  constexpr int32_t stage_bytes() const { return (rows + b_rows) * kKBlockBytes; }
-  constexpr int32_t stage_scales() const { return rows + b_rows / 16; }
+// A pipeline stage has room for one block scale of every so many B rows.
+inline constexpr int32_t kBRowsPerScale = 16;
 
-  // Of a row of sums in shared memory, against bank conflicts.
-  constexpr int32_t acc_pitch() const { return b_rows + 8; }
+struct TileShape {
+  int32_t rows;    // Of A: routes.
+  int32_t b_rows;  // A column of D takes one, or two with a gate.
 };
 
-constexpr Shape shape_of(int32_t key) {
-  constexpr Shape kShapes[] = {
-      {16, 64, 16, 16, 6},     // kNarrow
-      {64, 256, 64, 32, 4},    // kMedium
-      {128, 256, 64, 64, 4},   // kWide
-      {16, 64, 16, 16, 12},    // kHopperNarrow
-      {128, 256, 16, 256, 4},  // kHopperWide
-  };
-  return kShapes[key - kNarrow];
+// For a core and a clock. They are round figures that put the keys in their measured order on an
+// H100.
+struct CostRates {
+  double multiply_adds;   // In 16 bits.
+  double fragment_bytes;  // From shared memory to registers; 0 if the MMAs read it themselves.
+};
+
+struct Config {
+  Key key;
+  Chip chip;
+  TileShape tile;
+  TileShape wave_tile;
+  int32_t max_stages;
+
+  // Threads that only load, beside the consumer waves of the tile. A kernel that has them is warp
+  // specialised and persistent.
+  int32_t producer_threads = 0;
+
+  int32_t blocks_per_core;  // The most that a launch has.
+  int32_t min_blocks = 1;   // As in __launch_bounds__: those that a core must have registers for.
+
+  Stage scaled_stage = kGemm;  // The kernel for scaled operands, or kNoStage.
+  bool swaps_ab = false;       // Whether B takes the MMA's m side, and A its n side.
+  bool quantizes_a = false;    // Whether its producers can quantise a single token's row.
+  CostRates rates;
+
+  constexpr bool warp_specialized() const { return producer_threads > 0; }
+  constexpr int32_t waves() const {
+    return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
+  }
+  constexpr int32_t stage_bytes() const { return (tile.rows + tile.b_rows) * kKBlockBytes; }
+  constexpr int32_t stage_scales() const { return tile.rows + tile.b_rows / kBRowsPerScale; }
+
+  // Of a row of accumulators in shared memory, padded against bank conflicts.
+  constexpr int32_t acc_pitch() const { return tile.b_rows + 8; }
+
+  // Every mainloop multiplies operands of one dtype, and applies at most one scale of A and one of
+  // B to a k-block.
+  constexpr bool takes(const Format& a, const Format& b) const {
+    const auto one_scale_a_k_block = [](const Format& format) {
+      return !format.scaled_along_row() ||
+             format.scale_block.columns == format.elements_in(kKBlockBytes);
+    };
+    if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
+    if (!b.scaled()) return b.bits == 16;
+    return scaled_stage != kNoStage && b.bits == 8 && one_scale_a_k_block(a) &&
+           one_scale_a_k_block(b) && a.scale_block.rows == 1 &&
+           b.scale_block.rows == (b.scaled_along_row() ? kGroupColumns : 1);
+  }
+};
+
+inline constexpr CostRates kMmaSyncRates{.multiply_adds = 1024, .fragment_bytes = 128};
+inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0};
+
+// clang-format off
+inline constexpr Config kConfigs[] = {
+    {.key = kNarrow, .chip = Chip::kAny, .tile = {16, 64}, .wave_tile = {16, 16}, .max_stages = 6,
+     .blocks_per_core = 16, .min_blocks = 3, .rates = kMmaSyncRates},
+
+    {.key = kMedium, .chip = Chip::kAny, .tile = {64, 256}, .wave_tile = {64, 32}, .max_stages = 4,
+     .blocks_per_core = 16, .rates = kMmaSyncRates},
+
+    // Scaling needs a second set of accumulators, for which this tile leaves no registers.
+    {.key = kWide, .chip = Chip::kAny, .tile = {128, 256}, .wave_tile = {64, 64}, .max_stages = 4,
+     .blocks_per_core = 16, .scaled_stage = kNoStage, .rates = kMmaSyncRates},
+
+    // Registers for a fourth block let the next launch start beside three of these (PDL).
+    {.key = kHopperNarrow, .chip = Chip::kSm90, .tile = {16, 64}, .wave_tile = {16, 16},
+     .max_stages = 12, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
+     .swaps_ab = true, .quantizes_a = true, .rates = kWgmmaRates},
+
+    // In one kernel for scaled and unscaled operands, the compiler would move the accumulators
+    // between registers.
+    {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
+     .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .scaled_stage = kGemmScaled,
+     .rates = kWgmmaRates},
+};
+// clang-format on
+
+// In a kernel, use it in constant expressions only: the table is in host memory.
+constexpr const Config& config_of(int32_t key) {
+  const Config* config = kConfigs;
+  while (config->key != key) ++config;
+  return *config;
 }
 
-// A Hopper block has this many more threads, which feed the waves of its shape.
-inline constexpr int32_t kProducerThreads = 128;
-
-// Its stages start at multiples of this, the period of their swizzle.
-inline constexpr int32_t kStageAlignment = 1024;
-
-// Each block describes the weights to its copy engine in two maps of this size and alignment.
-inline constexpr int32_t kMapBytes = 128;
-
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -3,129 +3,149 @@
 #include <algorithm>
 #include <cmath>
 
-namespace tilemoe::experts {
+#include "tiling/error.h"
+
+namespace tilemoe::gemm {
 namespace {
 
-// A block's shared memory with a ring of `stages`, and its size.
-std::pair<SharedLayout, int64_t> with_stages(int32_t key, int32_t stages) {
-  const Shape shape = shape_of(key);
-  const bool hopper = key >= kHopperNarrow;
-  const int32_t sets = hopper ? 2 : 1;
+SharedMemory with_stages(const Config& config, int32_t stages) {
+  const auto [rows, b_rows] = config.tile;
+  const bool specialized = config.warp_specialized();
+  const int32_t slots = specialized ? kTileSlots : 1;
   Arena shared(16);
-  shared.add<std::byte>(stages * shape.stage_bytes() + (hopper ? kStageAlignment + kMapBytes : 0));
+  shared.add<std::byte>(stages * config.stage_bytes() +
+                        (specialized ? kStageAlignment + kTensorMapBytes : 0));
   const SharedLayout layout{
       .stages = stages,
-      .scales = shared.add<float>(stages * shape.stage_scales()),
-      .sources = shared.add<const std::byte*>(shape.rows + shape.b_rows),
-      .rows = shared.add<RowEntry>(sets * shape.rows),
-      .factors = shared.add<float>(sets * shape.b_rows),
-      .biases = shared.add<float>(sets * shape.b_rows),
-      .smooth = shared.add<float>(sets * shape.b_rows),
-      .items = shared.add<WorkTile>(hopper ? sets : 0),
-      .acc = shared.add<float>(key == kHopperNarrow ? sets * shape.rows * shape.acc_pitch() : 0),
-      .barriers = shared.add<uint64_t>(hopper ? 2 * stages + 8 : 0),
+      .scales = shared.add<float>(stages * config.stage_scales()),
+      .sources = shared.add<const std::byte*>(rows + b_rows),
+      .rows = shared.add<OutputRow>(slots * rows),
+      .factors = shared.add<float>(slots * b_rows),
+      .biases = shared.add<float>(slots * b_rows),
+      .smooth = shared.add<float>(slots * b_rows),
+      .work = shared.add<WorkTile>(specialized ? slots : 0),
+      .acc = shared.add<float>(config.swaps_ab ? slots * rows * config.acc_pitch() : 0),
+      .barriers = shared.add<uint64_t>(specialized ? kTileBarriers + 2 * stages : 0),
   };
   return {layout, shared.size()};
 }
 
-int32_t most_stages(int32_t key, int32_t sharing) {
-  return shape_of(key).most_stages * (5 - sharing) / 4;
+int32_t max_stages(const Config& config, int32_t resident_blocks) {
+  return config.max_stages * (5 - resident_blocks) / 4;
 }
 
-// One product, as far as its time depends on it.
-struct Load {
-  int64_t routes;
-  int64_t experts;
-  int64_t b_rows;
-  int64_t k;
-  int32_t itemsize;
-};
-
-// In clocks: the slower of the memory that all cores share, and of the busiest core. The rates, for
-// each core and clock, are round figures that put the keys in their measured order on an H100.
-double cost(int32_t key, const Load& load, const Platform& platform) {
-  constexpr double kMemoryBytes = 13;
-  constexpr double kCacheBytes = 40;
-  constexpr double kSharedBytes = 128;
-  constexpr double kStepsToStart = 3;  // Filling the ring, and writing the tile.
-  constexpr double kRereading = 0.2;   // What weights cost for a further tile, beside the first.
-  constexpr double kTail = 0.1;        // Of an item, for which memory idles at the end.
-  const Shape shape = shape_of(key);
-  const bool hopper = key >= kHopperNarrow;
-  const double multiply_adds = hopper ? 4096 : 1024;  // In 16 bits.
-  if (load.routes == 0 || load.b_rows == 0) return 0;
+// One GEMM's time in clocks: that of the memory which all cores share, or that of the busiest core,
+// whichever is longer.
+double cost(const Config& config, const GemmDesc& desc, const Workload& workload,
+            const Platform& platform) {
+  constexpr double kMemoryBytes = 13;  // For a core and a clock, as are the config's rates.
+  constexpr double kL2Bytes = 40;
+  constexpr double kOverheadKBlocks = 3;  // Filling the pipeline, and the epilogue.
+  constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
+  constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
+  const auto [tile_rows, tile_b_rows] = config.tile;
+  const int64_t routes = workload.expected_routes;
+  const int64_t b_rows = int64_t{desc.n} * desc.b_rows_per_column() * desc.splits();
+  if (routes == 0 || b_rows == 0) return 0;
 
   // Routes fall at random, so some experts get none and the others a varying number.
-  const auto experts = static_cast<double>(load.experts);
-  const double active = experts * (1 - std::pow(1 - 1 / experts, load.routes));
-  const double mean = load.routes / active;
-  const double spread = load.experts > 1 ? std::sqrt(std::max(mean - 1, 0.0)) : 0;
-  const double tiles =
-      active * (std::ceil((mean - spread) / shape.rows) + std::ceil((mean + spread) / shape.rows)) /
+  const auto experts = static_cast<double>(workload.experts);
+  const double active = experts * (1 - std::pow(1 - 1 / experts, routes));
+  const double mean = routes / active;
+  const double spread = workload.experts > 1 ? std::sqrt(std::max(mean - 1, 0.0)) : 0;
+  const double row_tiles =
+      active * (std::ceil((mean - spread) / tile_rows) + std::ceil((mean + spread) / tile_rows)) /
       2;
+  const double tiles_a_core = std::ceil(row_tiles * ceil_div(b_rows, tile_b_rows) / platform.cores);
 
-  const double turns = std::ceil(tiles * ceil_div(load.b_rows, shape.b_rows) / platform.cores);
-  const double fragment_bytes =
-      hopper ? 0 : shape.waves() * (shape.wave_rows + shape.wave_b_rows) * kKBlockBytes;
-  const double k_block = std::max(shape.rows * shape.b_rows * (kKBlockBytes / 2.0) / multiply_adds,
-                                  shape.stage_bytes() / kCacheBytes) +
-                         fragment_bytes / kSharedBytes;
-  const double row_bytes = load.k * load.itemsize;
-  const double rows_a_core =
-      (active + kRereading * (tiles - active)) * load.b_rows / platform.cores;
-  return std::max((rows_a_core + kTail * shape.b_rows) * row_bytes / kMemoryBytes,
-                  turns * (std::ceil(row_bytes / kKBlockBytes) + kStepsToStart) * k_block);
+  const CostRates& rates = config.rates;
+  double k_block = std::max(tile_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
+                            config.stage_bytes() / kL2Bytes);
+  if (rates.fragment_bytes > 0) {
+    k_block += config.waves() * (config.wave_tile.rows + config.wave_tile.b_rows) * kKBlockBytes /
+               rates.fragment_bytes;
+  }
+  const double row_bytes = desc.b.format.bytes_of(desc.k / desc.splits());
+  const double b_rows_a_core =
+      (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
+  return std::max(
+      (b_rows_a_core + kTail * tile_b_rows) * row_bytes / kMemoryBytes,
+      tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
+}
+
+bool takes_all(const Config& config, const Workload& workload) {
+  return std::ranges::all_of(
+      workload.gemms, [&](const GemmDesc& desc) { return config.takes(desc.a, desc.b.format); });
+}
+
+[[noreturn]] void no_kernel_takes(const Workload& workload) {
+  const auto text = [](const Format& format) {
+    return concat(name(format.dtype), " of ", format.bits, " bits with scale blocks of ",
+                  format.scale_block.rows, " × ", format.scale_block.columns);
+  };
+  fail(Status::kInvalidDefinition, "the GEMM has no such kernel for ",
+       join(workload.gemms,
+            [&](const GemmDesc& desc) { return text(desc.a) + " by " + text(desc.b.format); }));
 }
 
 }  // namespace
 
-// With a wave of 64, the step after the one in use waits in registers.
-std::pair<SharedLayout, int64_t> lay_out(int32_t key, const Platform& platform, int32_t sharing) {
-  if (platform.wave == 64) return with_stages(key, 1);
-  int32_t stages = most_stages(key, sharing);
-  while (key < kHopperNarrow && stages > 2 &&
-         with_stages(key, stages).second > platform.shared_bytes)
-    --stages;
-  return with_stages(key, stages);
-}
-
-// Memory does best on few rows, each read far ahead. But few items should all start at once, or in
-// two even turns. And short items end so often that a block alone would leave memory idle.
-int32_t narrow_blocks_a_core(int64_t items, int32_t k_blocks, const Platform& platform) {
-  const int64_t turns = ceil_div(items, platform.cores);
-  if (turns <= 3 || k_blocks <= most_stages(kHopperNarrow, 3)) return 3;
-  return turns == 4 || k_blocks <= most_stages(kHopperNarrow, 2) ? 2 : 1;
-}
-
-// The twin at a wave of 32 models Hopper's instructions.
-void require_hopper(const Platform& platform, int32_t key) {
-  const bool twin = platform.vendor == Vendor::kCpu;
-  if (twin ? platform.wave != 32 : platform.vendor != Vendor::kCuda || platform.arch != 90)
-    refuse("tiling key ", key, " is for Hopper (sm_90), which this device is not");
-}
-
-// In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
-// depend on the batch, only the weights decide between the two kinds.
-int32_t best_key(const Problem& problem, int64_t routes, const Platform& platform) {
-  const int32_t itemsize = problem.first.weights.itemsize;
-  const auto cost_of = [&](int32_t key) {
-    if (lay_out(key, platform).second > platform.shared_bytes) return HUGE_VAL;
-    double total = 0;
-    for (const GemmDesc* desc : {&problem.first, &problem.second}) {
-      const Load load{routes, problem.experts,
-                      int64_t{desc->columns} * desc->parts() * desc->splits(),
-                      desc->k / desc->splits(), itemsize};
-      total += cost(key, load, platform);
+const Config& best_config(const Workload& workload, Chip chip, const Platform& platform) {
+  const Config* best = nullptr;
+  double least = 0;
+  for (const Config& config : kConfigs) {
+    if (config.chip != chip || !takes_all(config, workload)) continue;
+    double total = lay_out(config, platform).bytes > platform.shared_bytes ? HUGE_VAL : 0;
+    for (const GemmDesc& desc : workload.gemms) total += cost(config, desc, workload, platform);
+    if (best == nullptr || total < least) {
+      best = &config;
+      least = total;
     }
-    return total;
-  };
-  const bool hopper = problem.fits_hopper && platform.arch_kernels;
-  const int32_t last = hopper ? kHopperWide : itemsize == 1 ? kMedium : kWide;
-  int32_t best = hopper ? kHopperNarrow : kNarrow;
-  for (int32_t key = best + 1; key <= last; ++key) {
-    if (cost_of(key) < cost_of(best)) best = key;
   }
-  return best;
+  if (best == nullptr) no_kernel_takes(workload);
+  return *best;
 }
 
-}  // namespace tilemoe::experts
+void require_fit(const Config& config, const Workload& workload, const Platform& platform) {
+  if (config.chip == Chip::kSm90 && !platform.runs_sm90())
+    refuse("tiling key ", config.key, " is for Hopper (sm_90), which this device is not");
+  if (!takes_all(config, workload)) no_kernel_takes(workload);
+}
+
+SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks) {
+  // Without asynchronous copies the next k-block waits in registers, so one stage is enough.
+  if (!platform.abilities().async_copies) return with_stages(config, 1);
+  // A warp-specialised kernel is for one chip, and may be compiled for its count of stages.
+  const int32_t most = max_stages(config, resident_blocks);
+  const int32_t fewest = config.warp_specialized() ? most : 2;
+  for (int32_t stages = most;; --stages) {
+    const SharedMemory shared = with_stages(config, stages);
+    if (stages <= fewest || shared.bytes <= platform.shared_bytes) return shared;
+  }
+}
+
+// Memory does best on few streams of B, each read far ahead, and so on one block a core. But if
+// there are few work tiles, all should start at once, or in two even turns. And tiles of few
+// k-blocks end so often that a block alone would leave memory idle.
+int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
+                        const Platform& platform) {
+  const int64_t tiles_a_core = ceil_div(work_tiles, platform.cores);
+  int32_t blocks = 1;
+  if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
+  if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
+  return std::min(blocks, config.blocks_per_core);
+}
+
+// If each expert has about one row tile, B is read once: it comes from memory in long reads, and
+// need not stay in L2. But if the last GEMM's A and D fill L2, a B that is marked evict-first would
+// leave it before it is used.
+TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform) {
+  constexpr int64_t kSpareL2Bytes = 12 << 20;
+  if (workload.expected_routes > workload.experts * config.tile.rows) return {};
+  const GemmDesc& last = workload.gemms.back();
+  const int64_t route_bytes = last.a.bytes_of(last.k) + 2 * last.n;
+  return {.blank = platform.streaming_map,
+          .evict_first = workload.expected_routes * route_bytes <= kSpareL2Bytes};
+}
+
+}  // namespace tilemoe::gemm

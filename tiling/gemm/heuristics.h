@@ -1,24 +1,41 @@
-// What each key of the expert family needs of a platform, and which is the fastest there.
+// Which of the GEMM's configurations is the fastest on a platform, and how to size its blocks.
 #pragma once
 
 #include <cstdint>
-#include <utility>
+#include <span>
 
-#include "tiling/experts/launches.h"
+#include "tiling/gemm/configs.h"
+#include "tiling/gemm/params.h"
+#include "tiling/platform.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// A multiplying block's shared memory, with as many stages as fit, and its size. Up to three of
-// Hopper's narrow blocks can share a core, and each further one takes a quarter off the ring.
-std::pair<SharedLayout, int64_t> lay_out(int32_t key, const Platform& platform,
-                                         int32_t sharing = 1);
+// GEMMs that run one after another on one schedule, and so under one configuration.
+struct Workload {
+  std::span<const GemmDesc> gemms;
+  int64_t experts;
+  int64_t expected_routes;
+};
 
-// How many should, if a product has this many items and the second's take this many steps.
-int32_t narrow_blocks_a_core(int64_t items, int32_t k_blocks, const Platform& platform);
+// The cheapest of that chip's configurations that take the operands' formats.
+const Config& best_config(const Workload& workload, Chip chip, const Platform& platform);
 
-// Refuses one of Hopper's keys on any other platform.
-void require_hopper(const Platform& platform, int32_t key);
+// Refuses a configuration that is for another chip, or for other formats.
+void require_fit(const Config& config, const Workload& workload, const Platform& platform);
 
-int32_t best_key(const Problem& problem, int64_t routes, const Platform& platform);
+struct SharedMemory {
+  SharedLayout layout;
+  int64_t bytes;
+};
 
-}  // namespace tilemoe::experts
+// With as many stages as fit. Each further block that shares the core takes off a quarter of them.
+SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks = 1);
+
+// How many persistent blocks should share a core, for this many work tiles of this many k-blocks.
+int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
+                        const Platform& platform);
+
+// The cache hints with which TMA fetches B. The place of the tensor maps is left to the caller.
+TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform);
+
+}  // namespace tilemoe::gemm

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-namespace tilemoe::ops::linear::split {
+namespace tilemoe::ops::linear::split_k {
 
 bool tile(const Call& call, Plan& plan) {
   const Platform& platform = plan.platform;
-  const int64_t channel_tiles = ceil_div(call.N, kTile);
-  const int64_t tiles = ceil_div(call.T, kTile) * channel_tiles;
+  const int64_t n_tiles = ceil_div(call.N, kTile);
+  const int64_t tiles = ceil_div(call.T, kTile) * n_tiles;
 
   // Such small tiles read their operands many times, which pays only while cores are to spare.
   const Key own = call.Row == DType::kFloat16 ? kSplitFloat16 : kSplitBFloat16;
@@ -16,16 +16,16 @@ bool tile(const Call& call, Plan& plan) {
   if (tiles > INT32_MAX / 2) refuse(call.T, " rows by ", call.N, " are too many for this key");
 
   const int64_t most_waves = std::min(kThreads, platform.max_threads) / platform.wave;
-  const auto waves = static_cast<int32_t>(std::min(ceil_div(call.D, kStepColumns), most_waves));
+  const auto waves = static_cast<int32_t>(std::min(ceil_div(call.D, kKBlock), most_waves));
   Arena shared(16);
   plan.make_tiling<Tiling>() = {
-      .tokens = static_cast<int32_t>(call.T),
-      .channels = static_cast<int32_t>(call.N),
-      .columns = static_cast<int32_t>(call.D),
+      .m = static_cast<int32_t>(call.T),
+      .n = static_cast<int32_t>(call.N),
+      .k = static_cast<int32_t>(call.D),
       .tiles = static_cast<int32_t>(tiles),
-      .channel_tiles = Divisor::of(channel_tiles),
+      .n_tiles = Divisor::of(n_tiles),
       .bias = call.Bias,
-      .wide_out = call.Out == DType::kFloat32,
+      .float32_out = call.Out == DType::kFloat32,
       .partials = shared.add<float>(waves * kTile * kTile),
   };
   const auto blocks = static_cast<int32_t>(std::min<int64_t>(tiles, 2 * platform.cores));
@@ -33,4 +33,4 @@ bool tile(const Call& call, Plan& plan) {
   return true;
 }
 
-}  // namespace tilemoe::ops::linear::split
+}  // namespace tilemoe::ops::linear::split_k

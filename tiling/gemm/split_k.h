@@ -1,4 +1,4 @@
-// linear for a few tokens, whose tiles alone would leave most cores idle.
+// linear for a few tokens, whose tiles alone would leave most cores idle: split-K within a block.
 #pragma once
 
 #include <cstdint>
@@ -6,25 +6,25 @@
 #include "generated/linear.h"
 #include "tiling/divisor.h"
 
-namespace tilemoe::ops::linear::split {
+namespace tilemoe::ops::linear::split_k {
 
-inline constexpr int32_t kTile = 16;         // A block's tokens, and its rows of w.
-inline constexpr int32_t kStepColumns = 32;  // A wave takes this many of each row at a time,
-inline constexpr int32_t kDepth = 4;         // with this many steps in flight.
+inline constexpr int32_t kTile = 16;    // A block's tokens, and its rows of w.
+inline constexpr int32_t kKBlock = 32;  // The elements of each row that a wave takes at once.
+inline constexpr int32_t kKBlocksInFlight = 4;  // For each wave.
 inline constexpr int32_t kThreads = 512;
 
 struct Tiling {
-  int32_t tokens;
-  int32_t channels;
-  int32_t columns;
+  int32_t m;
+  int32_t n;
+  int32_t k;
   int32_t tiles;
-  Divisor channel_tiles;
+  Divisor n_tiles;
   DType bias;
-  bool wide_out;
-  Region<float> partials;  // In shared memory: a tile for each wave.
+  bool float32_out;
+  Region<float> partials;  // In shared memory: a tile of accumulators for each wave.
 };
 
-// Plans the call and returns true, if this is the way that it should or must go.
+// Plans the call and returns true, if its key is the split-K one, by choice or by force.
 bool tile(const Call& call, Plan& plan);
 
-}  // namespace tilemoe::ops::linear::split
+}  // namespace tilemoe::ops::linear::split_k

@@ -8,7 +8,7 @@
 
 namespace tilemoe::ops::moe_gate_dispatch {
 
-// These come before and after the sort's.
+// kSelect runs before the sort's stages, and kCopy after them.
 enum Stage : int32_t { kSelect = sorting::kStages, kCopy };
 
 inline constexpr int32_t kDropped = -1;

@@ -9,7 +9,7 @@
 namespace tilemoe::router {
 
 // The `small` tiling keys take this many groups. Their other bounds, and that of the `few` keys,
-// are what one hand of select.h holds in the narrowest wave.
+// are the candidates that a wave of 32 holds in registers, at four a lane (selection::Hand).
 inline constexpr int32_t kSmallGroups = 8;
 
 inline constexpr int32_t kMaxThreads = 512;
@@ -46,10 +46,10 @@ struct Tiling {
 
 Tiling tiling_for(const Problem& problem, const Platform& platform);
 
-// For at least one token.
+// The launch, for at least one token.
 Launch launch_for(const Tiling& tiling, const Platform& platform);
 
-// For an op that does nothing else.
+// The whole tiling of an op that only routes.
 void tile(const Problem& problem, Plan& plan);
 
 }  // namespace tilemoe::router

@@ -13,14 +13,14 @@ constexpr int64_t kTableCounts = 16384;
 // or to place this many routes.
 constexpr int64_t kTableShare = 2048;
 
-// What a block fills in about the time that it takes to start.
+// The bytes that a block fills in about the time that it takes to start.
 constexpr int64_t kFillBytes = 2048;
 
 int64_t table_rows(const Problem& problem, const Platform& platform) {
   return std::max<int64_t>(std::min<int64_t>(kTableCounts / problem.experts, platform.cores), 2);
 }
 
-// How many waves can have cursors, beside the starts and the counts.
+// How many waves' cursors fit in shared memory, beside the starts and the counts.
 int64_t room_for_rankers(const Problem& problem, int64_t pitch, int64_t free_bytes) {
   const int64_t room = free_bytes / int64_t{sizeof(int32_t)};
   if (room < 3 * pitch) {
@@ -30,7 +30,7 @@ int64_t room_for_rankers(const Problem& problem, int64_t pitch, int64_t free_byt
   return room / pitch - 2;
 }
 
-// All but the table.
+// The whole tiling but for the table, which the callers place in the workspace.
 Tiling tile_shares(const Problem& problem, Way way, int64_t shares, const Platform& platform,
                    Arena& shared) {
   const int32_t threads = threads_on(platform);

@@ -15,8 +15,8 @@ inline constexpr int32_t kThreads = 512;
 // The rows of the table that a thread has in flight while it sums them.
 inline constexpr int32_t kBandRows = 8;
 
-// How a block learns what the other blocks' shares hold. An op that sorts has one tiling key for
-// each, consecutive and in this order.
+// How a block learns the counts of the other blocks' shares of the routes. An op that sorts has one
+// tiling key for each, consecutive and in this order.
 enum class Way : int32_t {
   kRecount,  // One launch: every block counts all routes itself.
   kTable,    // Two: blocks write their counts to a table, and then each sums all its rows.
@@ -43,7 +43,7 @@ struct Tiling {
   Way way;
   Shares routes;       // One share a block. Further blocks only help to fill.
   int32_t table_rows;  // The number of shares.
-  int32_t rankers;     // The waves of a block that have a part of its share,
+  int32_t rankers;     // The waves of a block that each rank a part of its share,
   int32_t per_ranker;  // and the routes in a part.
   Divisor columns;
   Divisor block_size;
@@ -61,12 +61,12 @@ struct Tiling {
   Region<int32_t> counts;     // [1 + rankers, pitch]: all routes, then each ranker's cursors
 };
 
-// Of every block that sorts.
+// The threads of every block that sorts.
 int32_t threads_on(const Platform& platform);
 
 Way best_way(const Problem& problem, const Platform& platform);
 
-// `shared` holds what the op itself keeps in shared memory while placing.
+// Adds the sort's launches. `shared` holds what the op itself keeps in shared memory while placing.
 Tiling add_launches(const Problem& problem, Way way, Plan& plan, Arena shared = Arena(16));
 
 // The same for an op whose three keys from `first_key` are the ways. It picks the key.
@@ -75,7 +75,7 @@ Tiling tile(const Problem& problem, int32_t first_key, Plan& plan, Arena shared 
 // For a kernel that has other work too, and whose block 0 sorts alone.
 Tiling tile_for_one_block(const Problem& problem, const Platform& platform, Arena& shared);
 
-// For one whose `blocks` can wait for each other, and so use a table within one launch.
+// For a kernel whose `blocks` can wait for each other, and so use a table within one launch.
 Tiling tile_for_resident_blocks(const Problem& problem, int32_t blocks, Plan& plan, Arena& shared);
 
 }  // namespace tilemoe::sorting

@@ -1,39 +1,42 @@
-// The grouped product on any platform's matrix tile. There is one kernel for each shape of tile;
-// dtypes, layouts and the epilogue's options are chosen at run time.
+// The grouped GEMM on any platform's MMA: mma.sync, MFMA or the twin's. There is one kernel for
+// each tile shape; dtypes, layouts and the epilogue's options are chosen at run time.
 //
-// A sum runs along the depth in one order, whatever the shape and whichever rows share its tile. So
-// a row's bits do not depend on the batch.
+// An accumulator runs along k in one order, whatever the tile's shape and whichever rows share it.
+// So a row's bits do not depend on the batch.
 #include "op_kernel/gemm/epilogue.h"
 #include "op_kernel/gemm/portable/mainloop.h"
+#include "op_kernel/gemm/register.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 namespace {
 
-// One wave's part of a block's tile.
+// One wave's accumulators: kM × kN MMA tiles of the block's tile.
 template <int32_t kKey>
 class WaveTile {
  public:
-  // Each dtype has a loop of its own. With the choice inside one, the sums would be copied about.
-  __device__ void accumulate(Mainloop<kKey>& mainloop, const GemmDesc& desc) {
-    const DType dtype = desc.weights.dtype;
-    if (dtype == DType::kBFloat16) {
+  // Each dtype has a mainloop of its own. With the choice inside one loop, the compiler would copy
+  // the accumulators between registers.
+  __device__ void accumulate(Mainloop<kKey>& mainloop, const Format& b) {
+    constexpr bool kTakesScales = Mainloop<kKey>::kTakesScales;
+    if (b.dtype == DType::kBFloat16) {
       add_unscaled<BFloat16>(mainloop);
-    } else if (kKey == kWide || dtype == DType::kFloat16) {
+    } else if (!kTakesScales || b.dtype == DType::kFloat16) {
       add_unscaled<Half>(mainloop);
-    } else if constexpr (kKey != kWide) {  // That has no registers for a second set of sums.
-      with_eight_bit_type(dtype, [&, block_scales = desc.block_scales](auto type) {
+    } else if constexpr (kTakesScales) {
+      with_eight_bit_type(b.dtype, [&, block_scales = b.scaled_along_row()](auto type) {
         mainloop.run(
             [&](const KBlock& k_block) { add_scaled<decltype(type)>(block_scales, k_block); });
       });
     }
   }
 
-  // In each pass every wave lays 16 of its rows where the ring was, and the block finishes them.
-  __device__ void write(const Epilogue& epilogue, const GemmParams& params, int rows) {
+  // In each pass every wave puts 16 rows of accumulators where the pipeline's stages were, and the
+  // block runs the epilogue on them.
+  __device__ void store(const Epilogue& epilogue, const GemmParams& params, int rows) {
     auto* staged = static_cast<float*>(block::shared_base());
     const int vector_bits = lowest_bit(static_cast<uint32_t>(params.tile_columns / kVector));
     for (const int pass : one_by_one(least(kM, ceil_div(rows, matrix::kRows)))) {
-      lay_down(acc_[0], staged + band() * matrix::kRows * kPitch + b_row());
+      to_shared(acc_[0], staged + band() * matrix::kRows * kPitch + b_row());
       // The next rows move up, since indexing registers by the pass would put them in memory.
       TILEMOE_UNROLL
       for (int i = kN; i < kM * kN; ++i) acc_[i / kN - 1][i % kN] = acc_[i / kN][i % kN];
@@ -41,23 +44,27 @@ class WaveTile {
       for (const int i : block::by_thread(kBands * matrix::kRows << vector_bits)) {
         const unsigned line = i >> vector_bits;
         const int row = (line / matrix::kRows * kM + pass) * matrix::kRows + line % matrix::kRows;
-        epilogue.finish(staged + line * kPitch, row, i - (line << vector_bits));
+        epilogue.store(staged + line * kPitch, row, i - (line << vector_bits));
       }
       block::sync();
     }
   }
 
  private:
-  static constexpr int kRows = shape_of(kKey).rows;
-  static constexpr int kM = shape_of(kKey).wave_rows / matrix::kRows;
-  static constexpr int kN = shape_of(kKey).wave_b_rows / matrix::kRows;
-  static constexpr int kBands = kRows / shape_of(kKey).wave_rows;  // Of waves with the same rows.
-  static constexpr int kPitch = shape_of(kKey).acc_pitch();
-  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) <= shape_of(kKey).stage_bytes());
+  static constexpr int kRows = config_of(kKey).tile.rows;
+  static constexpr int kM = config_of(kKey).wave_tile.rows / matrix::kRows;
+  static constexpr int kN = config_of(kKey).wave_tile.b_rows / matrix::kRows;
+  static constexpr int kBands = kRows / (kM * matrix::kRows);  // Of waves that share rows of A.
+  static constexpr int kPitch = config_of(kKey).acc_pitch();
+  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) <= config_of(kKey).stage_bytes());
+
+  // Without scales there are registers for a second set of fragments.
+  static constexpr bool kDoubleBuffered = !Mainloop<kKey>::kTakesScales && kAbilities.async_copies;
 
   template <class Accumulator>
   using Accumulators = matrix::Accumulators<Accumulator>[kM][kN];
 
+  // The wave's first row of A, and its first B row.
   __device__ static int band() { return wave::index() % kBands; }
   __device__ static int row() { return band() * kM * matrix::kRows; }
   __device__ static int b_row() { return wave::index() / kBands * kN * matrix::kRows; }
@@ -72,56 +79,56 @@ class WaveTile {
     }
   }
 
-  // A wave's fragments of a step, matrix::kWords deep.
-  struct Slice {
-    Word left[kM];
-    Word right[kN];
+  // The wave's operands for the k of one MMA, which is matrix::kWords words.
+  struct Fragments {
+    Word a[kM];
+    Word b[kN];
   };
 
-  __device__ static Slice slice_at(const Word* stage, int word) {
-    Slice slice;
-    load<matrix::Side::kA>(slice.left, stage + row() * kKBlockWords, word);
-    load<matrix::Side::kB>(slice.right, stage + (kRows + b_row()) * kKBlockWords, word);
-    return slice;
+  __device__ static Fragments fragments_at(const Word* stage, int word) {
+    Fragments fragments;
+    load<matrix::Side::kA>(fragments.a, stage + row() * kKBlockWords, word);
+    load<matrix::Side::kB>(fragments.b, stage + (kRows + b_row()) * kKBlockWords, word);
+    return fragments;
   }
 
   template <class T>
-  __device__ static void multiply(Accumulators<matrix::AccumulatorOf<T>>& acc,
-                                  const KBlock& k_block) {
+  __device__ static void mma(Accumulators<matrix::AccumulatorOf<T>>& acc, const KBlock& k_block) {
     const auto add = [&](int word) {
-      const Slice slice = slice_at(k_block.words, word);
-      matrix::mma<T>(acc, slice.left, slice.right);
+      const Fragments fragments = fragments_at(k_block.words, word);
+      matrix::mma<T>(acc, fragments.a, fragments.b);
     };
     if constexpr (matrix::kNative<T> || kM == 1) {
       TILEMOE_UNROLL
       for (int word = 0; word < kKBlockWords; word += matrix::kWords) add(word);
-    } else {  // Widened fragments leave no registers for the next ones.
+    } else {  // Fragments that are widened to 16 bits leave no registers for unrolling.
       for (const int word : Stride<int>{0, kKBlockWords, matrix::kWords}) add(word);
     }
   }
 
   template <class T>
   __device__ void add_unscaled(Mainloop<kKey>& mainloop) {
-    if constexpr (kKey == kWide && wave::kSize == 32) {
-      mainloop.run_in_slices(
-          slice_at, [&](const Slice& slice) { matrix::mma<T>(acc_, slice.left, slice.right); });
+    if constexpr (kDoubleBuffered) {
+      mainloop.run_double_buffered(fragments_at, [&](const Fragments& fragments) {
+        matrix::mma<T>(acc_, fragments.a, fragments.b);
+      });
     } else {
-      mainloop.run([&](const KBlock& k_block) { multiply<T>(acc_, k_block); });
+      mainloop.run([&](const KBlock& k_block) { mma<T>(acc_, k_block); });
     }
   }
 
-  // In 8 bits each step has its own scales. A wave's channels lie in one block of the weights.
+  // Each k-block has its own scales, so it gets accumulators of its own, which are then scaled and
+  // promoted to float32. A wave's B rows all lie in one scale block.
   template <class T>
   __device__ void add_scaled(bool block_scales, const KBlock& k_block) {
     Accumulators<matrix::AccumulatorOf<T>> partial{};
-    multiply<T>(partial, k_block);
-    const float block_scale = block_scales ? k_block.scales[kRows + b_row() / 16] : 1.0F;
+    mma<T>(partial, k_block);
+    const float b_scale = block_scales ? k_block.scales[kRows + b_row() / kBRowsPerScale] : 1.0F;
     TILEMOE_UNROLL
     for (int m = 0; m < kM; ++m) {
       TILEMOE_UNROLL
       for (int i = 0; i < matrix::kAccumulators; ++i) {
-        const float scale =
-            k_block.scales[row() + m * matrix::kRows + matrix::row(i)] * block_scale;
+        const float scale = k_block.scales[row() + m * matrix::kRows + matrix::row(i)] * b_scale;
         TILEMOE_UNROLL
         for (int n = 0; n < kN; ++n) {
           float& sum = acc_[m][n].values[i];
@@ -131,7 +138,7 @@ class WaveTile {
     }
   }
 
-  __device__ static void lay_down(const matrix::Accumulators<float> (&acc)[kN], float* to) {
+  __device__ static void to_shared(const matrix::Accumulators<float> (&acc)[kN], float* to) {
     struct alignas(matrix::kRun * sizeof(float)) Run {
       float values[matrix::kRun];
     };
@@ -151,36 +158,35 @@ class WaveTile {
   Accumulators<float> acc_{};
 };
 
+// It reads nothing before its PDL wait, whatever params.prefetch allows.
 template <int32_t kKey>
-TILEMOE_KERNEL(shape_of(kKey).waves() * wave::kSize * (kKey == kNarrow ? 3 : 1))
+TILEMOE_KERNEL(config_of(kKey).waves() * wave::kSize * config_of(kKey).min_blocks)
 void gemm_portable(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                    TILEMOE_IN Context context) {
-  constexpr Shape kShape = shape_of(kKey);
-  const KernelArgs args(arguments, tiling, context);
+  constexpr TileShape kTile = config_of(kKey).tile;
+  const KernelArgs args(arguments, tiling.schedule, context);
   grid::await_previous();
   args.write_route_weights(block::threads());
-  const GemmParams& params = tiling.gemms[context.part];
-  const TileScheduler items(args, params);
-  for (const int index : Stride<int>{block::index(), items.count(), block::count()}) {
-    const WorkTile work = items.at(index);
+  const GemmParams& params = tiling.gemm;
+  const TileScheduler scheduler(args, params);
+  for (const int index : Stride<int>{block::index(), scheduler.count(), block::count()}) {
+    const WorkTile work = scheduler.at(index);
     if (work.tile.rows == 0) continue;
-    Mainloop<kKey> mainloop(args, params, tiling.layout, work);
-    const EpilogueParams epilogue_params(args, params, tiling.layout, kShape);
-    epilogue_params.take(args, params, work, block::thread());
+    Mainloop<kKey> mainloop(args, params, tiling.shared, work);
+    const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
+    epilogue_params.load(args, params, work, block::thread());
     block::sync();
-    mainloop.fill();
+    mainloop.prologue();
     WaveTile<kKey> tile;
-    tile.accumulate(mainloop, params.desc);
+    tile.accumulate(mainloop, params.desc.b.format);
     grid::admit_next();
-    tile.write(Epilogue(params, epilogue_params, work.column), params, work.tile.rows);
+    tile.store(Epilogue(params, epilogue_params, work.column), params, work.tile.rows);
   }
 }
 
-const RegisterFamily kNarrowKernel(kNarrow, kNarrow,
-                                   {{kGemm, kernel_entry<gemm_portable<kNarrow>>()}});
-const RegisterFamily kMediumKernel(kMedium, kMedium,
-                                   {{kGemm, kernel_entry<gemm_portable<kMedium>>()}});
-const RegisterFamily kWideKernel(kWide, kWide, {{kGemm, kernel_entry<gemm_portable<kWide>>()}});
+const RegisterForKey kNarrowKernel(kNarrow, {{kGemm, kernel_entry<gemm_portable<kNarrow>>()}});
+const RegisterForKey kMediumKernel(kMedium, {{kGemm, kernel_entry<gemm_portable<kMedium>>()}});
+const RegisterForKey kWideKernel(kWide, {{kGemm, kernel_entry<gemm_portable<kWide>>()}});
 
 }  // namespace
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -1,11 +1,11 @@
-// Hopper's tile for small batches, where all that matters is to keep the weights streaming. They
-// take the instruction's side of 64 rows, and the routes the side that can be short.
+// The consumer warpgroup for small batches, where all that matters is to keep B streaming. A and B
+// are swapped: the B rows take wgmma's m of 64, and the routes its n, which can be short.
 #pragma once
 
 #include "op_kernel/gemm/epilogue.h"
 #include "op_kernel/gemm/sm90/pipeline.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
 class NarrowConsumer {
  public:
@@ -15,42 +15,44 @@ class NarrowConsumer {
       : params_(params), pipeline_(pipeline), rows_(rows) {}
 
   __device__ void accumulate(PipelineState& stage) {
-    const DType dtype = params_.desc.weights.dtype;
+    const DType dtype = params_.desc.b.format.dtype;
     if (dtype == DType::kBFloat16) {
-      multiply<BFloat16>(stage);
+      mainloop<BFloat16>(stage);
     } else if (dtype == DType::kFloat16) {
-      multiply<Half>(stage);
+      mainloop<Half>(stage);
     } else {
-      multiply<Float8Fn>(stage);
+      mainloop<Float8Fn>(stage);
     }
   }
 
-  // The sums are turned around in shared memory. Their set is free: to pass the last item's
-  // meeting, every thread had finished the item before that.
-  __device__ void write(const EpilogueParams& epilogue_params, int set) const {
-    float* staged = block::shared(pipeline_.layout().acc) + set * Pipe::kRows * kPitch;
+  // The accumulators are transposed through the slot's shared memory. That is free: to pass the
+  // previous tile's barrier, every consumer had finished the epilogue of the tile before it.
+  __device__ void store(const EpilogueParams& epilogue_params, int slot) const {
+    float* staged = block::shared(pipeline_.layout().acc) + slot * Pipe::kRows * kPitch;
     TILEMOE_UNROLL
     for (int i = 0; i < kAccumulators; ++i)
       staged[matrix::column(i) * kPitch + wave::index() * matrix::kRows + matrix::row(i)] =
           acc_[0][i];
-    pipeline_.meeting().arrive();
-    pipeline_.meeting().wait(set);
+    pipeline_.consumers().arrive();
+    pipeline_.consumers().wait(slot);
 
-    const Epilogue epilogue(params_, epilogue_params, pipeline_.work(set).column);
+    const Epilogue epilogue(params_, epilogue_params, pipeline_.work(slot).column);
     const int vector_bits = lowest_bit(static_cast<uint32_t>(params_.tile_columns / kVector));
     const int vectors = round_up(rows_ << vector_bits, wave::kSize);
     for (const int i : Stride<int>{block::thread(), vectors, Pipe::kConsumerThreads}) {
       const int row = i >> vector_bits;
-      epilogue.finish(staged + row * kPitch, row, i - (row << vector_bits));
+      epilogue.store(staged + row * kPitch, row, i - (row << vector_bits));
     }
   }
 
  private:
-  static constexpr int kAccumulators = Pipe::kRows / 2;
-  static constexpr int kPitch = shape_of(kHopperNarrow).acc_pitch();
+  static constexpr int kAccumulators = Pipe::kRows / 2;  // In a thread.
+  static constexpr int kPitch = config_of(kHopperNarrow).acc_pitch();
+  static_assert(kTileSlots == 2, "a slot's index is the phase of the consumers' barrier");
 
+  // In fp8 each k-block has accumulators of its own, which are scaled and promoted to acc_.
   template <class T>
-  __device__ void multiply(PipelineState& stage) {
+  __device__ void mainloop(PipelineState& stage) {
     hopper::Wgmma<T> wgmma;
     float partial[1][kAccumulators] = {};
     float(&target)[1][kAccumulators] = Float8<T> ? partial : acc_;
@@ -62,12 +64,12 @@ class NarrowConsumer {
       wgmma.template wait<0>(target);
       if constexpr (Float8<T>) {
         const float* scales = pipeline_.scales(stage.index);
-        const float block_scale = scales[Pipe::kRows + wave::index()];
+        const float b_scale = scales[Pipe::kRows + wave::index()];
         TILEMOE_UNROLL
         for (int i = 0; i < kAccumulators; ++i)
-          acc_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * block_scale, acc_[0][i]);
+          acc_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * b_scale, acc_[0][i]);
       }
-      Pipe::leave(pipeline_.empty(stage.index));
+      Pipe::arrive_as_warp(pipeline_.empty(stage.index));
       stage.advance();
     }
   }
@@ -78,4 +80,4 @@ class NarrowConsumer {
   float acc_[1][kAccumulators] = {};
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -1,14 +1,14 @@
-// Hopper's tile for large batches. Each of two teams has 64 routes by all 256 channels, so a thread
-// holds both the gate and the up of its columns, and the epilogue stays in registers.
+// The two consumer warpgroups for large batches. Each has 64 routes by all 256 B rows, so a
+// thread's accumulators hold both the gate and the up of its columns, and the epilogue stays in
+// registers.
 #pragma once
 
 #include "op_kernel/gemm/activation.h"
 #include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/sm90/pipeline.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-// 8 bits and 16 have a kernel each. In one, the compiler would move the sums between registers.
 template <bool kScaled>
 class WideConsumer {
  public:
@@ -19,43 +19,46 @@ class WideConsumer {
 
   __device__ void accumulate(PipelineState& stage) {
     if (idle_) {
-      stand_by(stage);
+      skip_stages(stage);
     } else if constexpr (kScaled) {
-      multiply_scaled(stage);
-    } else if (params_.desc.weights.dtype == DType::kBFloat16) {
-      multiply<BFloat16>(stage);
+      scaled_mainloop(stage);
+    } else if (params_.desc.b.format.dtype == DType::kBFloat16) {
+      mainloop<BFloat16>(stage);
     } else {
-      multiply<Half>(stage);
+      mainloop<Half>(stage);
     }
   }
 
-  __device__ void write(const EpilogueParams& epilogue_params, int set) {
-    if (!idle_) finish(epilogue_params, pipeline_.work(set).column);
+  __device__ void store(const EpilogueParams& epilogue_params, int slot) {
+    if (!idle_) epilogue(epilogue_params, pipeline_.work(slot).column);
   }
 
  private:
-  // A half of the channels is the gates, the ups, or 128 columns that have no gate. Of each eight,
-  // a thread has two neighbours in its first row, and then the same two in its second.
+  // A half of the B rows is the gates, the ups, or 128 columns that have no gate. In wgmma's
+  // accumulator layout a thread has two rows of D. Of each eight columns it holds two neighbours in
+  // its first row, and then the same two in its second.
   static constexpr int kHalf = Pipe::kBRows / 2;
-  static constexpr int kAccumulators = kHalf / 2;
+  static constexpr int kAccumulators = kHalf / 2;  // In a thread, for a half.
   static constexpr int kStageRows = Pipe::kRows + Pipe::kBRows;
 
+  // The thread's first or second row in the tile.
   __device__ static int row(int second) {
     return wave::index() * matrix::kRows + matrix::row(2 * second);
   }
 
-  // A team that has no routes leaves the matrix units to the other.
-  __device__ void stand_by(PipelineState& stage) const {
+  // A warpgroup that has no routes only releases the stages, and leaves the tensor cores to the
+  // other.
+  __device__ void skip_stages(PipelineState& stage) const {
     for ([[maybe_unused]] const int k_block : one_by_one(params_.k_blocks)) {
       pipeline_.full(stage.index).wait(stage.phase);
-      Pipe::leave(pipeline_.empty(stage.index));
+      Pipe::arrive_as_warp(pipeline_.empty(stage.index));
       stage.advance();
     }
   }
 
-  // One step's products are always under way, so a stage is given up a step late.
+  // One k-block's wgmmas are always in flight, so a stage is released one k-block late.
   template <class T>
-  __device__ void multiply(PipelineState& stage) {
+  __device__ void mainloop(PipelineState& stage) {
     hopper::Wgmma<T> wgmma;
     int previous = 0;
     for (const int k_block : one_by_one(params_.k_blocks)) {
@@ -64,15 +67,15 @@ class WideConsumer {
       wgmma.start(acc_, Pipe::operand(stage.index, warpgroup_row_),
                   Pipe::operand(stage.index, Pipe::kRows), true);
       wgmma.template wait<1>(acc_);
-      if (k_block > 0) Pipe::leave(pipeline_.empty(previous));
+      if (k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(previous));
       previous = stage.index;
       stage.advance();
     }
     wgmma.template wait<0>(acc_);
-    Pipe::leave(pipeline_.empty(previous));
+    Pipe::arrive_as_warp(pipeline_.empty(previous));
   }
 
-  // What a thread needs of a step's scales for one half.
+  // A k-block's scales for a thread's two rows of A, and for the two spans of one half of B.
   struct Scales {
     struct alignas(8) Spans {
       float values[2];
@@ -87,87 +90,90 @@ class WideConsumer {
             reinterpret_cast<const typename Scales::Spans*>(scales + Pipe::kRows)[half]};
   }
 
-  // Registers hold a step's own sums for one half. While one team scales them, the other
-  // multiplies. All else that a team does lies between the start of a product and the wait for it.
-  __device__ void multiply_scaled(PipelineState& stage) {
-    static_assert(shape_of(kHopperWide).most_stages > 1,
-                  "it enters a stage before leaving the last");
+  // fp8 with promotion: each k-block gets accumulators of its own, which are scaled and added to
+  // acc_. There are registers for those of one half at a time. While one warpgroup promotes, the
+  // other has the tensor cores; all its other work lies between a wgmma's start and the wait for
+  // it.
+  __device__ void scaled_mainloop(PipelineState& stage) {
+    static_assert(config_of(kHopperWide).max_stages > 1,
+                  "it waits for the next stage before it releases this one");
     hopper::Wgmma<Float8Fn> wgmma;
     const int k_blocks = uniform(params_.k_blocks);
-    const int own_row = wave::shuffle(row(0), wave::lane());  // Or each step would work it out.
+    // The shuffle keeps the compiler from rematerialising the row in every k-block.
+    const int own_row = wave::shuffle(row(0), wave::lane());
     float partial[1][kAccumulators] = {};
     Scales next;
-    const auto enter = [&] {
+    const auto await_stage = [&] {
       pipeline_.full(stage.index).wait(stage.phase);
       hopper::fence_async_proxy();
       next = scales_of(stage.index, own_row, 0);
     };
-    enter();
-    const hopper::Swizzled mainloop = uniform(Pipe::operand(0));
-    hopper::Swizzled operands = mainloop.from_row(stage.index * kStageRows);
+    await_stage();
+    const hopper::Swizzled first_stage = uniform(Pipe::operand(0));
+    hopper::Swizzled operands = first_stage.from_row(stage.index * kStageRows);
     for (const int k_block : one_by_one(k_blocks)) {
-      const int place = stage.index;
+      const int current = stage.index;
       TILEMOE_UNROLL
       for (int half = 0; half < 2; ++half) {
         wgmma.start(partial, operands.from_row(warpgroup_row_),
                     operands.from_row(Pipe::kRows + half * kHalf), false);
-        float factors[2][2];  // By span of channels, and by row.
+        float factors[2][2];  // By span of B rows, and by row.
         TILEMOE_UNROLL
         for (int i = 0; i < 4; ++i)
           factors[i / 2][i % 2] = next.rows[i % 2] * next.spans.values[i / 2];
         if (half == 0) {
-          next = scales_of(place, own_row, 1);
+          next = scales_of(current, own_row, 1);
         } else {
           stage.advance();
-          operands = stage.index == 0 ? mainloop : operands.from_row(kStageRows);
-          if (k_block + 1 < k_blocks) enter();
+          operands = stage.index == 0 ? first_stage : operands.from_row(kStageRows);
+          if (k_block + 1 < k_blocks) await_stage();
         }
         wgmma.template wait<0>(partial);
-        if (half == 1) Pipe::leave(pipeline_.empty(place));
+        if (half == 1) Pipe::arrive_as_warp(pipeline_.empty(current));
         TILEMOE_UNROLL
-        for (int i = 0; i < kAccumulators; ++i)
+        for (int i = 0; i < kAccumulators; ++i) {
           acc_[half][i] =
               fmaf(partial[0][i], factors[i / (kAccumulators / 2)][i / 2 % 2], acc_[half][i]);
+        }
       }
     }
   }
 
-  __device__ void finish(const EpilogueParams& epilogue_params, int column) {
+  __device__ void epilogue(const EpilogueParams& loaded, int column) {
     const GemmDesc& desc = params_.desc;
-    if (epilogue_params.affine()) {
-      each_sum([&](float sum, int /*second*/, int b_row) {
-        return fmaf(sum, epilogue_params.factors()[b_row], epilogue_params.biases()[b_row]);
+    if (loaded.affine()) {
+      transform([&](float value, int /*second*/, int b_row) {
+        return fmaf(value, loaded.factors()[b_row], loaded.biases()[b_row]);
       });
     }
     if (desc.weighted) {
-      const float weights[] = {epilogue_params.row(row(0)).weight,
-                               epilogue_params.row(row(1)).weight};
-      each_sum([&](float sum, int second, int /*b_row*/) { return sum * weights[second]; });
+      const float weights[] = {loaded.row(row(0)).weight, loaded.row(row(1)).weight};
+      transform([&](float value, int second, int /*b_row*/) { return value * weights[second]; });
     }
-    // These keys are for gated experts, so the first product has a gate and the second no
-    // activation.
+    // Hopper's keys take only gated experts, so a GEMM that has no gate has no activation either.
     const bool gated = desc.gate != Gate::kNone;
     if (gated) activate(desc.activation, acc_[0], acc_[1]);
-    if (kScaled && params_.out.values.itemsize == 1)
-      return write_eight_bits(epilogue_params, column);
+    if (kScaled && params_.d.format.scaled()) return store_quantised(loaded, column);
     for (const int half : one_by_one(gated ? 1 : 2)) {
-      write_sixteen_bits(epilogue_params, column + half * kHalf);
+      store_sixteen_bits(loaded, column + half * kHalf);
       TILEMOE_UNROLL
       for (int i = 0; i < kAccumulators; ++i) acc_[0][i] = acc_[1][i];
     }
   }
 
+  // Replaces each accumulator by `change(value, whether it is in the second row, its B row)`.
   template <class Change>
-  __device__ void each_sum(Change change) {
+  __device__ void transform(Change change) {
     TILEMOE_UNROLL
     for (int i = 0; i < 2 * kAccumulators; ++i) {
-      float& sum = acc_[i / kAccumulators][i % kAccumulators];
-      sum = change(sum, i / 2 % 2, matrix::column(i));
+      float& value = acc_[i / kAccumulators][i % kAccumulators];
+      value = change(value, i / 2 % 2, matrix::column(i));
     }
   }
 
-  // Part p of lane q of each four becomes part q of lane p. A lane that had a little of four
-  // vectors then has all of one.
+  // A 4 × 4 transpose of 32-bit parts, by shuffles among the four lanes that share a row of D.
+  // Before it a lane has two columns of each of four vectors, as wgmma leaves them. After it the
+  // lane has all eight columns of one, and can store them with one instruction.
   __device__ static void transpose(Word& word) {
     TILEMOE_UNROLL
     for (int distance = 1; distance <= 2; distance *= 2) {
@@ -183,13 +189,14 @@ class WideConsumer {
     }
   }
 
-  // The first column of the vector that a lane has after transposing the `four`-th four vectors.
-  __device__ static int vector_column(int four) { return (4 * four + wave::lane() % 4) * kVector; }
+  // The first column of the vector that a lane has after the half's i-th transpose.
+  __device__ static int vector_column(int i) { return (4 * i + wave::lane() % 4) * kVector; }
 
-  // No branch comes between the words of a row, so that their shuffles overlap.
-  __device__ void write_sixteen_bits(const EpilogueParams& epilogue_params, int first) const {
+  // Stores acc_[0] from column `first` on. No branch comes between a row's transposes, so that
+  // their shuffles overlap.
+  __device__ void store_sixteen_bits(const EpilogueParams& loaded, int first) const {
     constexpr int kWords = kAccumulators / 16;
-    const int columns = params_.desc.columns - first;
+    const int columns = params_.desc.n - first;
     TILEMOE_UNROLL
     for (int second = 0; second < 2; ++second) {
       Word words[kWords];
@@ -200,11 +207,11 @@ class WideConsumer {
           words[i / 4].parts[i % 4] = pack_pair<decltype(type)>(pair[0], pair[1]);
         }
       };
-      params_.out.values.dtype == DType::kFloat16 ? pack(Half{}) : pack(BFloat16{});
+      params_.d.format.dtype == DType::kFloat16 ? pack(Half{}) : pack(BFloat16{});
       TILEMOE_UNROLL
       for (Word& word : words) transpose(word);
 
-      auto* out = reinterpret_cast<uint16_t*>(epilogue_params.row(row(second)).out);
+      auto* out = reinterpret_cast<uint16_t*>(loaded.row(row(second)).values);
       const auto write = [&](auto write_one) {
         TILEMOE_UNROLL
         for (int i = 0; i < kWords; ++i) {
@@ -221,10 +228,10 @@ class WideConsumer {
     }
   }
 
-  // The tile's columns are one group, which a row's four lanes hold. This is h, whose rows are
-  // aligned.
-  __device__ void write_eight_bits(const EpilogueParams& epilogue_params, int first) {
-    const int columns = params_.desc.columns - first;
+  // Stores acc_[0] in fp8. Its 128 columns share one scale, which the four lanes of a row find
+  // together. Only h is stored so, whose rows are aligned.
+  __device__ void store_quantised(const EpilogueParams& loaded, int first) {
+    const int columns = params_.desc.n - first;
     float(&values)[kAccumulators] = acc_[0];
     TILEMOE_UNROLL
     for (int second = 0; second < 2; ++second) {
@@ -241,18 +248,19 @@ class WideConsumer {
         float& value = values[i / 2 * 4 + 2 * second + i % 2];
         value = divide(value, scale, reciprocal);
       }
-      const RowEntry& entry = epilogue_params.row(row(second));
-      if (entry.out != nullptr && wave::lane() % 4 == 0)
-        as_global(entry.out_scales)[first / kGroupColumns] = scale;
+      const OutputRow& out = loaded.row(row(second));
+      if (out.values != nullptr && wave::lane() % 4 == 0)
+        as_global(out.scales)[first / kGroupColumns] = scale;
     }
 
-    // A part has two bytes of each of the two rows.
+    // One transpose serves both rows: each of its parts has two bytes of the first and of the
+    // second.
     TILEMOE_UNROLL
-    for (int four = 0; four < kAccumulators / 16; ++four) {
+    for (int i = 0; i < kAccumulators / 16; ++i) {
       Word word;
       TILEMOE_UNROLL
       for (int part = 0; part < 4; ++part) {
-        const float* quad = &values[16 * four + 4 * part];
+        const float* quad = &values[16 * i + 4 * part];
         word.parts[part] = pack_quad<Float8Fn>(quad[0], quad[1], quad[2], quad[3]);
       }
       transpose(word);
@@ -262,9 +270,9 @@ class WideConsumer {
         TILEMOE_UNROLL
         for (int part = 0; part < 4; ++part)
           bytes |= uint64_t{word.parts[part] >> 16 * second & 0xffff} << 16 * part;
-        std::byte* out = epilogue_params.row(row(second)).out;
-        if (out != nullptr && vector_column(four) < columns)
-          *as_global(reinterpret_cast<uint64_t*>(out + first + vector_column(four))) = bytes;
+        std::byte* out = loaded.row(row(second)).values;
+        if (out != nullptr && vector_column(i) < columns)
+          *as_global(reinterpret_cast<uint64_t*>(out + first + vector_column(i))) = bytes;
       }
     }
   }
@@ -276,4 +284,4 @@ class WideConsumer {
   float acc_[2][kAccumulators] = {};
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

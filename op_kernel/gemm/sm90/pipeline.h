@@ -1,56 +1,62 @@
-// How a Hopper block's last team feeds the others. A block stays on its core and takes item after
-// item, and the feeders run ahead across items by as many steps as the ring has stages.
+// The pipeline of Hopper's warp-specialised, persistent GEMM. A block's last warpgroup produces,
+// and the others consume. The block stays on its SM and takes work tile after work tile, and the
+// producers run ahead across tiles by as many k-blocks as there are stages.
 //
-// A wave gets through few instructions in a step's time, so each feeder has one job. The driver
-// chooses items and fetches weights, two gatherers fetch rows, and the scribe writes the maps and
-// then takes the notes.
+// A warp issues few instructions in a k-block's time, so each producer has one job:
 //
-//   Barrier       Completes when                          So that
-//   mapped        the scribe has written the maps         the driver may fetch through them
-//   posted[set]   the driver has chosen an item           all others may start on it
-//   full[stage]   each gatherer's words and the copy      the multipliers may read the stage
-//                 engine's weights are in
-//   empty[stage]  each multiplying wave has left it       the feeders may fill it again
-//   noted[set]    the scribe has noted the item           the multipliers may write it
-//   done[set]     each multiplying or gathering wave is   the item after next may take the set
-//                 through with it
+//   weight producer     one warp, which chooses the work tiles and loads B by TMA
+//   row producers       two warps, which gather A's rows and the scales by cp.async
+//   setup warp          writes the tensor maps, and then loads each work tile's EpilogueParams
 //
-// All count steps and items alike. Each use of a stage or a set is one phase of its barriers, and
-// nobody can get a whole phase ahead, so a parity names the phase. An item of kNoRows is the last.
+//   mbarrier         Completes when                             So that
+//   mapped           the setup warp has written the maps        TMA may load through them
+//   posted[slot]     the weight producer has chosen a tile      all others may start on it
+//   full[stage]      the row producers' and TMA's bytes are in  the consumers may read the stage
+//   empty[stage]     each consumer warp has left it             the producers may fill it again
+//   prepared[slot]   the setup warp has loaded the params       the consumers may run the epilogue
+//   done[slot]       each consumer and row producer warp is     the tile after next may take the
+//                    through with the tile                      slot
 //
-// The driver posts no other before it has waited for the last launch as the product's Lead asks. So
-// whoever has an item may read its routes, and all that belongs to the weights.
+// All warps count k-blocks and tiles alike. Each use of a stage or a slot is one phase of its
+// mbarriers, and nobody can get a whole phase ahead, so one bit names the phase. A work tile of
+// kNoRows ends the block.
 //
-// A block starts on the item of its own number, and draws a ticket for each further one. Items then
-// start in their order however the blocks drift, which keeps the operands that they share in L2.
+// The weight producer posts no other tile before it has made the PDL wait, unless params.prefetch
+// is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
+//
+// A block starts on the work tile of its own number, and draws each further one from an atomic
+// counter. Tiles then start in the scheduler's order however the blocks drift, which keeps the
+// operands that they share in L2.
 #pragma once
 
 #include "op_kernel/gemm/epilogue_params.h"
 #include "op_kernel/gemm/stage.h"
 #include "op_kernel/platform/hopper.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
-inline constexpr int kRowProducerThreads = 2 * wave::kSize;
+inline constexpr int kRowProducerWarps = 2;
+inline constexpr int kRowProducerThreads = kRowProducerWarps * wave::kSize;
 
-// A value that all lanes have. Knowing that, the compiler keeps what follows from it in the
-// registers that a wave shares, where the matrix units want their descriptors. Nor can it work the
-// value out afresh in every step.
+// Marks a value that all lanes have as warp-uniform, by a shuffle. The compiler then keeps what
+// follows from it in uniform registers, where wgmma and TMA want their operands, and cannot
+// rematerialise it in every k-block.
 template <class T>
 __device__ T uniform(T value) {
   return wave::shuffle(value, 0);
 }
 
-// Planning cannot see that a view is unaligned, which the copy engine does not allow.
+// TMA and cp.async need rows that are aligned to 16 bytes. Planning sees no addresses, so the
+// kernel checks, and otherwise copies by bytes.
 __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& params) {
   const uint64_t bits =
-      args.rows(params.in.values).alignment() | args.view(params.desc.weights).alignment();
+      args.rows(params.a.values).alignment() | args.view(params.desc.b.values).alignment();
   return uniform(static_cast<uint32_t>(bits)) % sizeof(Word) == 0;
 }
 
 inline constexpr int32_t kNoRows = -1;
 
-// A place in a ring, and the parity of the laps so far.
+// A position among `count` stages or slots, and the phase of their mbarriers.
 struct PipelineState {
   int count;
   int index = 0;
@@ -63,85 +69,94 @@ struct PipelineState {
   }
 };
 
-// The block's shared memory.
+// The block's stages, slots and mbarriers in shared memory.
 template <int32_t kKey>
 class Pipeline {
  public:
-  static constexpr int kRows = shape_of(kKey).rows;
-  static constexpr int kBRows = shape_of(kKey).b_rows;
-  static constexpr int kConsumerThreads = shape_of(kKey).waves() * wave::kSize;
+  static constexpr int kRows = config_of(kKey).tile.rows;
+  static constexpr int kBRows = config_of(kKey).tile.b_rows;
+  static constexpr int kConsumerWarps = config_of(kKey).waves();
+  static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
+  static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
+
+  // A stage has a block scale for each of kSpans equal spans of its B rows.
   static constexpr int kSpans = 4;
-  static constexpr int kScaleSpan = kBRows / kSpans;  // Channels that share a block's scale.
-  static constexpr int kSets = 2;
+  static constexpr int kSpanRows = kBRows / kSpans;
 
   __device__ explicit Pipeline(const SharedLayout& layout) : layout_(layout) {}
 
+  // A block that has its SM to itself always has all its stages, which the compiler should know.
   __device__ int stages() const {
-    return kKey == kHopperWide ? shape_of(kKey).most_stages : layout_.stages;
+    constexpr int kAll = config_of(kKey).max_stages;
+    constexpr bool kAlone = config_of(kKey).blocks_per_core == 1;
+    return kAlone ? kAll : layout_.stages;
   }
 
-  // By the whole block. A wave's lanes would make their barriers one after another, so all waves
-  // take some.
-  __device__ void open() const {
-    constexpr int kWaves = kConsumerThreads / wave::kSize;
+  // The whole block initialises the mbarriers. One warp's lanes would do so one after another, so
+  // every warp takes some.
+  __device__ void init() const {
     if (const int i = block::thread(); i < kSpans * stages())
       scales(i / kSpans)[kRows + i % kSpans] = 1;
     if (wave::lane() == 0) {
       for (const int stage : block::by_wave(stages())) {
         full(stage).init(kRowProducerThreads + 1);
-        empty(stage).init(kWaves);
+        empty(stage).init(kConsumerWarps);
       }
-      if (const int set = wave::count() - 1 - wave::index(); set < kSets) {
-        posted(set).init(1);
-        prepared(set).init(wave::kSize);
-        done(set).init(kWaves + kRowProducerThreads / wave::kSize);
-      } else if (set == kSets) {
+      if (const int slot = wave::count() - 1 - wave::index(); slot < kTileSlots) {
+        posted(slot).init(1);
+        prepared(slot).init(wave::kSize);
+        done(slot).init(kConsumerWarps + kRowProducerWarps);
+      } else if (slot == kTileSlots) {
         mapped().init(1);
-        meeting().init(kConsumerThreads);
+        consumers().init(kConsumerThreads);
       }
       hopper::publish_barriers();
     }
     block::sync();
   }
 
-  __device__ hopper::Barrier posted(int set) const { return barrier(set); }
-  __device__ hopper::Barrier prepared(int set) const { return barrier(2 + set); }
-  __device__ hopper::Barrier done(int set) const { return barrier(4 + set); }
-  __device__ hopper::Barrier meeting() const { return barrier(6); }  // Of the multipliers alone.
-  __device__ hopper::Barrier mapped() const { return barrier(7); }
-  __device__ hopper::Barrier full(int stage) const { return barrier(8 + 2 * stage); }
-  __device__ hopper::Barrier empty(int stage) const { return barrier(9 + 2 * stage); }
+  __device__ hopper::Barrier posted(int slot) const { return barrier(slot); }
+  __device__ hopper::Barrier prepared(int slot) const { return barrier(kTileSlots + slot); }
+  __device__ hopper::Barrier done(int slot) const { return barrier(2 * kTileSlots + slot); }
+  __device__ hopper::Barrier mapped() const { return barrier(3 * kTileSlots + 1); }
+  __device__ hopper::Barrier full(int stage) const { return barrier(kTileBarriers + 2 * stage); }
+  __device__ hopper::Barrier empty(int stage) const {
+    return barrier(kTileBarriers + 1 + 2 * stage);
+  }
 
-  // A stage holds the tile's rows, and then its channels.
+  // For the consumer threads to synchronise among themselves.
+  __device__ hopper::Barrier consumers() const { return barrier(3 * kTileSlots); }
+
+  // A stage holds the tile's rows of A, and then its B rows.
   __device__ static std::byte* row(int stage, int row = 0) {
     auto* base = static_cast<std::byte*>(block::shared_base());
     const uint32_t slack = -shared_address(base) % kStageAlignment;
     return base + slack + (stage * (kRows + kBRows) + row) * kKBlockBytes;
   }
 
-  // The same, for the matrix units.
+  // The same place, as an operand of wgmma.
   __device__ static hopper::Swizzled operand(int stage, int first_row = 0) {
     return hopper::Swizzled::at(shared_address(row(0)))
         .from_row(stage * (kRows + kBRows) + first_row);
   }
 
-  __device__ std::byte* map_scratch() const { return row(stages()); }
+  __device__ std::byte* tensor_map_scratch() const { return row(stages()); }
 
-  // Of each row, and then of each span of channels. Without block scales those stay 1.
+  // A stage's scales: of each row of A, then of each span. Without block scales the spans' stay 1.
   __device__ float* scales(int stage) const {
     return block::shared(layout_.scales) + stage * (kRows + kSpans);
   }
 
-  __device__ WorkTile& work(int set) const { return block::shared(layout_.items)[set]; }
+  __device__ WorkTile& work(int slot) const { return block::shared(layout_.work)[slot]; }
   __device__ const SharedLayout& layout() const { return layout_; }
 
   __device__ EpilogueParams epilogue_params(const KernelArgs& args, const GemmParams& params,
-                                            int set) const {
-    return {args, params, layout_, {kRows, kBRows}, set};
+                                            int slot) const {
+    return {args, params, layout_, {kRows, kBRows}, slot};
   }
 
-  // For the whole wave, once all its lanes are through.
-  __device__ static void leave(hopper::Barrier barrier) {
+  // One arrival for the whole warp, once all its lanes are here.
+  __device__ static void arrive_as_warp(hopper::Barrier barrier) {
     wave::sync();
     if (hopper::elected()) barrier.arrive();
   }
@@ -154,4 +169,4 @@ class Pipeline {
   const SharedLayout& layout_;
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

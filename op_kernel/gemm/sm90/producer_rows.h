@@ -1,10 +1,10 @@
-// The waves of a Hopper block that gather its items' rows and scales.
+// The producer warps that gather a work tile's rows of A, and both operands' scales, by cp.async.
 #pragma once
 
 #include "op_kernel/gemm/sm90/pipeline.h"
 #include "op_kernel/gemm/sm90/producer_single_token.h"
 
-namespace tilemoe::experts {
+namespace tilemoe::gemm {
 
 template <int32_t kKey>
 class RowProducer {
@@ -15,63 +15,65 @@ class RowProducer {
 
   __device__ void run() {
     PipelineState stage{pipeline_.stages()};
-    for (PipelineState set{Pipeline<kKey>::kSets};; set.advance()) {
-      pipeline_.posted(set.index).wait(set.phase);
-      const WorkTile& work = pipeline_.work(set.index);
+    for (PipelineState slot{kTileSlots};; slot.advance()) {
+      pipeline_.posted(slot.index).wait(slot.phase);
+      const WorkTile& work = pipeline_.work(slot.index);
       const int rows = uniform(work.tile.rows);
       if (rows == kNoRows) break;
       if (rows > 0) quantises_ ? quantise(work, stage) : copy(work, rows, stage);
-      Pipeline<kKey>::leave(pipeline_.done(set.index));
+      pipeline_.arrive_as_warp(pipeline_.done(slot.index));
     }
     grid::take_turn();
-    // A thread must outlive its copies.
+    // A thread must not exit before its cp.async copies have completed.
     commit_copies();
     await_copies(0);
   }
 
  private:
   static constexpr int kRows = Pipeline<kKey>::kRows;
-  static constexpr int kSweep =
-      kRowProducerThreads / kKBlockWords;  // The rows that are copied at once,
-  static constexpr int kWaveSweep = wave::kSize / kKBlockWords;  // and a wave's part of them.
+  static constexpr int kSweep = kRowProducerThreads / kKBlockWords;  // The rows copied at once,
+  static constexpr int kWarpSweep = wave::kSize / kKBlockWords;      // and a warp's part of them.
   static constexpr int kLookups = ceil_div(kRows, kRowProducerThreads);
+  static constexpr bool kCanQuantise = config_of(kKey).quantizes_a;
   static_assert(kSweep == 8, "a thread's words all have one swizzle");
 
   __device__ static unsigned thread() {
     return static_cast<unsigned>(block::thread()) % kRowProducerThreads;
   }
-  __device__ const GemmDesc& desc() const { return params_.desc; }
+  __device__ const Matrix& b() const { return params_.desc.b; }
   __device__ const std::byte** sources() const { return block::shared(pipeline_.layout().sources); }
 
-  // A wave looks up the rows that it gathers, so the waves need no barrier between them.
+  // A warp looks up the rows that it gathers, so the two warps need no barrier between them.
   __device__ static int row_to_look_up(int i) {
     const unsigned own = i * wave::kSize + thread() % wave::kSize;
-    return own / kWaveSweep * kSweep + thread() / wave::kSize * kWaveSweep + own % kWaveSweep;
+    return own / kWarpSweep * kSweep + thread() / wave::kSize * kWarpSweep + own % kWarpSweep;
   }
 
+  // Finds the tile's rows and scales in global memory. It reads only the schedule.
   __device__ void locate(const WorkTile& work) {
     Route routes[kLookups];
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i)
       routes[i] = args_.route(work.tile, least(row_to_look_up(i), work.tile.rows - 1));
-    const View values = args_.rows(params_.in.values);
-    const View scales = args_.rows(params_.in.scales);
+    const View values = args_.rows(params_.a.values);
+    const View scales = args_.rows(params_.a.scales);
     wave::sync();
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
       const int row = row_to_look_up(i);
       if (row < kRows) sources()[row] = values.at(routes[i].token, routes[i].choice);
       const bool scaled = scaled_ && row < work.tile.rows;
-      row_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
+      a_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
-    if (desc().block_scales && thread() < Pipeline<kKey>::kSpans) {
-      const int row = weight_row(params_, work, thread() * Pipeline<kKey>::kScaleSpan);
-      const View blocks = args_.view(desc().scales);
-      block_scale_ = blocks.at<float>(work.tile.expert, row / kGroupColumns);
+    if (b().format.scaled_along_row() && thread() < Pipeline<kKey>::kSpans) {
+      const int row = weight_row(params_, work, thread() * Pipeline<kKey>::kSpanRows);
+      const View blocks = args_.view(b().scales);
+      b_scales_ = blocks.at<float>(work.tile.expert, row / kGroupColumns);
     }
     wave::sync();
   }
 
+  // The previous launch writes A, so this and quantise() make the PDL wait before they read it.
   __device__ void copy(const WorkTile& work, int rows, PipelineState& stage) {
     locate(work);
     grid::take_turn();
@@ -91,9 +93,9 @@ class RowProducer {
     SingleTokenRow<kKey> row(args_, params_, work);
     grid::take_turn();
     for (const int k_block : one_by_one(k_blocks_)) {
-      if (k_block % row.kKBlocks == 0) row.take(k_block);
+      if (k_block % row.kKBlocks == 0) row.load(k_block);
       pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      row.lay(pipeline_, k_block, stage.index);
+      row.store(pipeline_, k_block, stage.index);
       if (aligned_) {
         pipeline_.full(stage.index).arrive();
       } else {
@@ -103,7 +105,7 @@ class RowProducer {
     }
   }
 
-  // A row of block scales is contiguous.
+  // B's block scales are contiguous along k.
   __device__ void copy_scales(int k_block, int stage) {
     const auto copy = [&](int to, const void* from) {
       Copier<float, 1>().start(0, pipeline_.scales(stage) + to, static_cast<const float*>(from),
@@ -111,15 +113,16 @@ class RowProducer {
     };
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
-      if (row_scales_[i] != nullptr)
-        copy(row_to_look_up(i), row_scales_[i] + k_block * scale_stride_);
+      if (a_scales_[i] != nullptr)
+        copy(row_to_look_up(i), a_scales_[i] + k_block * a_scale_stride_);
     }
-    if (block_scale_ != nullptr) copy(kRows + thread(), block_scale_ + k_block);
+    if (b_scales_ != nullptr) copy(kRows + thread(), b_scales_ + k_block);
   }
 
-  // Rows past the tile's last may hold anything. Nothing is kept of their sums.
+  // The stage's rows past the tile's last keep whatever they held. The epilogue drops their
+  // accumulators.
   __device__ void gather(int k_block, int stage, int rows) const {
-    constexpr int kAtOnce = least(kRows / kSweep, 8);  // As registers allow.
+    constexpr int kAtOnce = least(kRows / kSweep, 8);  // As a producer's registers allow.
     const unsigned word = thread() % kKBlockWords;
     const int offset = k_block * kKBlockBytes + word * sizeof(Word);
     const bool inside = offset < row_bytes_;
@@ -140,16 +143,16 @@ class RowProducer {
     pipeline_.full(stage).arrive_after_copies();
   }
 
-  // The stage's rows from `start` on. They include the weights, which the copy engine cannot fetch.
+  // For unaligned operands: the stage's rows from `start` on, B's too, since TMA cannot load them.
   __device__ void copy_by_bytes(int k_block, int stage, const WorkTile& work, int start) const {
     const unsigned word = thread() % kKBlockWords;
     const int offset = k_block * kKBlockBytes + word * sizeof(Word);
     const int first = start + static_cast<int>(thread() / kKBlockWords);
     for (const int row : Stride<int>{first, kRows + Pipeline<kKey>::kBRows, kSweep}) {
       const std::byte* from =
-          row < kRows ? sources()[row]
-                      : args_.view(desc().weights)
-                            .at(work.tile.expert, weight_row(params_, work, row - kRows));
+          row < kRows
+              ? sources()[row]
+              : args_.view(b().values).at(work.tile.expert, weight_row(params_, work, row - kRows));
       words(stage)[swizzled(row, word)] = read_bytes(from + offset, row_bytes_ - offset);
     }
     commit_copies();
@@ -166,15 +169,15 @@ class RowProducer {
   const GemmParams& params_;
   const Pipeline<kKey>& pipeline_;
   const bool aligned_;
-  const bool scaled_ = uniform(desc().weights.itemsize) == 1;
-  const bool quantises_ = kKey == kHopperNarrow && scaled_ && params_.in.values.itemsize > 1;
+  const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
+  const bool quantises_ = kCanQuantise && scaled_ && !params_.a.format.scaled();
   const int k_blocks_ = uniform(params_.k_blocks);
-  const int row_bytes_ = uniform(desc().row_bytes());
-  const int64_t scale_stride_ = uniform(args_.view(params_.in.scales).strides.column);
+  const int row_bytes_ = uniform(params_.row_bytes);
+  const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 
-  // Of the item.
-  const std::byte* row_scales_[kLookups] = {};
-  const float* block_scale_ = nullptr;
+  // The scales that this thread copies for the current work tile, at its first k-block.
+  const std::byte* a_scales_[kLookups] = {};
+  const float* b_scales_ = nullptr;
 };
 
-}  // namespace tilemoe::experts
+}  // namespace tilemoe::gemm

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "op_kernel/platform/fragments.h"
+#include "tiling/platform.h"
 
 namespace tilemoe {
+
+inline constexpr Abilities kAbilities = Abilities::of(Vendor::kRocm, wave::kSize);
 
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
@@ -23,7 +26,7 @@ template <>
 inline constexpr bool kNative<Float8Fnuz> = true;
 #endif
 
-// Eight bytes from each lane. An instruction takes its depth from the four lanes that share a row,
+// Eight bytes from each lane. An MFMA takes its k from the four lanes that share a row,
 // and which bytes those bring does not matter, as both operands are treated alike.
 template <class T, class Four>
 __device__ Four mfma(int64_t a, int64_t b, Four acc) {
@@ -81,7 +84,7 @@ __device__ HalfPairs widen(uint32_t quad) {
 template <class Unit, int kCount>
 class Copier {
  public:
-  // As a flat load it would also hold up every wait for shared memory.
+  // A global load. A flat one would count in lgkmcnt, and hold up every wait for LDS.
   __device__ void start(int i, Unit* /*to*/, const Unit* from, bool /*wanted*/) {
     held_[i] = *(const __attribute__((address_space(1))) Native*)from;
   }

@@ -1,5 +1,5 @@
-// A model of hopper.h on the CPU twin, after the PTX manual. Copies land at once, and products read
-// their operands only when they are waited for, so a stage that is given up too soon shows.
+// A model of hopper.h on the CPU twin, after the PTX manual. TMA loads land at once, and a wgmma
+// reads its operands only when it is waited for, so a stage that is released too soon shows.
 #pragma once
 
 #include <cassert>
@@ -10,7 +10,7 @@
 
 namespace tilemoe {
 
-// Shared memory does not start at an aligned address.
+// As on the chip, dynamic shared memory need not start at a multiple of 1,024.
 inline uint32_t shared_address(const void* pointer) {
   constexpr uint32_t kStart = 48;
   return kStart + (static_cast<const char*>(pointer) - static_cast<char*>(block::shared_base()));
@@ -27,7 +27,7 @@ void keep_registers() {}
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 
-// The chip swizzles addresses: bits 4 to 6 are flipped by bits 7 to 9.
+// The 128-byte swizzle of an address: bits 4 to 6 are flipped by bits 7 to 9.
 inline std::byte* swizzled_byte(uint32_t address) {
   auto* base = static_cast<std::byte*>(block::shared_base());
   return base + ((address ^ (address >> 3 & 0x70)) - shared_address(base));

@@ -7,8 +7,12 @@
 
 #include "op_kernel/platform/cpu/late_copies.h"
 #include "op_kernel/platform/fragments.h"
+#include "tiling/platform.h"
 
 namespace tilemoe {
+
+inline constexpr Abilities kAbilities = Abilities::of(Vendor::kCpu, wave::kSize);
+
 namespace matrix {
 
 template <Side kSide, class WordAt>
@@ -22,7 +26,8 @@ Word load(WordAt word_at) {
   return fragment;
 }
 
-// Each wave widens one flavour of fp8, as its vendor does, so both flavours and layouts are tested.
+// Each wave size widens one flavour of fp8, as its vendor does, so both flavours and layouts are
+// tested.
 template <class T>
 inline constexpr bool kNative =
     !std::is_same_v<T, std::conditional_t<wave::kSize == 64, Float8Fn, Float8Fnuz>>;
@@ -48,7 +53,7 @@ void multiply_tile(float (&tile)[kRows][kRows], const float (&a)[kK][kRows],
   }
 }
 
-// What a lane brings to a product.
+// What a lane brings to an MMA.
 template <class T>
 struct Factors {
   static constexpr int kMost = 4;  // Fragments on a side.
@@ -108,11 +113,11 @@ class Copier {
  public:
   void start(int i, Unit* to, const Unit* from, bool wanted) {
     held_[i] = *from;
-    if (wave::kSize == 32) twin::copy_late(to, wanted ? from : nullptr, sizeof(Unit));
+    if (kAbilities.async_copies) twin::copy_late(to, wanted ? from : nullptr, sizeof(Unit));
   }
 
   void finish(int i, Unit* to, bool wanted) {
-    if (wave::kSize == 64) *to = wanted ? held_[i] : Unit{};
+    if (!kAbilities.async_copies) *to = wanted ? held_[i] : Unit{};
   }
 
  private:

@@ -1,4 +1,4 @@
-// The primitives of hopper.h in PTX for sm_90a: mbarrier, tensor maps, and wgmma.
+// The primitives of hopper.h in PTX for sm_90a: mbarrier, TMA and wgmma.
 #pragma once
 
 #include "op_kernel/platform/descriptors.h"
@@ -66,7 +66,7 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The copy engine is behind the same proxy as the products.
+// TMA completes on mbarriers through the async proxy, so their initialisation is fenced for it too.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   fence_async_proxy();
@@ -122,7 +122,7 @@ __device__ inline bool elected() {
   return chosen != 0;
 }
 
-// Even the policy evict_normal is slower than none.
+// Without evict_first it gives no L2 policy at all, since even evict_normal is slower than none.
 __device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, int row,
                                 Barrier barrier, bool evict_first) {
   uint64_t policy;
@@ -141,7 +141,7 @@ __device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, i
 #undef TILEMOE_TMA_LOAD
 }
 
-// An instruction names each of its registers.
+// A wgmma in PTX lists every one of its accumulator registers.
 // clang-format off
 #define TILEMOE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TILEMOE_NAMES_64 TILEMOE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15" \
@@ -160,7 +160,7 @@ __device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, i
 #define TILEMOE_ACC_64(s) \
   TILEMOE_ACC_16(s, 0), TILEMOE_ACC_16(s, 16), TILEMOE_ACC_16(s, 32), TILEMOE_ACC_16(s, 48)
 
-// The ones leave the operands' signs alone. In 16 bits, two zeros say that neither is transposed.
+// The two ones are scale-a and scale-b. In 16 bits, two zeros say that neither operand is transposed.
 #define TILEMOE_WGMMA(form, ending, names, descriptors, flag, ...)                        \
   asm volatile("{ .reg .pred more; setp.ne.b32 more, " flag ", 0;\n"                      \
                "wgmma.mma_async.sync.aligned." form " {" names "}, " descriptors          \
@@ -198,7 +198,7 @@ class Wgmma {
   }
 
  private:
-  // The compiler may not move a use of the sums past this.
+  // The compiler may not move a use of the accumulators across this.
   template <int kParts, int kCount>
   __device__ static void pin(float (&acc)[kParts][kCount]) {
     TILEMOE_UNROLL

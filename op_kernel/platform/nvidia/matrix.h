@@ -2,8 +2,11 @@
 #pragma once
 
 #include "op_kernel/platform/fragments.h"
+#include "tiling/platform.h"
 
 namespace tilemoe {
+
+inline constexpr Abilities kAbilities = Abilities::of(Vendor::kCuda, wave::kSize);
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -11,7 +14,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 namespace matrix {
 
-// Lane 8p + r names the word that lanes 4r to 4r + 3 share as their part p.
+// ldmatrix.x4: lane 8p + r gives the address of the word that lanes 4r to 4r + 3 receive, four
+// bytes each, as their part p.
 template <Side kSide, class WordAt>
 __device__ Word load(WordAt word_at) {
   const Quad named = quad_at(kSide, wave::lane() % 8 * 4, wave::lane() / 8);
@@ -24,7 +28,7 @@ __device__ Word load(WordAt word_at) {
   return fragment;
 }
 
-// On Hopper, fp8 reaches the matrix units only through wgmma.
+// sm_80 has no fp8 MMA, and on Hopper only wgmma multiplies fp8 natively.
 template <class T>
 inline constexpr bool kNative = !Float8<T>;
 
@@ -80,7 +84,7 @@ __device__ HalfPairs widen(uint32_t quad) {
 
 template <class Unit, int kCount>
 struct Copier {
-  // With a source of no bytes it reads nothing, and writes zeros. Only words can bypass L1.
+  // With a source size of 0, cp.async reads nothing and writes zeros. Only 16 bytes can bypass L1.
   __device__ void start(int /*i*/, Unit* to, const Unit* from, bool wanted) {
     if constexpr (sizeof(Unit) == sizeof(Word)) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
@@ -98,7 +102,7 @@ struct Copier {
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// The instruction takes a constant. Leaving fewer pending is always safe.
+// cp.async.wait_group takes a constant. Leaving fewer pending is always safe.
 __device__ inline void await_copies(int pending) {
   if (pending >= 4) {
     asm volatile("cp.async.wait_group 4;" ::: "memory");

@@ -37,7 +37,7 @@ TEST(Experts, EverySumOfLinearIsExact) {
     Numbers expected;
     for (int t = 0; t < kTokens; ++t)
       std::ranges::copy(product(x, t, w, 0, kColumns, depth), std::back_inserter(expected));
-    for (const int32_t key : {experts::kNarrow, experts::kMedium, experts::kWide}) {
+    for (const int32_t key : {gemm::kNarrow, gemm::kMedium, gemm::kWide}) {
       const Call call("linear",
                       {{"x", numbers(TILEMOE_BFLOAT16, {kTokens, depth}, x)},
                        {"w", numbers(TILEMOE_BFLOAT16, {kColumns, depth}, w)}},
@@ -65,7 +65,7 @@ TEST(Experts, GatedExpertsAreExactUnderEveryKeyOfTheDevice) {
                       std::back_inserter(expected));
   }
   ASSERT_THAT(expected, testing::Contains(testing::Gt(0)));
-  for (int32_t key = experts::kNarrow; key <= experts::kHopperWide; ++key) {
+  for (int32_t key = gemm::kNarrow; key <= gemm::kHopperWide; ++key) {
     bool has_kernel = false;
     check(tilemoeHasKernel(device(), "fused_experts_by_expert", key, &has_kernel));
     if (!has_kernel) continue;
@@ -106,10 +106,11 @@ TEST(Experts, EveryByteOfBothFp8FlavoursReachesTheMatrixUnits) {
   }
 }
 
-// The steps add 2²⁴, 0, 1 and 1. Float32 keeps the ones only if they meet in a slice of their own.
-TEST(Experts, SlicesOfTheDepthAreSummedApartAndAddedInOrder) {
-  constexpr int kSteps = 4;
-  constexpr int kDepth = kSteps * experts::kKBlockBytes;
+// The k-blocks add 2²⁴, 0, 1 and 1. Float32 keeps the ones only if they meet in a split of their
+// own.
+TEST(Experts, SplitsOfKAreSummedApartAndAddedInOrder) {
+  constexpr int kKBlocks = 4;
+  constexpr int kDepth = kKBlocks * gemm::kKBlockBytes;
   constexpr int kRows = 256;
   constexpr double kLarge = 1 << 24;
   const Call::Tensors tensors{
@@ -118,10 +119,10 @@ TEST(Experts, SlicesOfTheDepthAreSummedApartAndAddedInOrder) {
       {"sorted_token_ids", numbers(TILEMOE_INT32, {1}, {0})},
       {"sorted_expert_ids", numbers(TILEMOE_INT32, {1}, {0})},
       {"num_valid_ids", numbers(TILEMOE_INT32, {1}, {1})},
-      {"a1_scale", numbers(TILEMOE_FLOAT32, {kSteps, 1}, {kLarge, 0, 1, 1})},
-      {"w1_scale", numbers(TILEMOE_FLOAT32, {1, 2, kSteps}, Numbers(2 * kSteps, 1.0 / 128))}};
+      {"a1_scale", numbers(TILEMOE_FLOAT32, {kKBlocks, 1}, {kLarge, 0, 1, 1})},
+      {"w1_scale", numbers(TILEMOE_FLOAT32, {1, 2, kKBlocks}, Numbers(2 * kKBlocks, 1.0 / 128))}};
   for (const auto& [ksplit, sum] : {std::pair{1, kLarge + 2}, {2, kLarge}}) {
-    for (const int32_t key : {experts::kNarrow, experts::kMedium}) {
+    for (const int32_t key : {gemm::kNarrow, gemm::kMedium}) {
       const Call call("moe_stage1_g1u1", tensors,
                       {{"topk", 1}, {"quant_type", "per_128x128"}, {"ksplit", ksplit}}, key);
       EXPECT_EQ(call.run()["y"].numbers(), Numbers(kRows, sum)) << ksplit << " under key " << key;
@@ -149,9 +150,9 @@ TEST(Experts, QuantisedRoutesHaveTheSameBitsUnderBothKeys) {
     const auto run = [&](int32_t key) {
       return Call("fused_experts", tensors, {}, key).run()["y"].numbers();
     };
-    const Numbers y = run(experts::kNarrow);
+    const Numbers y = run(gemm::kNarrow);
     EXPECT_THAT(y, testing::Each(testing::Ne(0)));
-    EXPECT_EQ(run(experts::kMedium), y);
+    EXPECT_EQ(run(gemm::kMedium), y);
   }
 }
 

@@ -1,0 +1,50 @@
+// What one grouped GEMM computes, whichever kernel runs it: for the routes of each expert e,
+//
+//   D[route] = epilogue(A[route] · B[e]ᵀ)
+//
+// A is m × k and B[e] is n × k, or 2n × k with a gate. Both are k-major. m is known only on the
+// device; tiling/gemm/schedule.h says how it is cut.
+#pragma once
+
+#include <cstdint>
+
+#include "tiling/gemm/format.h"
+
+namespace tilemoe::gemm {
+
+enum class Function : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu2, kClampedSwiglu };
+
+struct Activation {
+  Function function = Function::kNone;
+  float alpha = 0;
+  float limit = 0;
+};
+
+// Which two rows of B are the gate and the up of a column of D.
+enum class Gate : int32_t { kNone, kHalves, kInterleaved };
+
+struct GemmDesc {
+  Format a;  // As the MMAs take it.
+  Matrix b;
+  int32_t n;
+  int32_t k;
+  bool shuffled = false;  // Whether B went through AITER's shuffle_weight.
+
+  // The epilogue, in order.
+  Operand bias;           // [expert, B row]
+  bool weighted = false;  // Whether the route's weight multiplies what the activation takes.
+  Gate gate = Gate::kNone;
+  Activation activation;
+  Operand smooth;  // [expert, column] factors of D
+
+  // Split-K: k is cut into 2^split_bits splits of whole k-blocks, for more blocks to share. A row
+  // of D then holds the splits' results side by side. Only the portable kernels can, for scaled
+  // operands, a float32 D, and no bias or activation.
+  int32_t split_bits = 0;
+
+  constexpr int32_t splits() const { return 1 << split_bits; }
+  constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }
+  constexpr int32_t b_row_bytes() const { return b.format.bytes_of(k); }
+};
+
+}  // namespace tilemoe::gemm

@@ -1,0 +1,71 @@
+#include "tiling/gemm/launches.h"
+
+#include <algorithm>
+
+namespace tilemoe::gemm {
+
+Launches::Launches(const Config& config, const Workload& workload, const Schedule& schedule,
+                   int64_t row_tiles, Plan& plan)
+    : config_(config),
+      workload_(workload),
+      schedule_(schedule),
+      row_tiles_(row_tiles),
+      plan_(plan) {
+  const Platform& platform = plan.platform;
+  int64_t work_tiles = 0;
+  for (const GemmDesc& desc : workload.gemms)
+    work_tiles = std::max(work_tiles, row_tiles * work_per_row_tile(desc));
+
+  if (!config.warp_specialized()) {
+    shared_ = lay_out(config, platform);
+    max_blocks_ = platform.blocks_for(work_tiles, config.blocks_per_core);
+    return;
+  }
+  // Persistent blocks prefetch from tile to tile, so there are only as many as are resident.
+  const int32_t k_blocks = k_blocks_in(workload.gemms.back().b_row_bytes());
+  const int32_t resident = resident_blocks(config, work_tiles, k_blocks, platform);
+  shared_ = lay_out(config, platform, resident);
+  max_blocks_ = platform.blocks_for(work_tiles, resident);
+
+  // Each GEMM has tensor maps of its own, as it writes them while the one before still runs.
+  tma_ = tma_hints(config, workload, platform);
+  tma_.maps = plan.workspace.add<std::byte>(std::ssize(workload.gemms) * map_bytes_per_gemm() +
+                                            kTensorMapBytes);
+}
+
+void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch) {
+  const GemmDesc& desc = workload_.gemms[index];
+  const int64_t work_tiles = row_tiles_ * work_per_row_tile(desc);
+  if (work_tiles > INT32_MAX / 2) {
+    refuse(int64_t{schedule_.chunk_tokens} * schedule_.choices.value, " routes of ", desc.n,
+           " columns are too many for one call");
+  }
+  Tiling& tiling = plan_.make_tiling<Tiling>() = {
+      .schedule = schedule_,
+      .gemm =
+          {
+              .desc = desc,
+              .a = a,
+              .d = d,
+              .row_bytes = desc.b_row_bytes(),
+              .k_blocks = k_blocks_in(desc.b_row_bytes()),
+              .tile_columns = tile_columns(desc),
+              .work_per_row_tile = work_per_row_tile(desc),
+              .prefetch = prefetch,
+          },
+      .shared = shared_.layout,
+      .tma = tma_,
+  };
+  if (config_.warp_specialized()) tiling.tma.maps.offset += index * map_bytes_per_gemm();
+
+  // A block may have more threads than the twin offers to other ops.
+  plan_.launches.push_back({
+      .stage = desc.b.format.scaled() ? config_.scaled_stage : kGemm,
+      .blocks = std::min(max_blocks_, static_cast<int32_t>(work_tiles)),
+      .threads = config_.waves() * plan_.platform.wave + config_.producer_threads,
+      .shared_bytes = shared_.bytes,
+      .part = index,
+  });
+}
+
+}  // namespace tilemoe::gemm

@@ -1,0 +1,91 @@
+// What a GEMM's kernel receives, and what it keeps in shared memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tiling/gemm/desc.h"
+#include "tiling/gemm/schedule.h"
+#include "tiling/platform.h"
+
+namespace tilemoe::gemm {
+
+// What a GEMM may do before its PDL wait, while the previous launch still runs.
+enum class PdlPrefetch : int32_t {
+  kNothing,     // The previous launch is the caller's, which may still use the workspace.
+  kTensorMaps,  // It writes the schedule. The GEMM may write its TMA descriptors.
+  kWeights,     // It writes only A. The GEMM may also read the schedule, and fetch B.
+};
+
+struct GemmParams {
+  GemmDesc desc;
+  Matrix a;  // As it lies in memory. The kernel quantises one that lacks desc.a's scales.
+  Matrix d;
+  int32_t row_bytes;  // Of B, and of A as the MMAs take it.
+  int32_t k_blocks;
+  int32_t tile_columns;       // Of D.
+  int32_t work_per_row_tile;  // The tiles of columns, times the splits.
+  PdlPrefetch prefetch;
+};
+
+// A block's unit of work: a row tile by a tile of columns, over one split of k.
+struct WorkTile {
+  RowTile tile;
+  int32_t column;  // The first.
+  int32_t split;
+};
+
+// What the epilogue needs to know of one row of D.
+struct OutputRow {
+  std::byte* values;  // Null past the tile's last row.
+  float* scales;
+  float weight;  // The route's.
+};
+
+// TMA and wgmma need a stage to start at a multiple of this, the period of the 128-byte swizzle.
+inline constexpr int32_t kStageAlignment = 1024;
+
+// A warp-specialised block prepares the next work tile while it computes this one, and so has this
+// many slots for all that belongs to a work tile. Other blocks have one.
+inline constexpr int32_t kTileSlots = 2;
+
+// The mbarriers of a warp-specialised block, besides two for each stage.
+inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 2;
+
+// A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
+// and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
+// which it builds a tensor map.
+struct SharedLayout {
+  int32_t stages;
+  Region<float> scales;              // [stages, Config::stage_scales()]
+  Region<const std::byte*> sources;  // [rows + B rows]: where each lies in global memory
+  Region<OutputRow> rows;            // [slots, rows]
+  Region<float> factors;             // [slots, B rows]: B's scales by row
+  Region<float> biases;              // [slots, B rows]
+  Region<float> smooth;              // [slots, B rows]
+
+  // Only if warp specialised.
+  Region<WorkTile> work;      // [slots]
+  Region<float> acc;          // [slots, rows, Config::acc_pitch()], if A and B are swapped
+  Region<uint64_t> barriers;  // [kTileBarriers + 2 × stages]
+};
+
+// The size and the alignment of a tensor map, and how many a block has: for gates and for ups.
+inline constexpr int32_t kTensorMapBytes = sizeof(TensorMap);
+inline constexpr int32_t kTensorMapsPerBlock = 2;
+
+// How TMA fetches B.
+struct TmaParams {
+  Region<std::byte> maps;  // [blocks, kTensorMapsPerBlock] in the workspace, with slack to align
+  TensorMap blank;         // What each of those starts as.
+  bool evict_first;        // Whether B is the first to leave L2.
+};
+
+struct Tiling {
+  Schedule schedule;
+  GemmParams gemm;
+  SharedLayout shared;
+  TmaParams tma;
+};
+
+}  // namespace tilemoe::gemm

@@ -1,0 +1,68 @@
+// How a grouped GEMM's m is cut into row tiles, each of one expert.
+//
+// Route r is choice r % K of token r / K. The rows of A and D lie by route, so nothing is permuted
+// or padded in memory: a GEMM gathers and scatters them by the schedule's sorted order.
+#pragma once
+
+#include <cstdint>
+
+#include "tiling/divisor.h"
+#include "tiling/gemm/operand.h"
+
+namespace tilemoe::gemm {
+
+// Where the routes come from.
+enum class Source : int32_t {
+  kDense,   // Every token goes to the one expert.
+  kIds,     // Top-k ids.
+  kLogits,  // A router's logits, which a launch turns into ids.
+  kLists,   // moe_sorting's lists, which a launch turns back into ids.
+  kPadded,  // Counts. Expert e has the first routes of "token" e.
+  kPacked,  // Counts. Expert e has the routes after expert e - 1's.
+};
+
+constexpr bool has_ids(Source source) {
+  return source == Source::kIds || source == Source::kLogits || source == Source::kLists;
+}
+
+struct Routing {
+  Source source;
+  Operand ids;  // By route; or for kPadded and kPacked, the counts.
+  Operand weights;
+  Operand map;  // From an id to the expert here.
+};
+
+// Positions [first, first + rows) of the sorted order, which all go to one expert.
+struct alignas(16) RowTile {
+  int32_t expert;
+  int32_t first;
+  int32_t rows;
+};
+
+struct alignas(8) RouteWeight {
+  float weight;
+  bool routed;  // Whether the route's expert is here.
+};
+
+struct Schedule {
+  Routing routing;
+  int32_t experts;
+  int32_t named_experts;  // Those that ids may name, before any map.
+  int32_t tokens;
+  int32_t chunk_tokens;  // Each of the plan's rounds takes a chunk of this many tokens.
+  Divisor choices;       // K
+  Divisor tile_rows;
+  int32_t gemms;  // How many use this schedule. A GEMM's launch has its number as its part.
+
+  // A single token's routes need no sort: each is a tile, whose expert the GEMM reads from the ids.
+  bool single_token;
+
+  // In the workspace.
+  Region<int32_t> tile_count;
+  Region<int32_t> tile_counters;  // [gemms]: the work tiles that persistent blocks have drawn
+  Region<RowTile> tiles;
+  Region<int32_t> order;              // The route at each position, if there are ids.
+  Region<RouteWeight> route_weights;  // By route, if there are ids.
+};
+
+}  // namespace tilemoe::gemm
