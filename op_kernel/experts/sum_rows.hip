@@ -15,6 +15,7 @@ template <class T, int kRows>
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
                 TILEMOE_IN Context context) {
+  grid::acquire_earlier();
   const KernelArgs args(arguments, tiling.schedule, context);
   const View in = args.view(tiling.in);
   const View out = args.rows(tiling.out);

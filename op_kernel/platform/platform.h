@@ -6,6 +6,8 @@
 //   block::publish()   the same, after which one thread's release covers all threads' writes
 //   grid::await_previous()   for the stream's previous kernel to end. An early kernel may start
 //                      before that, and must touch nothing that it may use until this.
+//   grid::acquire_earlier()  lets the thread read, before that wait, what kernels wrote that had
+//                      ended when the previous one admitted this one
 //   grid::admit_next() lets an early kernel start, once every block has called it or ended
 //   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), match(v)
 //   wave::sync()       orders memory within the wave; the other collectives do not

@@ -63,6 +63,7 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
     const KernelArgs args(arguments, tiling.schedule, context);
     if (const int producer = uniform(wave::index()) - pipeline.kConsumerWarps; producer >= 0) {
       if constexpr (kMovesRegisters) hopper::keep_registers<56, kAtLaunch>();
+      if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
       if (producer < kRowProducerWarps) {
         RowProducer<kKey>(args, tiling.gemm, pipeline).run();
       } else if (producer == kRowProducerWarps) {

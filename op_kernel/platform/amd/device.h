@@ -70,6 +70,7 @@ __device__ inline void publish() {
 namespace grid {
 
 __device__ inline void await_previous() {}
+__device__ inline void acquire_earlier() {}
 __device__ inline void admit_next() {}
 
 }  // namespace grid

@@ -45,6 +45,7 @@ inline void publish() { sync(); }
 namespace grid {
 
 using twin::await_previous;
+inline void acquire_earlier() {}
 inline void admit_next() {}
 
 }  // namespace grid

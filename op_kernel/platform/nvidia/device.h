@@ -58,6 +58,15 @@ __device__ inline void await_previous() {
 #endif
 }
 
+// Without it a plain load might hit a line that L1 has kept from before those kernels' writes.
+__device__ inline void acquire_earlier() {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
 __device__ inline void admit_next() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
