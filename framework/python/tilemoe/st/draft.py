@@ -119,6 +119,8 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
 
 def _value_range(name: str, dtype: Any, names: dict[str, Any]) -> list[int]:
     """Integers index things, so a draft keeps to those that are always valid."""
+    if name in ("layer_id", "dispatch_id"):  # Ranks compare them.
+        return [1, 1]
     if dtype.is_floating_point:
         return [-1, 1]
     if name.endswith("_slots"):
