@@ -1,5 +1,6 @@
 """DeepEP's interface with a failed rank, and with what it refuses."""
 
+import functools
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from deep_ep_support import (
     MOST,
     RANKS,
     batch,
+    check_by_rank,
     experts_by_expert,
     layer_output,
     layout_of,
@@ -18,9 +20,10 @@ from deep_ep_support import (
     same,
 )
 from processes import exit_codes
+from spanning import in_nodes_of
 
 import tilemoe
-from tilemoe import RankTimeoutError
+from tilemoe import MismatchError, RankTimeoutError
 from tilemoe.compat.deep_ep import Buffer
 
 
@@ -82,6 +85,49 @@ def _without_shrinking(rank, device):
 )
 def test_a_failed_rank(calls, device, tmp_path):
     assert exit_codes(calls, RANKS, device, tmp_path) == [0] * RANKS
+
+
+def _one_rank_errs(rank, device):
+    """It is refused with nothing sent, and so is still in step when it calls again."""
+    buffer, tokens = low_latency_buffer(), batch(0, [3] * RANKS)
+    x, ids, weights = tokens.of(rank, device)
+    layout = layout_of(buffer, ids)
+    dispatch = functools.partial(buffer.dispatch, topk_idx=ids, **layout)
+    rows, _, got_weights, _, handle, _ = dispatch(x, topk_weights=weights)
+    decode = functools.partial(buffer.low_latency_dispatch, x, ids, use_fp8=False)
+    decode(MOST, EXPERTS)
+    mistakes = {
+        "topk_weights is bfloat16": lambda: dispatch(x, topk_weights=weights.bfloat16()),
+        r"topk_weights is float32\[3, 2\]": lambda: dispatch(x, topk_weights=weights[:, :2]),
+        "topk_ids is torch.int16": lambda: dispatch(x, topk_idx=ids.short()),
+        "scales is float16": lambda: dispatch((x, weights[:, :1].half())),
+        "topk_weights is torch.float64": lambda: buffer.combine(rows, handle, got_weights.double()),
+        "bias is on meta": lambda: buffer.combine(rows, handle, bias=x.to("meta")),
+        "stats is on meta": lambda: decode(MOST, EXPERTS, torch.zeros(3, device="meta")),
+    }
+    for message, call in mistakes.items() if rank == 1 else ():
+        with refused(message):
+            call()
+    check_by_rank(tokens, rank, *dispatch(x, topk_weights=weights)[:4])
+
+    rows, _, handle, _, _ = decode(MOST + 1, EXPERTS)  # All may change their bound,
+    y, _, _ = buffer.low_latency_combine(experts_by_expert(rows, rank), ids, weights, handle)
+    assert same(y, layer_output(tokens, rank))
+    with refused(r"disagree on max_tokens: .* has [89], .* has [89]", MismatchError):
+        for _ in range(2):  # but not one alone. A call may return before its fault is known.
+            decode(MOST + 1 + (rank == 1), EXPERTS)
+            torch.get_device_module(device).synchronize()
+    dist.barrier()
+
+
+def _on_one_node_and_several(rank, device):
+    for size in RANKS, 1:
+        with in_nodes_of(size):
+            _one_rank_errs(rank, device)
+
+
+def test_one_rank_errs(device, tmp_path):
+    assert exit_codes(_on_one_node_and_several, RANKS, device, tmp_path) == [0] * RANKS
 
 
 def _alone(rank, device):

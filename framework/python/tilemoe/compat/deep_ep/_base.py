@@ -61,6 +61,7 @@ class Base:
         self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._normal_groups: dict[tuple[Any, ...], Group] = {}
         self._low_latency_groups: dict[tuple[Any, ...], Group] = {}
+        self._sound_forms: set[tuple[Any, ...]] = set()  # Of dispatch's arguments.
         self._streams: dict[torch.device, SideStream] = {}
         self._hook: Hook | None = None  # The latest.
         self._captured = False  # Whether a graph holds low-latency calls.
@@ -79,12 +80,11 @@ class Base:
             self._streams[device] = SideStream(device)
         return self._streams[device]
 
-    def _join(self, device: torch.device, **settings: Any) -> Group:
+    def _admit_new_sizes(self, device: torch.device) -> None:
         call = "Buffer"
         require(call, not is_capturing(device), "run these sizes once before capturing them")
         failed = sorted(self._failed_ranks())
         require(call, not failed, f"new sizes need all ranks, but {failed} have failed")
-        return Group(self.group, device=device, **settings)
 
     def _failed_ranks(self) -> set[int]:
         return {rank for group in self._low_latency_groups.values() for rank in group.failed_ranks}

@@ -25,6 +25,11 @@ def known(call: str, extras: Mapping[str, Any], names: set[str]) -> Mapping[str,
     return extras
 
 
+def check_device(call: str, name: str, tensor: Tensor, x: Tensor) -> None:
+    if tensor.device != x.device:
+        raise InvalidArgumentError(f"{call}: {name} is on {tensor.device}, but x is on {x.device}")
+
+
 def check_shape(call: str, name: str, tensor: Tensor, *shape: int | str) -> None:
     """A size given by name may be anything."""
     if tensor.dim() != len(shape) or any(

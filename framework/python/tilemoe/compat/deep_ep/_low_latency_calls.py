@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilemoe.compat.deep_ep import _low_latency
 from tilemoe.compat.deep_ep._base import Base, Rows, as_given, synchronize
-from tilemoe.compat.deep_ep._checks import check_shape, known, refuse, require
+from tilemoe.compat.deep_ep._checks import check_device, check_shape, known, refuse, require
 from tilemoe.compat.deep_ep._low_latency import Hook
 from tilemoe.compat.deep_ep._streams import (
     EventHandle,
@@ -60,6 +60,7 @@ class LowLatencyCalls(Base):
         if stats is not None:
             local = -(-num_experts // self.group_size)
             check_shape(call, "cumulative_local_expert_recv_stats", stats, local)
+            check_device(call, "cumulative_local_expert_recv_stats", stats, x)
         self._begin_low_latency(call, x, async_finish, return_recv_hook)
         group = self._low_latency_group(x, most, num_experts)
 
@@ -71,6 +72,7 @@ class LowLatencyCalls(Base):
             quantize=fp8 if use_fp8 else None,
             transpose_scales=use_fp8,
             defer=return_recv_hook,
+            max_tokens=most if len(x) <= most else None,  # Or the op names ll_max_tokens.
         )
 
         def then() -> None:
@@ -192,7 +194,11 @@ class LowLatencyCalls(Base):
     def _low_latency_group(self, x: Tensor, tokens: int, experts: int) -> Group:
         key = x.device, experts, x.shape[1], x.dtype, tokens
         if key not in self._low_latency_groups:
-            self._low_latency_groups[key] = self._join(
+            self._admit_new_sizes(x.device)
+            if latest := next(reversed(self._low_latency_groups.values()), None):
+                _compare_bounds(latest, tokens)
+            self._low_latency_groups[key] = Group(
+                self.group,
                 device=x.device,
                 num_experts=experts,
                 hidden=x.shape[1],
@@ -202,6 +208,16 @@ class LowLatencyCalls(Base):
                 ll_combine_rows=-(-experts // self.group_size) * self.group_size * tokens,
             )
         return self._low_latency_groups[key]
+
+
+def _compare_bounds(group: Group, tokens: int) -> None:
+    """Peers that have kept this group's bound are in its kernels, and hear only of a call there."""
+    if group.status().poisoned or tokens < 1:
+        return
+    x = torch.empty(0, group.settings.hidden, dtype=group.settings.dtype, device=group.device)
+    group.ll_dispatch(x, x.new_empty(0, 1, dtype=torch.int32), max_tokens=tokens)
+    synchronize([group])
+    group.check()
 
 
 def _low_latency_routing(call: str, handle: object) -> _low_latency.Routing:

@@ -9,13 +9,14 @@ from tilemoe import ops
 from tilemoe._arguments import takes_tensors
 from tilemoe.compat.deep_ep import _config, _normal
 from tilemoe.compat.deep_ep._base import Base, Rows, as_given
-from tilemoe.compat.deep_ep._checks import check_shape, require
+from tilemoe.compat.deep_ep._checks import check_device, check_shape, require
 from tilemoe.compat.deep_ep._config import Config
 from tilemoe.compat.deep_ep._streams import (
     EventOverlap,
 )
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
+from tilemoe.group.internode.checks import Checks
 from tilemoe.group.turns import exclusive
 
 _WEIGHT_BYTES = 32 * 4  # A row of top-k weights goes through combine too.
@@ -102,6 +103,7 @@ class NormalCalls(Base):
         require(call, topk_idx is not None or topk_weights is None, "topk_weights needs topk_idx")
         group = self._normal_group(rows, len(per_expert))
         blocks = self._blocks(group, config)
+        self._check_form(group, x=rows, scales=scales, topk_ids=topk_idx, topk_weights=topk_weights)
         group._admit(call)
 
         def work() -> tuple[_normal.Payload, _normal.Routing, list[int]]:
@@ -138,9 +140,11 @@ class NormalCalls(Base):
         check_shape(call, "x", x, routing.rows, "H")
         if topk_weights is not None:
             check_shape(call, "topk_weights", topk_weights, routing.rows, "K")
+            _check_returning_weights(topk_weights, x)
         addends = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
         for addend in addends:
             check_shape(call, "bias", addend, routing.tokens, x.shape[1])
+            check_device(call, "bias", addend, x)
         blocks = self._blocks(routing.group, config)
         routing.group._admit(call)
 
@@ -156,6 +160,17 @@ class NormalCalls(Base):
         (y, weights), event = side.run(work, inputs, previous_event, async_finish)
         return y, weights, event
 
+    def _check_form(self, group: Group, **given: Tensor | None) -> None:
+        """Refuses now what the op would refuse only after the counts have been exchanged."""
+        tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+        form = group.name, *[(name, t.dtype, t.shape[1], t.device) for name, t in tensors.items()]
+        if form not in self._sound_forms:
+            where = group.device, group.rank, group.rank_size, group.max_blocks
+            few = {name: t[: group.settings.max_tokens] for name, t in tensors.items()}
+            few.setdefault("topk_ids", few["x"].new_empty(len(few["x"]), 1, dtype=torch.int32))
+            Checks(group.settings, *where)("dispatch", out=None, key=-1, **few)
+            self._sound_forms.add(form)
+
     def _blocks(self, group: Group, config: Config | None) -> int:
         return min((config or self).num_sms, group.max_blocks)
 
@@ -165,7 +180,9 @@ class NormalCalls(Base):
         key = x.device, experts, row_bytes
         if key not in self._normal_groups:
             require("dispatch", self.num_nvl_bytes > 0, "the Buffer has no num_nvl_bytes")
-            self._normal_groups[key] = self._join(
+            self._admit_new_sizes(x.device)
+            self._normal_groups[key] = Group(
+                self.group,
                 device=x.device,
                 num_experts=experts,
                 hidden=row_bytes // 2,
@@ -173,6 +190,17 @@ class NormalCalls(Base):
                 max_tokens=_config.tokens_in(self.num_nvl_bytes, row_bytes, self.group_size),
             )
         return self._normal_groups[key]
+
+
+def _check_returning_weights(weights: Tensor, x: Tensor) -> None:
+    """They have a combine of their own, before which the rows have gone."""
+    check_device("combine", "topk_weights", weights, x)
+    is_row = weights.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if not is_row or weights.shape[1] * weights.itemsize > _WEIGHT_BYTES:
+        raise InvalidArgumentError(
+            f"combine: topk_weights is {weights.dtype} {list(weights.shape)}, "
+            "but must be float32, with a top-k of at most 32"
+        )
 
 
 def _routing(call: str, handle: object) -> _normal.Routing:
