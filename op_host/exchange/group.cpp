@@ -121,7 +121,10 @@ void Group::check() {
   }
 }
 
-void Group::abort() { std::atomic_ref(reports().aborted).store(1); }
+void Group::abort() {
+  std::atomic_ref(reports().aborted).store(1);
+  call_aborted_ = true;
+}
 
 void Group::retire() {
   // Freed last, when no peer is waiting any more.

@@ -96,6 +96,7 @@ class Group {
   std::shared_ptr<Group> predecessor_;
   bool retired_ = false;
   std::atomic_flag in_call_;
+  std::atomic<bool> call_aborted_ = false;  // Unlike the poison, it is cleared for each call.
 
   // The exchange that has been launched in part, if any.
   std::string_view open_op_;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "op_host/exchange/faults.h"
 #include "op_host/exchange/group.h"
 #include "tiling/error.h"
 
@@ -19,6 +20,7 @@ HostCall::HostCall(Group& group, std::string_view name)
     : group_(group), name_(name), outer_(current) {
   if (group.in_call_.test_and_set(std::memory_order_acquire))
     refuse(name, ": another thread is in a call on this rank, which makes one call at a time");
+  group.call_aborted_.store(false, std::memory_order_relaxed);
   current = this;
 }
 
@@ -43,6 +45,12 @@ void HostCall::poll_interrupt() {
 void HostCall::throw_if_interrupted() {
   if (current != nullptr && current->interrupted_)
     fail(Status::kInterrupted, current->name_, ": the wait was interrupted; the group is poisoned");
+}
+
+void HostCall::throw_if_aborted() {
+  throw_if_interrupted();
+  if (current != nullptr && current->group_.call_aborted_)
+    throw FaultError({.kind = FaultKind::kAborted, .reporter = current->group_.shape().rank});
 }
 
 }  // namespace tilemoe

@@ -21,6 +21,8 @@ class HostCall {
   // Host waits call this often. It aborts the group if the thread's interrupt check says so.
   static void poll_interrupt();
   static void throw_if_interrupted();
+  // For a wait that no kernel makes. It also throws if another thread has aborted the group.
+  static void throw_if_aborted();
 
  private:
   using Clock = std::chrono::steady_clock;

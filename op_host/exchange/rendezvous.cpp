@@ -93,7 +93,7 @@ uint64_t Rendezvous::await_verdict(double wait_s) const {
     if (round_of(verdict) >= round_) return verdict;
 
     HostCall::poll_interrupt();
-    HostCall::throw_if_interrupted();
+    HostCall::throw_if_aborted();
 
     // The clock comes first, so that a rank that was stopped looks again before it judges.
     const bool late = Clock::now() > deadline;

@@ -165,8 +165,6 @@ lib.tilemoeGroupRecover.argtypes = (c_void_p, c_double, POINTER(c_void_p))
 lib.tilemoeGetDeviceInfo.argtypes = (Device, POINTER(DeviceInfo))
 lib.tilemoeLastFault.restype = c_bool
 lib.tilemoeSetInterruptCheck.restype = None
-if threading.current_thread() is threading.main_thread():  # Only it runs signal handlers.
-    lib.tilemoeSetInterruptCheck(_interrupts.CHECK)
 torch.ops.load_library(str(LIBRARY_DIR / "libtilemoe_torch.so"))
 
 
@@ -178,6 +176,15 @@ def last_error() -> Error:
     """This thread's latest failure."""
     message = lib.tilemoeLastError().decode(errors="replace")
     return BY_STATUS.get(lib.tilemoeLastStatus(), Error)(message)
+
+
+def heed_signals() -> None:
+    """Lets Ctrl-C end this thread's waits, if it is the one that runs signal handlers."""
+    if threading.current_thread() is threading.main_thread():
+        lib.tilemoeSetInterruptCheck(_interrupts.CHECK)
+
+
+heed_signals()
 
 
 def to_raise() -> BaseException:

@@ -21,6 +21,7 @@ class Window:
         _native.check(_native.lib.tilemoeGroupGetInfo(self.pointer, ctypes.byref(self.info)))
         self.name: str = self.info.name.decode()
         _BY_NAME[self.name] = self
+        _native.heed_signals()  # Another thread may have imported the package.
 
     def save_trace(self) -> None:
         _native.check(_native.lib.tilemoeGroupSaveTrace(self.pointer))

@@ -150,6 +150,10 @@ def _in_processes(rank, device):
                     assert torch.equal(mine.agreeing(), RANKS * mine.x)
                 assert re.search(words, mine.failure(fault))
                 dist.barrier()
+    with group_in_nodes_of(1, **SIZES, device=device) as group:
+        mine = Rank(group, "slots" if rank == 2 else "normal")  # As a layer would choose.
+        assert re.search(FAULTS["another_bound"], mine.failure("another_bound"))
+        dist.barrier()
     _deep_ep(rank, device)
 
 

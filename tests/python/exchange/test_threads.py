@@ -122,3 +122,21 @@ def test_ctrl_c_ends_a_wait_and_poisons_the_group(through_each):
         for group in ranks:
             with pytest.raises(RankTimeoutError, match="was interrupted"):
                 group.dispatch(*TOKENS.of(group.rank, CPU))
+
+
+def test_a_recovery_in_another_thread_ends_with_ctrl_c_or_close():
+    with LocalGroup(2, **SETTINGS) as ranks, interrupted():
+        ranks.each(lambda group: group.rank == 0 and group.recover())
+    with LocalGroup(2, **SETTINGS) as ranks, ThreadPoolExecutor(1) as thread:
+        recovery = thread.submit(ranks[0].recover)
+        ranks[1].dispatch(*TOKENS.of(1, CPU), capacity=8)  # It ends when the recovery has begun.
+        ranks[0].close()
+        assert "rank 0 was interrupted" in str(recovery.exception(timeout=1))
+
+
+def test_an_interrupted_group_recovers():
+    with LocalGroup(2, **SETTINGS) as ranks:
+        with interrupted():
+            ranks.each(lambda group: group.rank == 0 and group.dispatch(*TOKENS.of(0, CPU)))
+        assert ranks.each(lambda group: group.recover()) == [(), ()]
+        ranks.each(lambda g: TOKENS.check_received(g.rank, g.dispatch(*TOKENS.of(g.rank, CPU))))

@@ -14,7 +14,7 @@ from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._native import Fault
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, MismatchError, RankTimeoutError
-from tilemoe.group import faults
+from tilemoe.group import faults, waiting
 from tilemoe.group.interface import Exchange, Identity, Receive
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.joining import join
@@ -31,7 +31,6 @@ from tilemoe.group.turns import busy, exclusive
 
 T = TypeVar("T")
 
-ABORT_S = 10.0  # For an aborted call to return, which may first have to finish computing.
 _LAYOUTS = ("slots", "padded", "packed")
 _BY_NAME: weakref.WeakValueDictionary[str, "Group"] = weakref.WeakValueDictionary()
 
@@ -447,10 +446,10 @@ class Group:
         A graph that holds the group's calls must not be replayed afterwards. If another thread is
         in a call, that call is aborted.
         """
-        if not self._turn.acquire(False):
-            self._abort()
-            if not self._turn.acquire(timeout=ABORT_S):
-                raise busy("close", self.rank)
+        if not self._turn.acquire(False) and not waiting.abort_until(
+            self._abort, lambda seconds: self._turn.acquire(timeout=seconds)
+        ):
+            raise busy("close", self.rank)
         try:
             exchange = self._exchange
             self._exchange, self._deferred = _Closed(exchange), None

@@ -13,7 +13,7 @@ from tilemoe import _native, devices
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
 from tilemoe.group import waiting
-from tilemoe.group.group import ABORT_S, Group
+from tilemoe.group.group import Group
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.modes import in_callers_modes
 from tilemoe.group.settings import Settings
@@ -133,10 +133,12 @@ class LocalGroup:
         try:
             waiting.until_done(futures)
         except BaseException:  # Ctrl-C reaches this thread alone.
-            for group in self:
-                group._abort()
-            wait(futures, ABORT_S)
+            waiting.abort_until(self._abort, lambda seconds: not wait(futures, seconds).not_done)
             raise
+
+    def _abort(self) -> None:
+        for group in self:
+            group._abort()
 
     def check(self) -> None:
         """Waits for the current stream, and raises what any rank has found."""

@@ -19,6 +19,7 @@ from tilemoe.group import waiting
 
 _POLL_S = 0.01
 _STORE_GRACE_S = 2.0  # For the store to answer once the deadline has passed.
+_INTERRUPTED_GRACE_S = 0.5
 # Between all-gathers ranks start their devices, which a short timeout is not meant to cover.
 LEAST_STEP_S = 4.0
 
@@ -30,7 +31,7 @@ class Rendezvous:
         self._what, self._given = what, process_group
         self._step = 0
         self.failed = False  # Whether all ranks can know it already.
-        self._deadline = 0.0
+        self._deadline, self._grace_s = 0.0, _STORE_GRACE_S
 
     @functools.cached_property
     def process_group(self) -> Any:
@@ -69,6 +70,8 @@ class Rendezvous:
             return
         with contextlib.suppress(Error):
             self._deadline = time.monotonic()
+            if not isinstance(error, Exception):
+                self._grace_s = _INTERRUPTED_GRACE_S
             if self._store is not None:
                 self._decide(self._for_others(error))
 
@@ -128,7 +131,7 @@ class Rendezvous:
 
     def _ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """The store's server is usually rank 0, which may itself have stopped."""
-        seconds = max(self._deadline - time.monotonic(), 0) + _STORE_GRACE_S
+        seconds = max(self._deadline - time.monotonic(), 0) + self._grace_s
         try:
             return waiting.at_most(seconds, functools.partial(call, *arguments))
         except (RuntimeError, TimeoutError) as error:

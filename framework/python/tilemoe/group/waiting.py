@@ -1,4 +1,4 @@
-"""A deadline and Ctrl-C for calls of torch.distributed, which heeds neither while it waits."""
+"""A deadline and Ctrl-C for waits that heed neither: torch.distributed's, and other threads'."""
 
 import math
 import threading
@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SIGNAL_CHECK_S = 0.1
+_ABORT_S = 10.0  # For an aborted call to return, which may first have to finish computing.
 
 
 def at_most(seconds: float, call: Callable[[], T]) -> T:
@@ -33,3 +34,13 @@ def until_done(outcomes: Collection["futures.Future[T]"], seconds: float = math.
     while futures.wait(outcomes, _SIGNAL_CHECK_S).not_done:
         if time.monotonic() >= deadline:
             raise TimeoutError(f"no answer in {seconds:.3g} s")
+
+
+def abort_until(abort: Callable[[], None], ends_within: Callable[[float], bool]) -> bool:
+    """Gives whether the call ended. It aborts repeatedly, as a recovery forgets earlier aborts."""
+    deadline = time.monotonic() + _ABORT_S
+    while time.monotonic() < deadline:
+        abort()
+        if ends_within(_SIGNAL_CHECK_S):
+            return True
+    return False

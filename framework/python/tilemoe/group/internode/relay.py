@@ -320,13 +320,15 @@ class Relay:
     def close(self) -> None:
         """Closing a socket discards what it has not yet sent, so peers first say they are done."""
         SPANNING.pop(self.name, None)
-        if self._poison is None and not self._deferred:
-            with contextlib.suppress(RankTimeoutError):
-                self.rail.swap(self._header(CallSignature("close"), (0, 0)), _FAREWELL_S)
-        self.rail.close()
-        self.local.close()
-        if self.encoder is not None:
-            self.encoder.close()
+        try:
+            if self._poison is None and not self._deferred:
+                with contextlib.suppress(RankTimeoutError):
+                    self.rail.swap(self._header(CallSignature("close"), (0, 0)), _FAREWELL_S)
+        finally:
+            self.rail.close()
+            self.local.close()
+            if self.encoder is not None:
+                self.encoder.close()
 
 
 def _join_node(

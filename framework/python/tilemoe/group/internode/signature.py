@@ -56,8 +56,9 @@ def closing(by_rank: Sequence[Sequence[int]]) -> list[int]:
 
 
 def first_difference(by_rank: Sequence[Sequence[int]]) -> _native.Fault | None:
-    """Between all ranks' encoded signatures."""
-    for field, values in zip(CallSignature._fields, zip(*by_rank, strict=True), strict=True):
+    """Between all ranks' encoded signatures. The bound is first: a layer chooses its op by it."""
+    fields = zip(CallSignature._fields, zip(*by_rank, strict=True), strict=True)
+    for field, values in sorted(fields, key=lambda pair: pair[0] != "bound"):
         stated = [(r, v) for r, v in enumerate(values) if v or field not in _MATCHED_BY_ZERO]
         for peer, value in stated:
             reporter, first = stated[0]
