@@ -144,7 +144,7 @@ class Dispatch {
     });
   }
 
-  // Waves claim pieces from an atomic work queue, since tokens differ in cost, and cores in
+  // Waves claim pieces from an atomic work queue, since tokens differ in cost and cores differ in
   // bandwidth.
   template <class Unit>
   __device__ void scatter() const {

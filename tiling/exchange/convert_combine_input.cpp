@@ -3,10 +3,10 @@
 namespace tilemoe::ops::convert_combine_input {
 namespace {
 
-// The words that a lane sums of a long piece. Loading the slots is then one trip to memory in five.
+// The 16-byte words that a lane sums of a long piece. Its slots load once for four loads of rows.
 constexpr int32_t kLargeDepth = 4 * streaming::kSumDepth;
-// Long pieces are used once they fill the device this many times, so that the tail counts for
-// little. That is where the keys cross on an H100, by `tilemoe bench convert --filter sweep`.
+// Long pieces are used once they fill the device this many times, so that the last, partly idle
+// round costs little. On an H100 they win from there on: `tilemoe bench convert --filter sweep`.
 constexpr int64_t kLargeFills = 2;
 
 }  // namespace

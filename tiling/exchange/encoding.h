@@ -8,7 +8,7 @@
 
 namespace tilemoe {
 
-// The words that a lane holds of a piece. A batch is small, so small pieces keep more waves busy.
+// The 16-byte words that a lane holds of a piece. In a small batch, short pieces use more waves.
 inline constexpr int32_t kSendDepth = 4;
 
 enum class Scheme : int32_t { kNone, kFp8, kFp8Pow2, kFp8Ue8m0, kInt8 };

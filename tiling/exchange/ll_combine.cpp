@@ -23,7 +23,7 @@ void tile(const Call& call, Plan& plan) {
   signature[kFieldTopK] = static_cast<int32_t>(call.K);
   signature[kFieldBlocks] = blocks;
 
-  // Once x has been read, a peer that runs ahead may fill the slots again.
+  // Once x has been read, a peer that runs ahead may fill ll_dispatch's fixed slots again.
   plan.window_uses.push_back(tiling.window.recv_x.for_tensor(kX));
   plan.window_uses.push_back(tiling.window.recv_topk_weights.for_tensor(kRecvTopkWeights));
   if (!tiling.push) {

@@ -128,7 +128,7 @@ struct GroupStatus {
   Epoch epoch;          // The epoch of the latest call to start.
   int32_t op;
   uint32_t aborted;                        // The host's request that every wait end.
-  std::array<int32_t, kMaxRanks> awaited;  // Non-zero while a wait for that rank is dragging on.
+  std::array<int32_t, kMaxRanks> awaited;  // Non-zero once a wait for that rank passes 1 ms.
 };
 
 // Grid barriers among a rank's own blocks.
@@ -139,7 +139,7 @@ struct Control {
   uint32_t poisoned;
   int32_t announced;   // Counts started calls, up from the first epoch's low bits.
   int32_t next_item;   // The work queue's counter, for the call in flight.
-  uint64_t heartbeat;  // Changes every millisecond while a wait drags on.
+  uint64_t heartbeat;  // Changes every millisecond during a long wait.
   Epoch last_warning;  // The last call that reported bad data: one thread a call reports.
 };
 

@@ -294,6 +294,8 @@ BAD = [
     ("r.csv", "token,expert,weight\n0,3,.5\n0,1,.5\n1,2,.5\n1,3,.5\n", "line 3: token 0 has a row"),
     ("r.csv", "token_id,expert\n0,3\n1,1\n0,2\n1,3\n", "line 4: token 0 has a row for each of its"),
     ("r.csv", ",topk_ids\n0,3\n0,1\n1,2\n1,3\n", "line 3: token 0 has a row for each of its"),
+    ("r.csv", "expert,share\n3,.4\n1,.3\n7,.2\n2,.1\n", "each expert in turn, with its 'share'"),
+    ("r.csv", "0,3\n0,1\n1,2\n1,0\n2,5\n2,1\n3,4\n3,6\n4,0\n4,7\n", "column 1 counts from 0 to 4"),
     ("r.csv", "slot,expert\n0,3\n1,1\n", "it has a row for each 'slot' of a token"),
     ("r.csv", ",0,1,2\nexpert_0,3,0,2\nexpert_1,1,4,5\n", "it is transposed"),
     ("r.csv", "layer,expert_0,expert_1\n0,3,1\n1,2,2\n", "has a row for each layer"),

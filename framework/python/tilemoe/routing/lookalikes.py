@@ -32,6 +32,7 @@ def _counts_up(values: Any, *, in_cycles: bool = False) -> bool:
 def _refuse_totals(found: Recording, columns: Columns, labels: Labels) -> None:
     """A row for each expert, or for each choice of experts, with how often it was made."""
     first = found.ids[:, 0]
+    are_distinct = len(np.unique(first)) == len(first)
     by_expert = found.ids.shape[1] == 1 and not columns.of_kind("token")
     for column in columns.of_kind("repeats", *(["load", "unknown"] if by_expert else [])):
         values = np.array([number(cell) for cell in labels.get(column, ())], float)
@@ -40,9 +41,12 @@ def _refuse_totals(found: Recording, columns: Columns, labels: Labels) -> None:
             continue
         is_constant = (values == values[0]).all()
         if kind == "unknown":
-            if not is_constant and _counts_up(first, in_cycles=True):
+            is_ranking = (
+                are_distinct and len(first) >= _FEWEST_ROWS and (np.diff(values) <= 0).all()
+            )
+            if not is_constant and (is_ranking or _counts_up(first, in_cycles=True)):
                 raise _refuse(found, 0, f"it lists each expert in turn, with its {name!r}")
-        elif kind == "repeats" or not is_constant or len(np.unique(first)) == len(first):
+        elif kind == "repeats" or not is_constant or are_distinct:
             for row in np.flatnonzero((values != 1) & ~np.isnan(values))[:1]:
                 cause = f"{name!r} is {labels[column][row]}, so this is a table of totals"
                 raise _refuse(found, row, cause)
@@ -87,15 +91,17 @@ def _refuse_rivals(found: Recording, columns: Columns) -> None:
 
 
 def _refuse_index(found: Recording) -> None:
-    """A column that numbers the rows, in a table that does not name its ids."""
+    """A column that numbers the rows or their tokens, in a table that does not name its ids."""
     ids = found.ids
     for column in range(ids.shape[1] if ids.shape[1] > 1 else 0):
-        if not _counts_up(index := ids[:, column]):
+        index, is_long = ids[:, column], len(ids) > _MOST_BY_HAND
+        may_be_routes = is_long and column == 0 and ids.shape[1] == 2  # A token, and one expert.
+        if not _counts_up(index[np.diff(index, prepend=np.nan) != 0] if may_be_routes else index):
             continue
         others = np.delete(ids, column, 1)
         is_round_robin = len(np.unique(np.diff(others, axis=0))) <= 2
         stands_out = index[-1] > others.max() or not is_round_robin
-        is_margin = column == 0 and len(ids) > _MOST_BY_HAND and stands_out
+        is_margin = column == 0 and is_long and stands_out
         if is_margin or (others == index[:, None]).any() or index[-1] > 2 * others.max() + 1:
             cause = (
                 f"column {column + 1} counts from {index[0]:g} to {index[-1]:g}, like an index; "
