@@ -55,6 +55,14 @@ class Environment:
         _run(*pip, *arguments, **environment)
 
 
+def _grow(definition):
+    """A second version of the example op, with a kind of later attribute that no op has yet."""
+    attr = "  kind: {type: dtype, default: bfloat16, since: 2}\n"
+    rule = '  - {that: kind == bfloat16, else: "kind is {kind}"}\n'
+    text = definition.read_text().replace("\nrequire:\n", f"{attr}\nrequire:\n{rule}")
+    definition.write_text(text)
+
+
 @pytest.fixture(scope="session")
 def run():
     return _run
@@ -65,6 +73,7 @@ def packages(tmp_path_factory):
     """build_out, with the example op from a folder outside the checkout."""
     work = tmp_path_factory.mktemp("packages")
     shutil.copytree(ROOT / "examples/custom_op", work / "my_ops")
+    _grow(work / "my_ops/op_host/defs/row_norms.yaml")
     with _checkout(work / "checkout") as source:
         (source / "build").mkdir()
         if (ROOT / "build/deps").exists():

@@ -40,6 +40,21 @@ tilemoe.ops.row_norms(x[:, :0])
     assert error.endswith("row_norms: x has 0 columns, but a norm needs at least 1\n"), error
 
 
+def test_a_later_dtype_attribute_has_its_default_or_the_value_given(from_wheel, run):
+    script = """
+import pytest, torch, tilemoe
+x, op, wanted = torch.ones(3, 4), torch.ops.tilemoe.row_norms, [2.0] * 3
+for call in op, tilemoe.ops.row_norms, torch.compile(tilemoe.ops.row_norms, backend="aot_eager"):
+    assert call(x).tolist() == call(x, kind=torch.bfloat16).tolist() == wanted
+    with pytest.raises((RuntimeError, tilemoe.InvalidArgumentError), match="kind is float8_e4m3fn"):
+        call(x, kind=torch.float8_e4m3fn)
+op.out(x, 0.0, -1, norms := torch.empty(3))
+assert norms.tolist() == op(x, 0.0, -1, None).tolist() == wanted
+assert op(x.to("meta")).shape == (3,)
+"""
+    run(from_wheel.python, "-c", script)
+
+
 def test_its_cases_pass(from_wheel, run, tmp_path):
     run(from_wheel.folder / "bin/tilemoe", "st", EXAMPLES / "custom_op/tests/st", cwd=tmp_path)
 
