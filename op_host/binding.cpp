@@ -271,6 +271,7 @@ Plan Binding::plan(const Platform& platform, int32_t key) const {
            ", which the definition does not allow here");
     }
     check_shared_memory(plan);
+    if (!plan.warning.empty()) plan.warning.insert(0, op_->name + ": ");
     return plan;
   });
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <new>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -112,7 +113,8 @@ class Plan {
   SmallList<Launch, kMaxLaunches> launches;
   int32_t rounds = 1;  // How often the launches are made, all of them in turn.
   SmallList<WindowUse, 8> window_uses;
-  uint32_t steps = 0;  // The steps of an exchange that the launches carry out.
+  uint32_t steps = 0;   // The steps of an exchange that the launches carry out.
+  std::string warning;  // Of an argument that the call ignores, but that a release accepted.
 
   int32_t key() const { return key_; }
 

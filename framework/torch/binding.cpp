@@ -167,6 +167,8 @@ class BoxedCall {
         op_.group_attr < 0 ? nullptr
                            : in_op(op_, [&] { return find_group(texts_[op_.group_attr]); });
     Executor& executor = repeats(latest_, group) ? reuse(*latest_.executor) : plan(latest_, group);
+    if (const std::string& warning = executor.plan().warning; !warning.empty())
+      aoti_torch_warn(op_.name.c_str(), "tilemoe", 0, warning.c_str());
     const auto bytes = static_cast<int64_t>(executor.workspace_bytes());
     tilemoeTensor scratch = tilemoeMakeTensor(nullptr, executor.device(), TILEMOE_UINT8, 1, &bytes);
     if (bytes > 0) workspace_ = allocate(scratch);

@@ -95,6 +95,12 @@ tilemoeStatus tilemoeExecutorGetTilingKey(const tilemoeExecutor* executor, int32
   return guard([&] { *required(key, "key") = required(executor, "executor")->plan().key(); });
 }
 
+tilemoeStatus tilemoeExecutorGetWarning(const tilemoeExecutor* executor, const char** warning) {
+  return guard([&] {
+    *required(warning, "warning") = required(executor, "executor")->plan().warning.c_str();
+  });
+}
+
 tilemoeStatus tilemoeExecutorSetTensor(tilemoeExecutor* executor, const char* name,
                                        const tilemoeTensor* tensor) {
   return guard([&] {

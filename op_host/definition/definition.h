@@ -16,7 +16,7 @@
 namespace tilemoe {
 
 inline constexpr size_t kMaxTensors = 24;
-inline constexpr size_t kMaxAttrs = 16;
+inline constexpr size_t kMaxAttrs = 24;
 inline constexpr size_t kMaxSymbols = 96;
 inline constexpr size_t kMaxDims = 6;
 

@@ -30,21 +30,28 @@ inputs:
 
 attrs:
   activation:
-    choices: [silu, gelu, gelu_tanh, relu2, clamped_swiglu]
+    choices: [silu, gelu, gelu_tanh, relu2, clamped_swiglu, swiglu_limit, swiglu_limit_after, swiglu_softcap]
     default: silu
-    doc: "clamped_swiglu is g × sigmoid(alpha × g) × (u + 1), with g ≤ limit and −limit ≤ u ≤ limit."
+    doc: >
+      With G = min(g, limit) and U = u held within ±limit, clamped_swiglu is
+      G × sigmoid(alpha × G) × (U + 1), swiglu_limit is silu(G) × U, and swiglu_limit_after is
+      min(silu(g), limit) × U. swiglu_softcap is c(g, gate_cap) × sigmoid(g) × c(u, up_cap), where
+      c(v, b) = b × tanh(v / b).
   interleaved: {type: bool, default: false, doc: Whether gate and up rows alternate.}
   alpha: {type: float, default: 1.702, doc: For clamped_swiglu.}
-  limit: {type: float, default: 7.0, doc: For clamped_swiglu.}
+  limit: {type: float, default: 7.0, doc: "For clamped_swiglu, swiglu_limit and swiglu_limit_after."}
   out_dtype:
     choices: [auto, bfloat16, float16]
     default: auto
     doc: "auto is x's dtype, or bfloat16 if that has 8 bits."
   invariant: {type: bool, default: false, doc: "Allows only keys under which a row's bits do not depend on the batch."}
   shuffled: {type: bool, default: false, doc: Whether the weights went through AITER's shuffle_weight.}
-  weight_first: {type: bool, default: false, doc: "Whether a route's weight multiplies gate and up, instead of the result."}
+  weight_first: {type: bool, default: false, doc: "Whether a route's weight multiplies gate and up, instead of the result. With no w1_bias, that is a weight on the input."}
   max_workspace: {type: int, default: 0, doc: "In bytes, or 0 for no cap. To keep within it, tokens go in chunks."}
   expected_routes: {type: int, default: 0, doc: "About how many ids are in range, to choose a key by; 0 stands for all."}
+  gate_cap: {type: float, default: 0.0, since: 2, doc: "For swiglu_softcap. 0 is no cap."}
+  up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
+  identity_experts: {type: int, default: 0, since: 2, doc: "This many ids after the experts' own, or after expert_map's, add weight × x."}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
@@ -55,6 +62,9 @@ require:
   - {that: K >= 1, else: topk_ids has no columns}
   - {that: T * K <= 1073741824, else: "there are {T * K} routes, more than 1073741824"}
   - {that: max_workspace >= 0, else: "max_workspace is {max_workspace}, but cannot be negative"}
+  - {that: 0 <= identity_experts <= 65536, else: "identity_experts is {identity_experts}, outside 0 to 65536"}
+  - that: identity_experts == 0 or Row == Out
+    else: "identity experts add x as it is, but x is {Row} and the result is {Out}"
 
 let:
   fits_hopper: hopper_takes_weights and not shuffled

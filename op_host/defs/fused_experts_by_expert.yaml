@@ -24,12 +24,12 @@ inputs:
 
 attrs:
   activation:
-    choices: [silu, gelu, gelu_tanh, relu2, clamped_swiglu]
+    choices: [silu, gelu, gelu_tanh, relu2, clamped_swiglu, swiglu_limit, swiglu_limit_after, swiglu_softcap]
     default: silu
-    doc: "clamped_swiglu is g × sigmoid(alpha × g) × (u + 1), with g ≤ limit and −limit ≤ u ≤ limit."
+    doc: As in fused_experts.
   interleaved: {type: bool, default: false, doc: Whether gate and up rows alternate.}
   alpha: {type: float, default: 1.702, doc: For clamped_swiglu.}
-  limit: {type: float, default: 7.0, doc: For clamped_swiglu.}
+  limit: {type: float, default: 7.0, doc: "For clamped_swiglu, swiglu_limit and swiglu_limit_after."}
   out_dtype:
     choices: [auto, bfloat16, float16]
     default: auto
@@ -37,6 +37,8 @@ attrs:
   invariant: {type: bool, default: false, doc: "Allows only keys under which a row's bits do not depend on the batch."}
   shuffled: {type: bool, default: false, doc: Whether the weights went through AITER's shuffle_weight.}
   expected_rows: {type: int, default: 0, doc: "About the sum of count, to choose a key by; 0 stands for C."}
+  gate_cap: {type: float, default: 0.0, since: 2, doc: "For swiglu_softcap. 0 is no cap."}
+  up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}

@@ -4,11 +4,12 @@ doc: It is x · wᵀ + bias on the experts' kernels, summed in float32 and round
 
 types:
   Row: [bfloat16, float16]
+  Weight: [bfloat16, float16, float32]
   Bias: [bfloat16, float16, float32]
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
-  w: {type: "Row[N, D]", strided: rows, doc: The weights.}
+  w: {type: "Weight[N, D]", strided: rows, doc: "The weights: in x's dtype, or in float32, whose every bit counts."}
   bias: {type: "Bias[N]", optional: true, doc: Added to every row.}
 
 attrs:
@@ -16,6 +17,7 @@ attrs:
   invariant: {type: bool, default: true, doc: "Allows only keys under which a row's bits do not depend on the batch."}
 
 require:
+  - {that: Weight == Row or Weight == float32, else: "w is {Weight}, but must be float32 or, like x, {Row}"}
   - {that: 1 <= D <= 1048576, else: "x has {D} columns, outside 1 to 1048576"}
   - {that: 1 <= N <= 1048576, else: "w has {N} rows, outside 1 to 1048576"}
   - {that: T <= 1073741824, else: "x has {T} rows, more than 1073741824"}
@@ -29,12 +31,14 @@ outputs:
 tiling_keys:
   490:
     name: split_float16
-    when: not invariant and Row == float16
+    when: not invariant and Weight == float16
     doc: For a few tokens. The waves of a block share each sum.
   491:
     name: split_bfloat16
-    when: not invariant and Row == bfloat16
+    when: not invariant and Weight == bfloat16
     doc: For a few tokens. The waves of a block share each sum.
-  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}
-  502: {name: wide, kernels: experts, doc: Tiles of 128 rows.}
+  492: {name: float16_by_float32, when: Weight == float32 and Row == float16, doc: "As the split keys, for any number of tokens."}
+  493: {name: bfloat16_by_float32, when: Weight == float32 and Row == bfloat16, doc: "As the split keys, for any number of tokens."}
+  500: {name: narrow, kernels: experts, when: Weight == Row, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, when: Weight == Row, doc: Tiles of 64 rows.}
+  502: {name: wide, kernels: experts, when: Weight == Row, doc: Tiles of 128 rows.}

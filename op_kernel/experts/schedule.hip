@@ -1,7 +1,7 @@
 // The launches that make the GEMMs' schedule: they cut each expert's routes into row tiles.
 #include "op_kernel/gemm/args.h"
 #include "op_kernel/gemm/register.h"
-#include "op_kernel/routing/router.h"
+#include "op_kernel/routing/general_router.h"
 #include "op_kernel/routing/sort.h"
 #include "tiling/experts/launches.h"
 
@@ -71,22 +71,39 @@ __device__ void choose_routes(const KernelArgs& args, const Choice& choice,
   const router::Router<float, Bias> router(
       tiling, {logits.at(0), logits.strides.outer / int64_t{sizeof(float)}},
       args.view(choice.logits.bias).data);
-  const bool few = tiling.groups == 1 && tiling.experts <= selection::kHandSize * wave::kSize;
-  router.write(choice.small_groups ? router.choose_in_small_groups()
-               : few               ? router.choose_of_few()
-                                   : router.choose_in_any_groups(),
-               {args.view(routing.weights).at<float>(0), tiling.topk},
+  router.write(router.choose().as_tiled(), {args.view(routing.weights).at<float>(0), tiling.topk},
                {args.view(routing.ids).at<int32_t>(0), tiling.topk});
 }
 
+__device__ inline void choose_general_routes(const KernelArgs& args, const Choice& choice,
+                                             const Routing& routing) {
+  const auto strided = [&](const Operand& operand) {
+    const View view = args.view(operand);
+    const int shift = lowest_bit(static_cast<uint32_t>(operand.itemsize));
+    return Strided<const void>{view.data, view.strides.outer >> shift, view.strides.inner >> shift};
+  };
+  const Logits& in = choice.logits;
+  const router::GeneralRouter router(
+      choice.router, {strided(in.values), args.view(in.bias).data, args.view(in.expert_scale).data,
+                      strided(in.given_ids), args.view(in.token_ids).data,
+                      reinterpret_cast<const bool*>(args.view(in.padding).data),
+                      reinterpret_cast<const int32_t*>(args.view(in.num_tokens).data)});
+  const auto [expert, weight] = router.route();
+  if (!router.writes()) return;
+  *args.view(routing.weights).at<float>(router.token(), wave::lane()) = weight;
+  *args.view(routing.ids).at<int32_t>(router.token(), wave::lane()) = expert;
+}
+
 // With kPlaces the grid is one block, which goes on to sort the routes in the same shared memory.
-template <bool kPlaces>
+template <bool kPlaces, bool kGeneral = false>
 TILEMOE_KERNEL(kPlaces ? sorting::kThreads : router::kMaxThreads)
 void choose(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
             TILEMOE_IN Context context) {
   grid::take_turn();
   const KernelArgs args(arguments, tiling.schedule, context);
-  if (args.view(tiling.choice.logits.bias)) {
+  if constexpr (kGeneral) {
+    choose_general_routes(args, tiling.choice, tiling.schedule.routing);
+  } else if (args.view(tiling.choice.logits.bias)) {
     choose_routes<float>(args, tiling.choice, tiling.schedule.routing);
   } else {
     choose_routes<void>(args, tiling.choice, tiling.schedule.routing);
@@ -169,6 +186,8 @@ const RegisterForEveryKey kScheduleKernels({
     {kUnsort, kernel_entry<unsort>()},
     {kChoose, kernel_entry<choose<false>>()},
     {kChooseAndPlace, kernel_entry<choose<true>>()},
+    {kChooseGeneral, kernel_entry<choose<false, true>>()},
+    {kChooseGeneralAndPlace, kernel_entry<choose<true, true>>()},
     {kCut, kernel_entry<cut>()},
 });
 

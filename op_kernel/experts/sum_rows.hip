@@ -9,9 +9,20 @@ namespace {
 
 using namespace gemm;
 
+// An identity expert's route is unrouted to the GEMMs. Its row is the token's own.
+__device__ inline streaming::Addend identity_addend(const KernelArgs& args, const SumTiling& tiling,
+                                                    Route route) {
+  const View ids = args.rows(tiling.schedule.routing.ids);
+  const int64_t id = ids.dtype == DType::kInt64 ? *ids.at<int64_t>(route.token, route.choice)
+                                                : *ids.at<int32_t>(route.token, route.choice);
+  const int32_t first = tiling.schedule.named_experts;
+  if (id < first || id >= first + tiling.identity_experts) return {};
+  return {args.rows(tiling.x).at(route.token), args.topk_weight(route)};
+}
+
 // Each token's rows, weighted, in the order of its choices. The route weights are older than the
 // previous launch, so they load before the PDL wait.
-template <class T, int kRows>
+template <class T, int kRows, bool kIdentity = false>
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
                 TILEMOE_IN Context context) {
@@ -24,11 +35,14 @@ void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
   streaming::SumTiling rows = tiling.rows;
   rows.tokens -= done;
   streaming::sum_rows<T, kRows, kManyRows / kRows>(
-      rows, {out.at(done), out.strides.outer}, in.alignment(),
+      rows, {out.at(done), out.strides.outer},
+      in.alignment() | (kIdentity ? args.rows(tiling.x).alignment() : 0),
       [&](int64_t row, int choice) {
         const int32_t token = done + static_cast<int32_t>(row);
-        const RouteWeight route_weight = args.route_weight(token * rows.topk + choice);
-        if (!route_weight.routed) return streaming::Addend{};
+        const Route route{token * rows.topk + choice, token, choice};
+        const RouteWeight route_weight = args.route_weight(route.index);
+        if (!route_weight.routed)
+          return kIdentity ? identity_addend(args, tiling, route) : streaming::Addend{};
         return streaming::Addend{in.at(token, choice), tiling.weighted ? route_weight.weight : 1};
       },
       [] { grid::take_turn(); });
@@ -61,6 +75,8 @@ const RegisterForEveryKey kSumKernels({
     {kSumBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows>>()},
     {kSumManyFp16, kernel_entry<sum_routes<Half, kManyRows>>()},
     {kSumManyBf16, kernel_entry<sum_routes<BFloat16, kManyRows>>()},
+    {kSumIdentityFp16, kernel_entry<sum_routes<Half, streaming::kSumRows, true>>()},
+    {kSumIdentityBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows, true>>()},
     {kSumSplits, kernel_entry<sum_splits>()},
 });
 

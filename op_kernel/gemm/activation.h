@@ -6,6 +6,22 @@
 
 namespace tilemoe::gemm {
 
+// cap × tanh(v / cap) within 3e-5, in a third of tanhf's instructions. A cap of 0 is none.
+class SoftCap {
+ public:
+  __device__ explicit SoftCap(float cap)
+      : cap_(cap), slope_(cap > 0 ? 2 * fast_reciprocal(cap) : 0) {}
+
+  // tanh(z) is 2 × sigmoid(2z) - 1. Near 0 that cancels, but there tanh(z) is z.
+  __device__ float operator()(float v) const {
+    return fabsf(v * slope_) >= 0x1p-6F ? cap_ * fmaf(sigmoid(v * slope_), 2, -1) : v;
+  }
+
+ private:
+  const float cap_;
+  const float slope_;
+};
+
 // gate[i] = act(gate[i]) × up[i]. NaN propagates.
 template <int kCount>
 __device__ void activate(const Activation& activation, float (&gate)[kCount],
@@ -14,11 +30,15 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
     TILEMOE_UNROLL
     for (int i = 0; i < kCount; ++i) gate[i] = function(gate[i], up[i]);
   };
+  const float& limit = activation.limit;
+  const auto at_most = [&](float v) { return v > limit ? limit : v; };
+  const auto within = [&](float v) { return fabsf(v) > limit ? copysignf(limit, v) : v; };
+  const auto silu = [](float v) { return v * sigmoid(v); };
   switch (activation.function) {
     case Function::kNone:
       return;
     case Function::kSilu:
-      return apply([](float g, float u) { return g * sigmoid(g) * u; });
+      return apply([&](float g, float u) { return silu(g) * u; });
     case Function::kGelu:
       return apply(
           [](float g, float u) { return g * fmaf(erff(g * 0.70710678F), 0.5F, 0.5F) * u; });
@@ -29,11 +49,16 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
     case Function::kRelu2:
       return apply([](float g, float u) { return (g < 0 ? 0 : g * g) * u; });
     case Function::kClampedSwiglu:
-      return apply([alpha = activation.alpha, limit = activation.limit](float g, float u) {
-        g = g > limit ? limit : g;
-        u = fabsf(u) > limit ? copysignf(limit, u) : u;
-        return g * sigmoid(alpha * g) * (u + 1);
+      return apply([&, alpha = activation.alpha](float g, float u) {
+        return at_most(g) * sigmoid(alpha * at_most(g)) * (within(u) + 1);
       });
+    case Function::kSwigluLimit:
+      return apply([&](float g, float u) { return silu(at_most(g)) * within(u); });
+    case Function::kSwigluLimitAfter:
+      return apply([&](float g, float u) { return at_most(silu(g)) * within(u); });
+    case Function::kSwigluSoftcap:
+      return apply([gate_cap = SoftCap(activation.gate_cap), up_cap = SoftCap(activation.up_cap)](
+                       float g, float u) { return gate_cap(g) * sigmoid(g) * up_cap(u); });
   }
 }
 

@@ -50,41 +50,82 @@ struct TileRows {
     }
   }
 
+  struct Loaded {
+    Stored<T> vectors[kHeld];
+  };
+
   template <bool kAligned>
-  __device__ KBlock load(int k_block, int k) const {
+  __device__ Loaded load(int k_block, int k) const {
     const int column = k_block * kKBlock + KBlock::word() * kVector;
-    KBlock loaded;
+    Loaded loaded;
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      loaded.words[i] = kAligned ? Stored<T>::by_words(rows[i], column, k).words[0]
-                                 : Stored<T>::by_elements(rows[i], column, k).words[0];
+      loaded.vectors[i] = kAligned ? Stored<T>::by_words(rows[i], column, k)
+                                   : Stored<T>::by_elements(rows[i], column, k);
     }
     return loaded;
   }
 };
 
+// A k-block of T as the exact sum of k-blocks of Term, the largest first. A bfloat16 holds 8 bits
+// of a significand, so a float16 takes two and a float32 three.
+template <class T, class Term>
+struct Terms {
+  static constexpr int kCount = std::is_same_v<T, Term> ? 1 : sizeof(T) / 2 + 1;
+  KBlock terms[kCount];
+
+  __device__ explicit Terms(const typename TileRows<T>::Loaded& loaded) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if constexpr (kCount == 1) {
+        terms[0].words[i] = loaded.vectors[i].words[0];
+      } else {
+        Float32x8 rest = loaded.vectors[i].floats();
+        TILEMOE_UNROLL
+        for (KBlock& term : terms) term.words[i] = take_leading_bits(rest);
+      }
+    }
+  }
+
+  __device__ static Word take_leading_bits(Float32x8& rest) {
+    Word word{};
+    TILEMOE_UNROLL
+    for (int j = 0; j < kVector; ++j) {
+      const uint32_t leading = bit_cast<uint32_t>(rest.values[j]) & 0xffff0000;
+      word.parts[j / 2] |= j % 2 == 0 ? leading >> 16 : leading;
+      rest.values[j] -= bit_cast<float>(leading);
+    }
+    return word;
+  }
+};
+
 // This wave's split of the tile.
-template <class T, bool kAligned>
-__device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const TileRows<T>& w,
+template <bool kAligned, class T, class W>
+__device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const TileRows<W>& w,
                                                   int k) {
+  using Term = std::conditional_t<std::is_same_v<T, W>, T, BFloat16>;
   struct Pair {
-    KBlock x;
-    KBlock w;
+    typename TileRows<T>::Loaded x;
+    typename TileRows<W>::Loaded w;
   };
   matrix::Accumulators<float> acc[1][1]{};
   const auto load = [&](int k_block) {
     return Pair{x.template load<kAligned>(k_block, k), w.template load<kAligned>(k_block, k)};
   };
   const auto mma = [&](int /*k_block*/, const Pair& pair) {
+    const Terms<T, Term> xs(pair.x);
+    const Terms<W, Term> ws(pair.w);
     TILEMOE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      const Word a[] = {pair.x.fragment(Side::kA, i)};
-      const Word b[] = {pair.w.fragment(Side::kB, i)};
-      matrix::mma<T>(acc, a, b);
+    for (int i = 0; i < kHeld * xs.kCount * ws.kCount; ++i) {
+      const int product = i / kHeld;
+      const Word a[] = {xs.terms[product / ws.kCount].fragment(Side::kA, i % kHeld)};
+      const Word b[] = {ws.terms[product % ws.kCount].fragment(Side::kB, i % kHeld)};
+      matrix::mma<Term>(acc, a, b);
     }
   };
   const int k_blocks = (k + kKBlock - 1) / kKBlock;
-  load_ahead<kAligned ? kKBlocksInFlight : 1>(block::by_wave(k_blocks), load, mma);
+  constexpr int kInFlight = kAligned ? kKBlocksInFlight * sizeof(T) / sizeof(W) : 1;
+  load_ahead<kInFlight>(block::by_wave(k_blocks), load, mma);
   return acc[0][0];
 }
 
@@ -95,7 +136,7 @@ __device__ float bias_of(const void* bias, DType dtype, int column) {
                                   : to_float(static_cast<const BFloat16*>(bias)[column]);
 }
 
-template <class T>
+template <class T, class W = T>
 TILEMOE_KERNEL(kThreads)
 void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   const auto is_aligned = [&](Strided<const void> tensor) {
@@ -108,10 +149,10 @@ void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
     const int first_row = tiling.n_tiles.quotient(tile) * kTile;
     const int first_column = tiling.n_tiles.remainder(tile) * kTile;
     const TileRows<T> x(t.x, first_row, tiling.m);
-    const TileRows<T> w(t.w, first_column, tiling.n);
+    const TileRows<W> w(t.w, first_column, tiling.n);
     const matrix::Accumulators<float> acc = is_aligned(t.x) && is_aligned(t.w)
-                                                ? accumulate<T, true>(x, w, tiling.k)
-                                                : accumulate<T, false>(x, w, tiling.k);
+                                                ? accumulate<true>(x, w, tiling.k)
+                                                : accumulate<false>(x, w, tiling.k);
     TILEMOE_UNROLL
     for (int i = 0; i < matrix::kAccumulators; ++i)
       partials[(wave::index() * kTile + matrix::row(i)) * kTile + matrix::column(i)] =
@@ -137,11 +178,13 @@ void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
   }
 }
 
-const RegisterEarlyKernels kKernels(kOp,
-                                    {
-                                        {kSplitFloat16, kernel_entry<gemm_split_k<Half>>()},
-                                        {kSplitBFloat16, kernel_entry<gemm_split_k<BFloat16>>()},
-                                    });
+const RegisterEarlyKernels kKernels(
+    kOp, {
+             {kSplitFloat16, kernel_entry<gemm_split_k<Half>>()},
+             {kSplitBFloat16, kernel_entry<gemm_split_k<BFloat16>>()},
+             {kFloat16ByFloat32, kernel_entry<gemm_split_k<Half, float>>()},
+             {kBFloat16ByFloat32, kernel_entry<gemm_split_k<BFloat16, float>>()},
+         });
 
 }  // namespace
 }  // namespace tilemoe::ops::linear::split_k

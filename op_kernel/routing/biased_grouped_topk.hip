@@ -11,7 +11,7 @@ TILEMOE_KERNEL(router::kMaxThreads)
 void route(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   grid::take_turn();
   const router::Router<Logit, Bias> router(tiling, t.gating_output, t.correction_bias);
-  router.write(kSmall ? router.choose_in_small_groups() : router.choose_in_any_groups(),
+  router.write(kSmall ? router.choose().in_small_groups() : router.choose().in_any_groups(),
                t.topk_weights, t.topk_ids);
 }
 

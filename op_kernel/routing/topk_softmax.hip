@@ -11,7 +11,7 @@ TILEMOE_KERNEL(router::kMaxThreads)
 void route(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   grid::take_turn();
   const router::Router<Logit> router(tiling, t.gating_output);
-  router.write(kFew ? router.choose_of_few() : router.choose_of_many(), t.topk_weights,
+  router.write(kFew ? router.choose().of_few() : router.choose().of_many(), t.topk_weights,
                t.topk_indices);
   if (router.writes()) {
     t.token_expert_indices.row(router.token())[wave::lane()] =

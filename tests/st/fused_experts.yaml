@@ -132,3 +132,49 @@
     - {name: w2_scale, type: float32, shape: [1, 2, 1]}
   expect: failed
   expect_message: "w1_scale is [1, 4, 4], but must end in [1, 1], [256, 1] or [2, 2]"
+
+# Gates and ups reach about 4, well past the limits and the caps.
+- &gates
+  <<: *common
+  case_name: Test_FusedExperts_limits
+  input_desc:
+    - {name: x, type: float16, shape: [5, 32], value_range: [-1, 1]}
+    - {name: w1, type: float16, shape: [2, 32, 32], value_range: [-1, 1]}
+    - {name: w2, type: float16, shape: [2, 32, 16], value_range: [-0.5, 0.5]}
+    - {name: topk_ids, type: int32, shape: [5, 2], value_range: [0, 2]}
+    - {name: topk_weights, type: float32, shape: [5, 2]}
+  attr: {activation: [swiglu_limit, swiglu_limit_after], limit: 1.25}
+  error_threshold: [0.002, 0]
+
+- <<: *gates
+  case_name: Test_FusedExperts_soft_caps
+  attr: {activation: swiglu_softcap, gate_cap: 1.5, up_cap: [0.0, 2.0]}
+
+- &ignored
+  <<: *gates
+  case_name: Test_FusedExperts_alpha_that_would_be_ignored
+  tiling_key: narrow
+  attr: {activation: swiglu_limit, alpha: 2.0}
+  expect: failed
+  expect_message: alpha is 2, but only clamped_swiglu has an alpha
+
+- <<: *ignored
+  case_name: Test_FusedExperts_cap_that_would_be_ignored
+  attr: {up_cap: 2.0}
+  expect_message: but only swiglu_softcap has caps
+
+- <<: *ignored
+  case_name: Test_FusedExperts_limit_of_zero
+  attr: {activation: swiglu_limit_after, limit: 0.0}
+  expect_message: limit is 0, but must be positive
+
+- <<: *common
+  case_name: Test_FusedExperts_identity_experts
+  input_desc:
+    - {name: x, type: float16, shape: [[1, 32], [9, 32]], value_range: [-1, 1], row_padding: 1}
+    - {name: w1, type: float16, shape: [2, 32, 32], value_range: [-0.5, 0.5]}
+    - {name: w2, type: float16, shape: [2, 32, 16], value_range: [-0.5, 0.5]}
+    - {name: topk_ids, type: int64, shape: [[1, 9], [9, 9]], value_range: [-1, 7]}
+    - {name: topk_weights, type: float32, shape: [[1, 9], [9, 9]], value_range: [0, 0.4]}
+    - {name: expert_map, type: int32, value: [1, -1, 0]}
+  attr: {identity_experts: 2, weight_first: [false, true]}

@@ -35,8 +35,34 @@
     activation: clamped_swiglu
     interleaved: true
 
+- <<: *common
+  case_name: Test_FusedTopkExperts_mapped_padded_and_identity_experts
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[1, 32], [3, 32], [17, 32]], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [2, 32, 32], value_range: [-0.5, 0.5]}
+    - {name: w2, type: bfloat16, shape: [2, 32, 16], value_range: [-0.4, 0.4]}
+    - {name: logits, type: bfloat16, shape: [[1, 6], [3, 6], [17, 6]], value_range: [-2, 2], row_padding: 1}
+    - {name: correction_bias, type: float32, shape: [6], value_range: [-0.1, 0.1]}
+    - {name: expert_map, type: int32, value: [1, -1, 0, -1]}
+    - {name: expert_scale, type: float32, shape: [6], value_range: [1, 3]}
+    - {name: num_tokens, type: int32, value: [2]}
+  attr: {topk: 3, identity_experts: 2, logit_cap: 1.5, weight_first: true}
+
+- <<: *common
+  case_name: Test_FusedTopkExperts_hashed
+  tiling_key: narrow
+  input_desc:
+    - {name: x, type: bfloat16, shape: [3, 32], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [3, 32, 32], value_range: [-0.5, 0.5]}
+    - {name: w2, type: bfloat16, shape: [3, 32, 16], value_range: [-0.4, 0.4]}
+    - {name: logits, type: float32, shape: [3, 3], value_range: [-2, 2]}
+    - {name: given_ids, type: [int32, int64], shape: [7, 2], value_range: [0, 3], column_major: true}
+    - {name: token_ids, type: [int64, int32], value: [6, 0, 2]}
+    - {name: padding, type: bool, value: [false, true, false]}
+  attr: {topk: 2, scoring_func: sqrt_softplus, renormalize: true, activation: swiglu_limit, limit: 0.5}
+
 - &refused
-  case_name: Test_FusedTopkExperts_bias_beside_softmax
+  case_name: Test_FusedTopkExperts_no_logits_for_identity_experts
   op: FusedTopkExperts
   input_desc:
     - {name: x, type: bfloat16, shape: [1, 8]}
@@ -44,9 +70,9 @@
     - {name: w2, type: bfloat16, shape: [4, 8, 8]}
     - {name: logits, type: float32, shape: [1, 4]}
     - {name: correction_bias, type: float32, shape: [4]}
-  attr: {topk: 2}
+  attr: {topk: 2, identity_experts: 1}
   expect: failed
-  expect_message: correction_bias needs scoring_func sigmoid
+  expect_message: "but must be Logit[T, R] = float32[1, 5]"
 
 - <<: *refused
   case_name: Test_FusedTopkExperts_too_few_experts_in_a_group

@@ -36,3 +36,29 @@
   output_desc:
     - {name: y, row_padding: 3, offset: 1}
   attr: {invariant: false}
+
+# Two weights that are equal in 16 bits, and whose difference needs all 24.
+- case_name: Test_Linear_every_bit_of_float32_weights
+  op: Linear
+  input_desc:
+    - {name: x, type: [bfloat16, float16], value: [[1024, -1024]]}
+    - {name: w, type: float32, value: [[1.99999988079071044921875, 1.9999997615814208984375]]}
+  attr: {out_dtype: float32}
+  output_desc: [{name: y, value: [[0.0001220703125]]}]
+  error_threshold: [0, 0]
+
+- case_name: Test_Linear_float32_weights
+  op: Linear
+  calc_expect_func_file: goldens/experts.py
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[19, 616], [2, 37]]}
+    - {name: w, type: float32, shape: [[35, 616], [3, 37]], row_padding: 8}
+  attr: {out_dtype: float32}
+
+- case_name: Test_Linear_float32_weights_by_float16
+  op: Linear
+  calc_expect_func_file: goldens/experts.py
+  input_desc:
+    - {name: x, type: float16, shape: [[19, 616], [2, 37]]}
+    - {name: w, type: float32, shape: [[35, 616], [3, 37]]}
+  attr: {out_dtype: float32}

@@ -4,6 +4,7 @@
 #include "generated/fused_experts_by_expert.h"
 #include "generated/fused_topk_experts.h"
 #include "generated/linear.h"
+#include "tiling/experts/activation.h"
 #include "tiling/experts/problem.h"
 #include "tiling/gemm/split_k.h"
 
@@ -12,22 +13,6 @@ namespace {
 
 using namespace gemm;
 using experts::Problem;
-
-template <class Choice>
-Function function_of(Choice choice) {
-  switch (choice) {
-    case Choice::kSilu:
-      return Function::kSilu;
-    case Choice::kGelu:
-      return Function::kGelu;
-    case Choice::kGeluTanh:
-      return Function::kGeluTanh;
-    case Choice::kRelu2:
-      return Function::kRelu2;
-    default:
-      return Function::kClampedSwiglu;
-  }
-}
 
 // The strides of scales [E, rows, columns]. A single row or column is broadcast.
 Strides scale_strides(int64_t rows, int64_t columns) {
@@ -47,7 +32,7 @@ ScaleBlock x_scales(const Call& call) {
 
 // The two GEMMs, which all three forms have in common.
 template <class Tensors, class Call>
-Problem two_gemms(const Call& call, bool shuffled) {
+Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
   const auto hidden = static_cast<int32_t>(call.D);
   const auto intermediate = static_cast<int32_t>(call.I);
   const Gate gated = call.interleaved ? Gate::kInterleaved : Gate::kHalves;
@@ -69,8 +54,7 @@ Problem two_gemms(const Call& call, bool shuffled) {
               .shuffled = shuffled,
               .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
               .gate = call.N == call.I ? Gate::kNone : gated,
-              .activation = {function_of(call.activation), static_cast<float>(call.alpha),
-                             static_cast<float>(call.limit)},
+              .activation = experts::activation_of(call, plan),
           },
       .second =
           {
@@ -88,8 +72,8 @@ constexpr Strides kByRoute{kRowStride, kColumnStride};
 
 // The two forms that take a row for each token, and give one.
 template <class Tensors, class Call>
-Problem by_token(const Call& call, bool shuffled) {
-  Problem problem = two_gemms<Tensors>(call, shuffled);
+Problem by_token(const Call& call, bool shuffled, Plan& plan) {
+  Problem problem = two_gemms<Tensors>(call, shuffled, plan);
   problem.tokens = call.T;
   problem.x = Matrix::scaled(
       argument(&Tensors::x, call.Row, kByToken),
@@ -97,53 +81,50 @@ Problem by_token(const Call& call, bool shuffled) {
       x_scales(call));
   problem.out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken));
   problem.summed = true;
+  problem.routing.map = argument(&Tensors::expert_map, DType::kInt32, {1, 0});
+  problem.global_experts = call.G;
+  problem.identity_experts = call.identity_experts;
+  problem.first.weighted = call.weight_first;
   return problem;
 }
 
 }  // namespace
 
 void ops::fused_experts::tile(const Call& call, Plan& plan) {
-  Problem problem = by_token<Tensors>(call, call.shuffled);
-  problem.routing = {
-      .source = Source::kIds,
-      .ids = argument(&Tensors::topk_ids, call.Id, kByRoute),
-      .weights = argument(&Tensors::topk_weights, call.Factor, kByRoute),
-      .map = argument(&Tensors::expert_map, DType::kInt32, {1, 0}),
-  };
+  Problem problem = by_token<Tensors>(call, call.shuffled, plan);
+  problem.routing.source = Source::kIds;
+  problem.routing.ids = argument(&Tensors::topk_ids, call.Id, kByRoute);
+  problem.routing.weights = argument(&Tensors::topk_weights, call.Factor, kByRoute);
   problem.choices = call.K;
-  problem.global_experts = call.G;
   problem.expected_routes = call.expected_routes > 0
                                 ? std::min(call.expected_routes, call.T * call.K)
                                 : call.T * call.K * call.E / std::max(call.G, call.E);
-  problem.first.weighted = call.weight_first;
   problem.max_workspace_bytes = call.max_workspace;
   experts::tile(problem, plan);
 }
 
 void ops::fused_topk_experts::tile(const Call& call, Plan& plan) {
-  Problem problem = by_token<Tensors>(call, false);
-  problem.routing = {Source::kLogits};
-  problem.logits = {argument(&Tensors::logits, DType::kFloat32, kByToken),
-                    argument(&Tensors::correction_bias, DType::kFloat32, {1, 0})};
-  problem.router = {
-      .tokens = call.T,
-      .experts = call.E,
-      .topk = call.topk,
-      .groups = call.num_expert_group,
-      .kept_groups = call.topk_group,
-      .small_groups = call.small_groups != 0,
-      .softmax = call.scoring_func == ScoringFunc::kSoftmax,
-      .renormalize = call.renormalize,
-      .scaling = call.routed_scaling_factor,
+  Problem problem = by_token<Tensors>(call, false, plan);
+  problem.routing.source = Source::kLogits;
+  problem.logits = {
+      .values = argument(&Tensors::logits, call.Logit, kByToken),
+      .bias = argument(&Tensors::correction_bias, DType::kFloat32, {1, 0}),
+      .expert_scale = argument(&Tensors::expert_scale, DType::kFloat32, {1, 0}),
+      .given_ids = argument(&Tensors::given_ids, call.Given, kByRoute),
+      .token_ids = argument(&Tensors::token_ids, call.Token, {1, 0}),
+      .padding = argument(&Tensors::padding, DType::kBool, {1, 0}),
+      .num_tokens = argument(&Tensors::num_tokens, DType::kInt32, {1, 0}),
   };
+  problem.router = router::general_problem(call);
+  problem.router.general = call.general_router != 0 || call.logit_cap != 0;
   problem.choices = call.topk;
-  problem.expected_routes = call.T * call.topk;
+  problem.expected_routes = call.T * call.topk * call.E / call.R;
   experts::tile(problem, plan);
 }
 
 // The schedule takes each of x's G groups for a token, and its C rows for that token's choices.
 void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
-  Problem problem = two_gemms<Tensors>(call, call.shuffled);
+  Problem problem = two_gemms<Tensors>(call, call.shuffled, plan);
   problem.routing = {
       .source = call.G == call.E ? Source::kPadded : Source::kPacked,
       .ids = argument(&Tensors::count, DType::kInt32, {1, 0}),

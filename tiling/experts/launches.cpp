@@ -191,19 +191,20 @@ class Chunk {
   void choose_and_sort(ScheduleTiling& tiling) {
     const Platform& platform = plan_.platform;
     const router::Tiling router = router::tiling_for(problem_.router, platform);
-    tiling.choice = {problem_.logits, router, problem_.router.small_groups};
+    tiling.choice = {router, problem_.logits};
+    const bool general = problem_.router.general;
     const int32_t threads = sorting::threads_on(platform);
     const int64_t choosing_bytes = int64_t{threads / platform.wave} * router.wave_bytes;
     const bool sorts = !schedule_.single_token;
     if (sorts && tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
       Arena shared(16);
       tiling.sort = sorting::tile_for_one_block(sort_problem(), platform, shared);
-      plan_.launches.push_back(
-          {kChooseAndPlace, 1, threads, std::max(choosing_bytes, shared.size())});
+      plan_.launches.push_back({general ? kChooseGeneralAndPlace : kChooseAndPlace, 1, threads,
+                                std::max(choosing_bytes, shared.size())});
       return;
     }
     Launch launch = router::launch_for(router, platform);
-    launch.stage = kChoose;
+    launch.stage = general ? kChooseGeneral : kChoose;
     plan_.launches.push_back(launch);
     if (sorts) sort(tiling);
   }
@@ -272,7 +273,9 @@ class Chunk {
   }
 
   void sum_routes(const Operand& y) {
-    const bool many = problem_.choices > streaming::kSumRows && tokens_ <= plan_.platform.cores;
+    const bool identity = problem_.identity_experts > 0;
+    const bool many =
+        !identity && problem_.choices > streaming::kSumRows && tokens_ <= plan_.platform.cores;
     const Pieces pieces = Pieces::cut(problem_.second.n * y.itemsize, plan_.platform,
                                       many ? 1 : streaming::kSumDepth);
     plan_.make_tiling<SumTiling>() = {
@@ -281,8 +284,11 @@ class Chunk {
         .out = problem_.out.values,
         .weighted = !problem_.first.weighted,
         .rows = {tokens_, static_cast<int32_t>(problem_.choices), pieces},
+        .x = problem_.x.values,
+        .identity_experts = static_cast<int32_t>(problem_.identity_experts),
     };
-    const int32_t stage = (many ? kSumManyFp16 : kSumFp16) + (y.dtype == DType::kFloat16 ? 0 : 1);
+    const Stage in_fp16 = identity ? kSumIdentityFp16 : many ? kSumManyFp16 : kSumFp16;
+    const int32_t stage = in_fp16 + (y.dtype == DType::kFloat16 ? 0 : 1);
     plan_.launches.push_back(streaming::launch(stage, tokens_ * pieces.per_row, plan_.platform));
   }
 

@@ -18,12 +18,16 @@ enum Stage : int32_t {
   kUnsort = sorting::kStages,
   kChoose,
   kChooseAndPlace,
+  kChooseGeneral,
+  kChooseGeneralAndPlace,
   kCut,
   kQuantize,
   kSumFp16,
   kSumBf16,
   kSumManyFp16,
   kSumManyBf16,
+  kSumIdentityFp16,
+  kSumIdentityBf16,
   kSumSplits,
 };
 static_assert(int32_t{kSumSplits} < int32_t{gemm::kGemm});
@@ -37,16 +41,20 @@ inline constexpr int32_t kPieceThreads = 128;
 // In the kSumMany stages a lane has one word of this many rows in flight.
 inline constexpr int32_t kManyRows = streaming::kSumRows * streaming::kSumDepth;
 
-// A router's outputs, both in float32.
+// The inputs of topk_route. All but the first two are for the general router.
 struct Logits {
   gemm::Operand values;
-  gemm::Operand bias;  // As in biased_grouped_topk, it steers the choice and not the weights.
+  gemm::Operand bias;
+  gemm::Operand expert_scale;
+  gemm::Operand given_ids;
+  gemm::Operand token_ids;
+  gemm::Operand padding;
+  gemm::Operand num_tokens;
 };
 
 struct Choice {
-  Logits logits;
   router::Tiling router;
-  bool small_groups;
+  Logits logits;
 };
 
 // The lists that moe_sorting writes.
@@ -62,9 +70,9 @@ struct Lists {
 // For all launches that make the schedule.
 struct ScheduleTiling {
   gemm::Schedule schedule;
+  sorting::Tiling sort;
   Choice choice;
   Lists lists;
-  sorting::Tiling sort;
 };
 
 struct QuantizeTiling {
@@ -86,6 +94,8 @@ struct SumTiling {
   gemm::Operand out;
   bool weighted;  // Whether each row is multiplied by its route's weight.
   streaming::SumTiling rows;
+  gemm::Operand x;           // What identity experts give,
+  int32_t identity_experts;  // and how many ids are theirs.
 };
 
 }  // namespace tilemoe::experts

@@ -25,8 +25,9 @@ struct Problem {
   int64_t tokens;
   int64_t choices = 1;
   int64_t experts = 1;
-  int64_t global_experts = 0;  // With a map.
-  int64_t expected_routes;     // It steers the choice of a key, and nothing else.
+  int64_t global_experts = 0;    // With a map.
+  int64_t identity_experts = 0;  // Their ids follow the others'.
+  int64_t expected_routes;       // It steers the choice of a key, and nothing else.
 
   // tile() gives each GEMM the format of A that goes with its weights.
   gemm::Matrix x;

@@ -12,12 +12,24 @@
 
 namespace tilemoe::gemm {
 
-enum class Function : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu2, kClampedSwiglu };
+enum class Function : int32_t {
+  kNone,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kRelu2,
+  kClampedSwiglu,
+  kSwigluLimit,
+  kSwigluLimitAfter,
+  kSwigluSoftcap,
+};
 
 struct Activation {
   Function function = Function::kNone;
   float alpha = 0;
   float limit = 0;
+  float gate_cap = 0;
+  float up_cap = 0;
 };
 
 // Which two rows of B are the gate and the up of a column of D.

@@ -10,9 +10,12 @@ bool tile(const Call& call, Plan& plan) {
   const int64_t tiles = ceil_div(call.T, kTile) * n_tiles;
 
   // Such small tiles read their operands many times, which pays only while cores are to spare.
-  const Key own = call.Row == DType::kFloat16 ? kSplitFloat16 : kSplitBFloat16;
-  plan.prefer(!call.invariant && tiles <= 2 * platform.cores ? own : kNarrow);
-  if (plan.key() != own) return false;
+  // float32 weights have no other key.
+  if (call.Weight == call.Row) {
+    const Key own = call.Row == DType::kFloat16 ? kSplitFloat16 : kSplitBFloat16;
+    plan.prefer(!call.invariant && tiles <= 2 * platform.cores ? own : kNarrow);
+    if (plan.key() != own) return false;
+  }
   if (tiles > INT32_MAX / 2) refuse(call.T, " rows by ", call.N, " are too many for this key");
 
   const int64_t most_waves = std::min(kThreads, platform.max_threads) / platform.wave;

@@ -1,8 +1,15 @@
 #include "tiling/routing/router.h"
 
 #include <algorithm>
+#include <cfloat>
 
 namespace tilemoe::router {
+
+float checked_cap(const char* name, double cap) {
+  const bool usable = cap == 0 || (cap >= FLT_MIN && cap <= FLT_MAX);
+  if (!usable) refuse(name, " is ", cap, ", but must be a positive float32, or 0 for none");
+  return static_cast<float>(cap);
+}
 
 Tiling tiling_for(const Problem& problem, const Platform& platform) {
   const bool in_turn = !problem.small_groups && problem.kept_groups < problem.groups;
@@ -15,6 +22,7 @@ Tiling tiling_for(const Problem& problem, const Platform& platform) {
       .groups = static_cast<int32_t>(problem.groups),
       .group_size = static_cast<int32_t>(problem.experts / problem.groups),
       .kept_groups = static_cast<int32_t>(problem.kept_groups),
+      .small_groups = problem.small_groups,
       .softmax = problem.softmax,
       .renormalize = problem.renormalize,
       .scaling = static_cast<float>(problem.scaling),
@@ -22,6 +30,8 @@ Tiling tiling_for(const Problem& problem, const Platform& platform) {
       .expert_keys = shared.add<uint32_t>(problem.small_groups ? kSmallGroups * platform.wave : 0),
       .group_keys = shared.add<float>(in_turn ? problem.groups : 0),
       .kept = shared.add<uint16_t>(in_turn ? problem.kept_groups : 0),
+      .all_keys = shared.add<uint32_t>(problem.general ? problem.experts : 0),
+      .options = problem.options,
   };
   tiling.wave_bytes = static_cast<int32_t>(round_up(shared.size(), 16));
   return tiling;

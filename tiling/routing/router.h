@@ -1,9 +1,10 @@
-// What topk_softmax, grouped_topk and biased_grouped_topk share: a wave routes a token.
+// What all top-k ops share: a wave routes a token.
 #pragma once
 
 #include <cstdint>
 
 #include "tiling/arena.h"
+#include "tiling/dtype.h"
 #include "tiling/plan.h"
 
 namespace tilemoe::router {
@@ -13,6 +14,23 @@ namespace tilemoe::router {
 inline constexpr int32_t kSmallGroups = 8;
 
 inline constexpr int32_t kMaxThreads = 512;
+
+enum class Scoring : int32_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+// What only the general router reads. topk_route.yaml says what each means.
+struct Options {
+  Scoring scoring;
+  bool bias_on_logits;
+  bool groups_by_two;
+  float logit_cap;
+  int64_t given_rows;
+
+  DType logits;
+  DType bias = DType::kFloat32;
+  DType expert_scale = DType::kFloat32;
+  bool wide_given_ids;
+  bool wide_token_ids;
+};
 
 struct Problem {
   int64_t tokens;
@@ -24,6 +42,8 @@ struct Problem {
   bool softmax = true;
   bool renormalize;
   double scaling = 1;
+  bool general = false;  // Whether it is for the general router.
+  Options options{};
 };
 
 struct Tiling {
@@ -33,6 +53,7 @@ struct Tiling {
   int32_t groups;
   int32_t group_size;
   int32_t kept_groups;
+  bool small_groups;
   bool softmax;
   bool renormalize;
   float scaling;
@@ -42,7 +63,46 @@ struct Tiling {
   Region<uint32_t> expert_keys;  // [kSmallGroups, wave], for small groups
   Region<float> group_keys;      // [groups], for others
   Region<uint16_t> kept;         // [kept_groups], for others
+  Region<uint32_t> all_keys;     // [experts], for the general router
+
+  Options options;
 };
+
+// A cap on a value, from an attribute. 0 is none.
+float checked_cap(const char* name, double cap);
+
+// From a call of an op that includes common/router.yaml.
+template <class Call>
+Problem general_problem(const Call& call) {
+  using ScoringFunc = decltype(call.scoring_func);
+  const bool softmax = call.scoring_func == ScoringFunc::kSoftmax;
+  const bool sigmoid = call.scoring_func == ScoringFunc::kSigmoid;
+  return {
+      .tokens = call.T,
+      .experts = call.R,
+      .topk = call.topk,
+      .groups = call.num_expert_group,
+      .kept_groups = call.topk_group,
+      .small_groups = call.small_groups != 0,
+      .softmax = softmax,
+      .renormalize = call.renormalize,
+      .scaling = call.routed_scaling_factor,
+      .general = true,
+      .options =
+          {
+              .scoring = softmax   ? Scoring::kSoftmax
+                         : sigmoid ? Scoring::kSigmoid
+                                   : Scoring::kSqrtSoftplus,
+              .bias_on_logits = call.bias_on_logits,
+              .groups_by_two = call.groups_by_two != 0,
+              .logit_cap = checked_cap("logit_cap", call.logit_cap),
+              .given_rows = call.V,
+              .logits = call.Logit,
+              .wide_given_ids = call.Given == DType::kInt64,
+              .wide_token_ids = call.Token == DType::kInt64,
+          },
+  };
+}
 
 Tiling tiling_for(const Problem& problem, const Platform& platform);
 

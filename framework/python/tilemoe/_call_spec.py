@@ -102,8 +102,11 @@ class CallSpec:
             if (default := attr["default"]) is not None:
                 is_dtype = attr["type"] == "dtype"
                 values.setdefault(attr["name"], DTYPES_BY_NAME[default] if is_dtype else default)
+        chosen: dict[str, torch.dtype] = {}  # Types of one default follow the first of them.
         for name, allowed in op.types.items():
-            values.setdefault(name, DTYPES_BY_NAME[allowed[0]])
+            dtypes = [DTYPES_BY_NAME[dtype] for dtype in allowed]
+            like = chosen.get(allowed[0])
+            chosen.setdefault(allowed[0], values.setdefault(name, like if like in dtypes else dtypes[0]))
         if op.is_collective:
             row = evaluate(op.inputs[0]["dtype"], values).itemsize
             defaults = {

@@ -12,6 +12,8 @@ require:
     else: "w1 has {N} rows an expert, but w2 has {I} columns, so it needs {2 * I}, or {I} with no gate"
   - that: N > I or not (interleaved or activation == 'clamped_swiglu')
     else: "interleaved and clamped_swiglu need a gate, but w1 has only {N} rows an expert"
+  - that: N > I or not (activation == 'swiglu_limit' or activation == 'swiglu_limit_after' or activation == 'swiglu_softcap')
+    else: "{activation} needs a gate, but w1 has only {N} rows an expert"
   - that: Row == Weight or itemsize(Row) > itemsize(Weight)
     else: "x is {Row}, but the weights are {Weight}"
   - that: has(w1_scale) == has(w2_scale) == (itemsize(Weight) == 1)

@@ -116,6 +116,10 @@ TILEMOE_API tilemoeStatus tilemoeExecutorSetTilingKey(tilemoeExecutor* executor,
                                                       uint64_t* workspace_bytes);
 TILEMOE_API tilemoeStatus tilemoeExecutorGetTilingKey(const tilemoeExecutor* executor,
                                                       int32_t* key);
+/* Names an argument that the call ignores, or is empty. The text lasts until it is planned again.
+ */
+TILEMOE_API tilemoeStatus tilemoeExecutorGetWarning(const tilemoeExecutor* executor,
+                                                    const char** warning);
 /* Points a tensor at other memory. Its dtype, shape, strides and device must be unchanged. */
 TILEMOE_API tilemoeStatus tilemoeExecutorSetTensor(tilemoeExecutor* executor, const char* name,
                                                    const tilemoeTensor* tensor);

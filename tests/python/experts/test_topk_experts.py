@@ -60,3 +60,36 @@ def test_a_few_tokens_are_routed_and_sorted_in_one_launch(run, platform, most):
     alone = launches("fused_experts", most, "K=8")
     assert launches("fused_topk_experts", most, "topk=8") == alone
     assert launches("fused_topk_experts", most + 1, "topk=8") == alone + 1
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "biased"])
+@pytest.mark.parametrize("sizes", CHOICES.values(), ids=CHOICES)
+def test_padding_leaves_the_bits_of_the_other_rows(device, sizes, scoring):
+    """Padding takes the general router, which must agree with the three special ones."""
+    experts = Experts(device, tokens=6, experts=sizes[0], hidden=8, intermediate=8)
+    logits = torch.randn(6, sizes[0], device=device).mul(8).round().div(4)
+    logits[0, 1] = torch.nan
+    padding = torch.arange(6, device=device) % 4 == 1
+    bias = torch.randn(sizes[0], device=device) if scoring == "biased" else None
+    options = {"scoring_func": scoring.replace("biased", "sigmoid"), "correction_bias": bias}
+    for renormalize in False, True:
+        choice = (*sizes[1:], renormalize)
+        if bias is None:
+            weights, ids = ops.grouped_topk(logits, *choice, scoring)
+        else:
+            weights, ids = ops.biased_grouped_topk(logits, bias, *choice)
+        named = dict(zip(("topk", "num_expert_group", "topk_group"), sizes[1:], strict=True))
+        got = ops.topk_route(logits, padding=padding, renormalize=renormalize, **named, **options)
+        assert torch.equal(got.topk_weights, weights.masked_fill(padding[:, None], 0))
+        assert torch.equal(got.topk_ids, ids.masked_fill(padding[:, None], -1))
+        y = fused(experts, logits, *choice, **options).masked_fill(padding[:, None], 0)
+        assert torch.equal(fused(experts, logits, *choice, padding=padding, **options), y)
+
+
+@pytest.mark.parametrize("constant", ["limit", "alpha"])
+def test_a_constant_that_silu_ignores_is_warned_of_at_every_call(device, constant):
+    experts = Experts(device, tokens=2, hidden=8, intermediate=8)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"fused_experts: {constant} is 0.5, but only"):
+            y = experts.run(**{constant: 0.5})
+    assert torch.equal(y, experts.run())

@@ -1,5 +1,6 @@
 """The experts in float64, a route at a time, with the steps of quantisation that 8 bits take."""
 
+import inspect
 import math
 import runpy
 from pathlib import Path
@@ -59,7 +60,7 @@ def unshuffled(tensor, shuffled=True):
     return tensor | {"value": tensor["value"].reshape(experts, -1)[:, at]}
 
 
-def activated(z, columns, activation, interleaved=False, alpha=None, limit=None):
+def activated(z, columns, activation, interleaved=False, alpha=None, limit=None, *caps):
     def sigmoid(v):
         return (1 + np.tanh(v / 2)) / 2
 
@@ -68,6 +69,14 @@ def activated(z, columns, activation, interleaved=False, alpha=None, limit=None)
     if activation == "clamped_swiglu":
         gate = np.minimum(gate, limit)
         return gate * sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
+    if activation == "swiglu_limit":
+        gate = np.minimum(gate, limit)
+        return gate * sigmoid(gate) * np.clip(up, -limit, limit)
+    if activation == "swiglu_limit_after":
+        return np.minimum(gate * sigmoid(gate), limit) * np.clip(up, -limit, limit)
+    if activation == "swiglu_softcap":
+        g, u = (c * np.tanh(v / c) if c else v for v, c in zip((gate, up), caps, strict=True))
+        return g * sigmoid(gate) * u
     share = {
         "silu": sigmoid,
         "gelu": lambda v: (1 + np.vectorize(math.erf)(v / math.sqrt(2))) / 2,
@@ -95,10 +104,11 @@ def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, 
 def fused_experts(
     x, w1, w2, topk_ids, topk_weights, w1_scale, w2_scale, x_scale, w1_bias, w2_bias, expert_map,
     activation, interleaved, alpha, limit, shuffled, weight_first, y,
+    gate_cap=0, up_cap=0, identity_experts=0,
 ):  # fmt: skip
     run = _expert_function(
         x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
-        activation, interleaved, alpha, limit,
+        activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
     rows, experts = real(x, x_scale), w1["shape"][0]
     local = range(experts) if expert_map is None else expert_map["value"]
@@ -108,35 +118,29 @@ def fused_experts(
             weight = float(topk_weights["value"][t, j])
             before, after = (weight, 1) if weight_first else (1, weight)
             out[t] += after * rounded(run(rows[t], local[expert], before), y["dtype"])
+        elif 0 <= expert - len(local) < identity_experts:
+            out[t] += float(topk_weights["value"][t, j]) * rows[t]
     return out
 
 
-def fused_topk_experts(
-    x, w1, w2, logits, w1_scale, w2_scale, x_scale, w1_bias, w2_bias, correction_bias,
-    topk, renormalize, scoring_func, num_expert_group, topk_group, routed_scaling_factor,
-    activation, interleaved, alpha, limit, y,
-):  # fmt: skip
+def _with_its_own(function, arguments):
+    return function(**{name: arguments[name] for name in inspect.signature(function).parameters})
+
+
+def fused_topk_experts(y, **arguments):
     routers = runpy.run_path(str(Path(__file__).with_name("routers.py")))
-    choice = (topk, num_expert_group, topk_group, renormalize)
-    if correction_bias is None:
-        top = routers["grouped_topk"](logits, *choice, scoring_func, routed_scaling_factor)
-    else:
-        top = routers["biased_grouped_topk"](
-            logits, correction_bias, *choice, routed_scaling_factor
-        )
-    return fused_experts(
-        x, w1, w2, {"value": top[1]}, {"value": top[0]}, w1_scale, w2_scale, x_scale,
-        w1_bias, w2_bias, None, activation, interleaved, alpha, limit, False, False, y,
-    )  # fmt: skip
+    weights, ids = _with_its_own(routers["topk_route"], arguments)
+    routes = {"topk_ids": {"value": ids}, "topk_weights": {"value": weights}}
+    return _with_its_own(fused_experts, arguments | routes | {"shuffled": False, "y": y})
 
 
 def fused_experts_by_expert(
     x, w1, w2, count, w1_scale, w2_scale, x_scale, w1_bias, w2_bias,
-    activation, interleaved, alpha, limit, shuffled,
+    activation, interleaved, alpha, limit, shuffled, gate_cap=0, up_cap=0,
 ):  # fmt: skip
     run = _expert_function(
         x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
-        activation, interleaved, alpha, limit,
+        activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
     rows = real(x, x_scale)
     out, taken = np.ma.masked_all(rows.shape), [0] * len(rows)
