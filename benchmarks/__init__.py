@@ -1,5 +1,6 @@
 """What `tilemoe bench` runs. Installed as tilemoe.benchmarks."""
 
 from .bench import Bench, Row, suite_names
+from .peers import PEERS
 
-__all__ = ["Bench", "Row", "suite_names"]
+__all__ = ["PEERS", "Bench", "Row", "suite_names"]

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Row:
     floor_us: float
     peers: dict[str, float] = field(default_factory=dict)
     notes: dict[str, float] = field(default_factory=dict)
+    steady: bool = False  # Whether the times and the floor are of steady work, and not of bursts.
+    settings: dict[str, str] = field(default_factory=dict)  # Each peer's fastest.
 
 
 def suite_names() -> list[str]:
@@ -45,6 +47,7 @@ class Bench:
     routing: Path | None = None
     every_key: bool = False
     layer: int | None = None  # Of the routing file.
+    named_peers: Sequence[str] = ()  # Of the experts' peers, the only ones to run.
 
     @property
     def on_gpu(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from tilemoe import _memory, devices
 from tilemoe.cli import add_device_argument, compile_filter, load_routing
-from tilemoe.errors import InvalidArgumentError
+from tilemoe.errors import InvalidArgumentError, UnavailableError
 
 # benchmarks/ in the source tree.
 _benchmarks = importlib.import_module("tilemoe.benchmarks")
@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suite", nargs="?", choices=_benchmarks.suite_names(), help="default: all")
     add("--filter", default="", metavar="REGEX", help="only the cases that it matches")
-    add("--no-peers", action="store_true", help="time tilemoe and the floor alone")
+    peers = parser.add_mutually_exclusive_group().add_argument
+    peers("--no-peers", action="store_true", help="time tilemoe and the floor alone, in bursts")
+    peers("--peers", metavar="A,B", help=f"the experts' peers, of {', '.join(_benchmarks.PEERS)}")
     add("--routing", type=Path, metavar="FILE", help="also time on recorded routing")
     add("--layer", type=int, metavar="N", help="of a routing file that holds several")
     add("--every-key", action="store_true", help="also time the experts under each tiling key")
@@ -40,6 +42,17 @@ def _check_routing(args: argparse.Namespace, device: torch.device) -> None:
         _memory.require(tokens * _RECORDED_TOKEN_BYTES, device, f"{tokens} recorded tokens")
 
 
+def _named_peers(text: str | None, device: torch.device) -> list[str]:
+    names = [] if text is None else text.split(",")
+    for name in names:
+        if name not in _benchmarks.PEERS:
+            known = ", ".join(_benchmarks.PEERS)
+            raise InvalidArgumentError(f"--peers names {name!r}, which is none of {known}")
+        if reason := _benchmarks.PEERS[name].why_unavailable(device):
+            raise UnavailableError(f"the peer {name} is not available: {reason}")
+    return names
+
+
 def main(args: argparse.Namespace) -> int:
     wanted = compile_filter(args.filter)
     device = devices.resolve(args.device)
@@ -51,9 +64,11 @@ def main(args: argparse.Namespace) -> int:
         routing=args.routing,
         every_key=args.every_key,
         layer=args.layer,
+        named_peers=_named_peers(args.peers, device),
     )
     if not args.json:
-        print(f"{bench.device_name}, reading {bench.read_gb_per_s:.0f} GB/s; times in us")
+        rate = f"reading {bench.read_gb_per_s:.0f} GB/s"
+        print(f"{bench.device_name}, {rate}; times in us, of bursts unless marked steady")
         print(f"{'case':44} {'tilemoe':>10} {'floor':>10}  peers")
 
     rows = []
@@ -63,6 +78,7 @@ def main(args: argparse.Namespace) -> int:
             if not args.json:
                 others = [f"{name} {us:.1f}" for name, us in row.peers.items()]
                 others += [f"({name} {value})" for name, value in row.notes.items()]
+                others += [f"[steady: {', '.join(row.settings.values())}]"] if row.steady else []
                 case = f"{row.suite}/{row.case}"
                 print(
                     f"{case:44} {row.us:10.1f} {row.floor_us:10.1f}  {' '.join(others)}", flush=True

@@ -1,0 +1,111 @@
+"""Times cases of fused_experts: in bursts when alone, and under steady load beside peers."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from tilemoe import devices, ops, routing
+from tilemoe.definitions import DEFINITIONS
+from tilemoe.errors import InvalidArgumentError
+from tilemoe.timing import steady, take_turns, time_us
+
+from .bench import Bench, Row, verify
+from .experts_case import Case, Experts, Function, Model, dtype_of, on_each
+from .peers import PEERS
+from .peers.processes import Peers
+
+_OURS = "tilemoe"
+
+
+def grid(
+    bench: Bench, name: str, model: Model, forms: Sequence[str], sizes: Sequence[int]
+) -> Iterator[Case]:
+    """The wanted cases of one model, on uniform routing."""
+    if not bench.on_gpu:  # The twin shows that a suite works, on a small model and few tokens.
+        model = Model(min(model.experts, 8), 2, 256, 128, model.gated)
+        sizes = [tokens for tokens in sizes if tokens <= 128] or [16]
+    for form, tokens in itertools.product(forms, sizes):
+        if bench.wants(case := f"{name}-{form}-{tokens}"):
+            routes = routing.generate(tokens, model.experts, model.topk, skew=0, seed=tokens)
+            yield Case(case, model, form, routes)
+
+
+def _dense_flops_per_us(device: torch.device, dtype: torch.dtype, is_steady: bool) -> float:
+    """Of PyTorch's large dense product, or in 16 bits if the device has none in 8."""
+    size = 128 if device.type == "cpu" else 8192
+    a, b = ((torch.randn(size, size, device=device) * 32).to(dtype) for _ in range(2))
+    one = torch.ones((), device=device)
+    product: Callable[[], object] = functools.partial(torch.mm, a, b.T)
+    if dtype == torch.int8:
+        product = functools.partial(torch._int_mm, a, b.T)
+    elif dtype.itemsize == 1:
+        product = functools.partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+    try:
+        product()
+    except RuntimeError:
+        if dtype.itemsize > 1:
+            raise
+        return _dense_flops_per_us(device, torch.bfloat16, is_steady)
+    if is_steady:
+        return 2 * size**3 / take_turns({"dense": steady(product, device)})["dense"]
+    return 2 * size**3 / time_us(product, device)
+
+
+def _ours(experts: Experts, key: int) -> Function:
+    first, second = experts.first, experts.second
+    options = {"activation": "silu" if experts.model.gated else "relu2", "tiling_key": key}
+    return lambda x, ids, weights: ops.fused_experts(
+        x, first.values, second.values, ids, weights, first.scales, second.scales, **options
+    )
+
+
+def _keys(bench: Bench) -> dict[str, int]:
+    """Tiling's own choice, and with --every-key each key that the device has."""
+    available = devices.tiling_keys(bench.device, "fused_experts") if bench.every_key else []
+    keys = DEFINITIONS["fused_experts"].keys
+    return {_OURS: -1} | {key["name"]: key["key"] for key in keys if key["key"] in available}
+
+
+def _measure(
+    bench: Bench, case: Case, experts: Experts, peers: Peers, is_steady: bool
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The time of each key and peer, and the setting of each peer."""
+    device, inputs = bench.device, case.inputs(bench.device)
+    expected = experts.expected(inputs[0])
+    works = {}
+    for name, key in _keys(bench).items():
+        function = _ours(experts, key)
+        try:
+            verify(case.name, expected.matches(function(*inputs[0])))
+            works[name] = on_each(function, inputs)
+        except InvalidArgumentError:  # A key need not fit these arguments.
+            if name == _OURS:
+                raise
+    if not is_steady:
+        return {name: time_us(work, device, len(inputs)) for name, work in works.items()}, {}
+    settings = peers.prepare(case, expected)
+    turns = {name: steady(work, device, len(inputs)) for name, work in works.items()}
+    times = take_turns(turns | {name: peers.turn(name) for name in settings})
+    return times, {name: setting for name, setting in settings.items() if name in times}
+
+
+def rows(
+    bench: Bench, suite: str, cases: Sequence[Case], usual_peers: Iterable[str] = ()
+) -> Iterator[Row]:
+    names = (bench.named_peers or usual_peers) if bench.peers else ()
+    usable = {name: PEERS[name] for name in names if not PEERS[name].why_unavailable(bench.device)}
+    dense_rate = functools.cache(functools.partial(_dense_flops_per_us, bench.device))
+    with Peers(usable, bench.device, cases) as peers:
+        for (model, form), alike in itertools.groupby(cases, lambda case: (case.model, case.form)):
+            experts = Experts(model, form, bench.device)
+            for case in alike:
+                is_steady = any(peer.takes(case) for peer in usable.values())
+                rate = dense_rate(dtype_of(form, bench.device), is_steady)
+                floor = max(bench.floor_us(case.weight_bytes), case.flops / rate)
+                times, settings = _measure(bench, case, experts, peers, is_steady)
+                us, theirs = times.pop(_OURS), {name: times.pop(name) for name in settings}
+                keys = {name: round(time, 1) for name, time in times.items()}
+                device = bench.device_name
+                yield Row(suite, case.name, device, us, floor, theirs, keys, is_steady, settings)
