@@ -1,5 +1,6 @@
 """What every reader of a user's file shares: limits, encodings, and errors that name the line."""
 
+import codecs
 import difflib
 import io
 import math
@@ -62,7 +63,7 @@ def decode(path: Path, data: bytes) -> str:
     """The text without a byte-order mark, and with every line ending as a line feed."""
     # It is given no sample to judge as prose, or a table of digits could count against valid UTF-8.
     matches = charset_normalizer.from_bytes(
-        data,
+        data.removeprefix(codecs.BOM_UTF8),
         steps=1,
         chunk_size=1,
         threshold=math.inf,

@@ -56,6 +56,7 @@ IDS_ALONE = [
     ("r.csv", "\ufeff" + PLAIN.replace("\n", "\r\n\r\n")),
     ("r.csv", PLAIN.replace("\n", "\r")),
     ("r.csv", PLAIN.encode("utf-16")),
+    ("r.csv", PLAIN.encode("utf-8-sig") + "# légal\n".encode("cp1252")),
     ("r.csv", "Couche 13, légal\n\na;b\n".encode("cp1252") + PLAIN.replace(",", ";").encode()),
     ("r.csv", "Routing of layer 13,\n,\ne0,e1\n" + PLAIN + ",\n"),
     ("r.csv", "3.0,1.0\n0.0,-1.0\n2.0,5.0\n"),
