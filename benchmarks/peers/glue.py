@@ -37,7 +37,7 @@ class Sorted:
     block_experts: Tensor  # With labels by route, the expert of each `alignment` rows.
 
 
-def _launch(kernel: Any, blocks: int, first: Tensor, *others: object, **options: object) -> None:
+def _launch(kernel: Any, blocks: int, first: Tensor, /, *others: object, **options: object) -> None:
     on_nvidia = first.is_cuda and not torch.version.hip
     pdl = on_nvidia and torch.cuda.get_device_capability(first.device) >= (9, 0)
     kernel[(blocks,)](first, *others, PDL=pdl, **options, **({"launch_pdl": True} if pdl else {}))

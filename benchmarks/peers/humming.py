@@ -59,7 +59,7 @@ def _indexed(first: Any, second: Any, pdl: bool, x: Tensor, ids: Tensor, weights
 
 
 def _grouped(
-    first: Any, second: Any, pdl: bool, m_major: bool, x: Tensor, ids: Tensor, weights: Tensor
+    first: Any, second: Any, m_major: bool, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     order = glue.sort(ids, first.num_experts)
     compute = {"gemm_type": "grouped_contiguous", "use_m_major_input_scale": m_major}
@@ -70,7 +70,7 @@ def _grouped(
             a.values,
             input_scale=a.scales.T if m_major else a.scales,
             expert_layout=order.offsets,
-            **_configs(layer, ids.numel(), pdl, **compute),
+            **_configs(layer, ids.numel(), pdl=False, **compute),
         )
         return out
 
@@ -81,9 +81,9 @@ def _grouped(
 
 def load(experts: Experts) -> dict[str, Function]:
     layers = _layer(experts.first), _layer(experts.second)
-    settings: dict[str, Function] = {}
-    for suffix, pdl in ("", False), ("-pdl", True):
-        settings[f"indexed{suffix}"] = functools.partial(_indexed, *layers, pdl)
-        settings[f"grouped{suffix}"] = functools.partial(_grouped, *layers, pdl, False)
-        settings[f"grouped-m-major{suffix}"] = functools.partial(_grouped, *layers, pdl, True)
-    return settings
+    return {
+        "indexed": functools.partial(_indexed, *layers, False),
+        "indexed-pdl": functools.partial(_indexed, *layers, True),  # For the smallest batches.
+        "grouped": functools.partial(_grouped, *layers, False),
+        "grouped-m-major": functools.partial(_grouped, *layers, True),
+    }

@@ -181,5 +181,5 @@ class Peers(contextlib.AbstractContextManager["Peers"]):
             list(threads.map(warm, *zip(*jobs, strict=True)))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # An interrupt must not wait.
-        for number in self._processes.keys() - self._peers.keys():
-            self._processes.pop(number).end()
+        for key in self._processes.keys() - self._peers.keys():
+            self._processes.pop(key).end()

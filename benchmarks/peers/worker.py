@@ -73,15 +73,16 @@ def _serve(connection: socket.socket, device: torch.device) -> None:
     worker, requests = Worker(device), connection.makefile("rb")
     while requests.peek():
         method, arguments = pickle.load(requests)
+        value, failure = None, None
         try:
-            reply = getattr(worker, method)(*arguments), None
+            value = getattr(worker, method)(*arguments)
         except Exception as error:
-            reply = None, _describe(error)
+            failure = _describe(error)
         if device.type != "cpu" and method != "turn":
             # After a kernel's fault this raises, so that a new process takes this one's place.
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        connection.sendall(pickle.dumps(reply))
+        connection.sendall(pickle.dumps((value, failure)))
 
 
 def main() -> None:
