@@ -139,7 +139,7 @@ need_python() {
 import sys
 from importlib.util import find_spec
 print(*(name for name in sys.argv[1:] if not find_spec(name)))' \
-    torch numpy safetensors charset_normalizer matplotlib yaml "$@")
+    torch numpy safetensors charset_normalizer huggingface_hub matplotlib yaml "$@")
   [[ -n $missing ]] || return 0
 
   local requirements

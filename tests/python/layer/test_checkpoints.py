@@ -241,9 +241,9 @@ def setting(**changes):
         (setting(moe_intermediate_size=9), 1, r"is \[24, 48\], but config.json makes it \[9, 48\]"),
         (setting(quantization_config={"quant_method": "awq"}), 1, "quant_method is 'awq'"),
         (
-            setting(quantization_config=FP8 | {"weight_block_size": None}),
+            setting(quantization_config=FP8 | {"weight_block_size": [128]}),
             1,
-            "weight_block_size is None",
+            r"weight_block_size is \[128\]",
         ),
         (lambda folder: (folder / "config.json").write_text("{\n"), 1, "line 2: is not JSON"),
         (lambda folder: (folder / "config.json").unlink(), 1, "config.json: cannot be read"),

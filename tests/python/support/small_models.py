@@ -45,6 +45,7 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK,
 }
 _OTHERS = {"gpt_oss": {"num_local_experts": 6, "head_dim": 8, "swiglu_limit": 1.5}}
+_BLOCKS = "mlp", "block_sparse_moe", "feed_forward"
 
 
 def make(family, implementation="eager", **changes):
@@ -67,7 +68,7 @@ shared = functools.cache(make)
 
 def block_of(model, layer=1):
     layer = model.model.layers[layer]
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+    return next(getattr(layer, name) for name in _BLOCKS if hasattr(layer, name))
 
 
 def row_errors(actual, expected):

@@ -143,6 +143,8 @@ def main(args: argparse.Namespace) -> int:
 
     checkpoint = Checkpoint(args.model) if args.model else None
     named = checkpoint.config if checkpoint else PRESETS.get(args.preset)
+    if named and named.identity_experts:
+        raise InvalidArgumentError("run checks an exchange of all routes, so no identity experts")
     experts = args.experts or (named.num_experts if named else None)
     routes = load_routing(args.routing, experts, args.layer) if args.routing else None
     if routes and not checkpoint and args.layer not in (None, routes.layer):

@@ -1,7 +1,21 @@
 """The whole layer: router, top-k, dispatch, experts, combine and shared experts."""
 
+from tilemoe.layer.catalog import FAMILIES
 from tilemoe.layer.config import PRESETS, LayerConfig
+from tilemoe.layer.family import Family, Key, Layout, Names
 from tilemoe.layer.module import MoELayer
-from tilemoe.layer.weights import Experts, Weights
+from tilemoe.layer.weights import Experts, Extras, Weights
 
-__all__ = ["PRESETS", "Experts", "LayerConfig", "MoELayer", "Weights"]
+__all__ = [
+    "FAMILIES",
+    "PRESETS",
+    "Experts",
+    "Extras",
+    "Family",
+    "Key",
+    "LayerConfig",
+    "Layout",
+    "MoELayer",
+    "Names",
+    "Weights",
+]

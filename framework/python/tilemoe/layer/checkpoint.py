@@ -1,218 +1,276 @@
 """One layer's weights, from a Hugging Face checkpoint."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch
 
-from tilemoe import devices
 from tilemoe._files import FileError
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.families import ModelConfig
+from tilemoe.layer.family import Family, Layout
+from tilemoe.layer.formats import Matrices, Matrix, kernel_dtype, stacked, to_fnuz
 from tilemoe.layer.shards import Shards
-from tilemoe.layer.weights import SCALE_BLOCK, Experts, Weights, check_dtype, dequantized
+from tilemoe.layer.sources import Folder, as_source
+from tilemoe.layer.weights import Experts, Extras, Weights, check_dtype, extra_shapes
 
-# The families differ in names, and transformers may have renamed and stacked what it saved.
-_BLOCKS = ("mlp", "block_sparse_moe")
-_ROUTERS = ("gate.weight", "router.layer.weight", "router.weight")
-_PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-_STACKS = (
-    ("experts.gate_up_proj", "experts.down_proj"),
-    ("input_linear.weight", "output_linear.weight"),
+__all__ = ["Checkpoint", "to_fnuz"]
+
+# A language model's layers, and not those of a vision tower or a draft head.
+_LAYER = re.compile(
+    r"(?:(?:thinker|model|language_model|text_model|llm|backbone)\.)*layers\.(\d{1,9})\."
 )
-_PLAIN = (torch.bfloat16, torch.float16, torch.float32)
-_SCALE = "_scale_inv"  # After a matrix's name. Despite that name, it multiplies the matrix.
+_OF_THE_BLOCK = re.compile(r"mlp|moe|expert|rout|ffn")
+
+_Expert = tuple[list[Matrix], list[Matrix]]  # The rows of w1 and of w2, each in pieces.
 
 
-class _Matrix(NamedTuple):
-    values: torch.Tensor
-    scale: torch.Tensor | None
+class _Place(NamedTuple):
+    """Prefixes of tensors' names."""
 
+    layer: str
+    block: str
 
-_Expert = tuple[list[_Matrix], list[_Matrix]]  # The rows of w1 and of w2, each in pieces.
+    def name(self, spelling: str) -> str:
+        return self.layer + spelling[1:] if spelling.startswith("/") else self.block + spelling
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._model = ModelConfig(folder)
-        self.config: LayerConfig = self._model.layer()
-        self._block = self._model.scale_block()
-        self._shards = Shards(folder)
+    def __init__(self, folder: Path | Folder, family: Family | None = None) -> None:
+        source = as_source(folder)
+        self._model = ModelConfig(source, family)
+        self.config: LayerConfig = self._model.layer()  # Of layer 0. Sizes are the same in all.
+        self._names = self._model.family.names
+        self._shards = Shards(source)
+        # ModelOpt's older exports keep their settings in a file of their own.
+        quantised = self._model.quantization() is None and source.has("hf_quant_config.json")
+        self._matrices = Matrices(self._model, self._shards, quantised)
+        self._layers: dict[int, set[str]] = {}
+        for match in filter(None, map(_LAYER.match, self._shards)):
+            self._layers.setdefault(int(match[1]), set()).add(match[0])
 
     @property
     def dtype(self) -> torch.dtype:
         """For the tokens: bfloat16, unless the model is in float16."""
-        declared = self._model.get(str, "dtype", "torch_dtype", default="")
+        declared = self._model.anywhere("dtype") or self._model.anywhere("torch_dtype")
         return torch.float16 if declared == "float16" else torch.bfloat16
 
     def first_sparse_layer(self) -> int:
-        layers = range(self._model.setting(int, "num_hidden_layers"))
-        return next((layer for layer in layers if self._router(layer)), 0)
+        return next((layer for layer in sorted(self._layers) if self._place(layer)), 0)
+
+    def config_of(self, layer: int) -> LayerConfig:
+        return self._model.layer(layer) if self._place(layer) else self._refuse_layer(layer)
 
     def read(self, layer: int, experts: range, dtype: torch.dtype, device: torch.device) -> Weights:
-        config = self.config
+        return self.read_all(layer, experts, dtype, device)[0]
+
+    def read_all(
+        self, layer: int, experts: range, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Weights, Extras]:
         check_dtype(dtype)
-        block, router = self._router(layer) or self._refuse_layer(layer)
+        place = self._place(layer) or self._refuse_layer(layer)
+        block = _Block(self._shards, self._matrices, self._model, layer, place)
+        loaded = block.read(experts, dtype, device)
+        block.refuse_unused(experts)
+        return loaded
 
-        def matrix(name: str, rows: int) -> torch.Tensor:
-            stored = self._matrix(f"{block}.{name}", (rows, config.hidden))
-            return self._widened(stored).to(device, dtype, copy=True)
+    def _places(self, layer: int) -> list[_Place]:
+        pairs = itertools.product(sorted(self._layers.get(layer, ())), self._names.blocks)
+        return [_Place(root, f"{root}{block}." if block else root) for root, block in pairs]
 
-        routed = list(map(self._expert_reader(block), experts))
+    def _place(self, layer: int) -> _Place | None:
+        """Where the layer has a router."""
+        pairs = itertools.product(self._places(layer), self._names.router)
+        return next((place for place, name in pairs if place.name(name) in self._shards), None)
+
+    def _refuse_layer(self, layer: int) -> NoReturn:
+        layers = self._model.get(int, "num_hidden_layers", default=max(self._layers, default=0) + 1)
+        if not 0 <= layer < layers:
+            raise self._model.error(f"there is no layer {layer}, only 0 to {layers - 1}")
+        used = [place for place in self._places(layer) if self._shards.has_any(place.block)]
+        block = used[0].block if used else f"model.layers.{layer}.{self._names.blocks[0]}."
+        first, granite = self.first_sparse_layer(), f"{block}input_linear.weight" in self._shards
+        sparse = granite or any(self._shards.has_any(f"{place.block}experts.") for place in used)
+        if layer in self._layers and not sparse and self._place(first):
+            cause = f"layer {layer} is dense; the first with experts is {first}"
+        else:
+            router = "router.layer.weight" if granite else self._names.router[0]
+            cause = f"has no tensor {block}{router}"
+        raise FileError(self._shards.folder, None, cause)
+
+
+def _bias_of(name: str) -> str:
+    return f"{name.removesuffix('weight')}bias" if name.endswith(".weight") else f"{name}_bias"
+
+
+class _Block:
+    """The tensors of one layer's block."""
+
+    def __init__(
+        self, shards: Shards, matrices: Matrices, model: ModelConfig, layer: int, place: _Place
+    ) -> None:
+        self._shards, self._matrices, self._model, self._place = shards, matrices, model, place
+        self._config, self._names = model.layer(layer), model.family.names
+        self._layout = self._best(self._names.experts)
+        self._is_stacked = "{}" not in self._layout.names[0]
+        self._matrices_read: list[str] = []
+
+    def read(self, held: range, dtype: torch.dtype, device: torch.device) -> tuple[Weights, Extras]:
+        config = self._config
+
+        def to(tensor: torch.Tensor, kind: torch.dtype = dtype) -> torch.Tensor:
+            return tensor.to(device, kind, copy=True)
+
+        stored = self._matrix(self._name("router"), (config.choices, config.hidden))
+        router = stored.widened()
+        # Rounding a router would change its choices, so float32 stays unless nothing is lost.
+        lossy = stored.values.dtype == torch.float32 and not torch.equal(
+            router.to(dtype).float(), router
+        )
         weights = Weights(
-            router=matrix(router, config.num_experts),
-            experts=self._stack(routed, config.intermediate, dtype, device),
-            shared_gate=matrix("shared_expert_gate.weight", 1) if config.shared_gate else None,
+            to(router, torch.float32 if lossy else dtype), self._routed(held, dtype, device)
         )
         if config.correction_bias:
-            name = f"{block}.gate.e_score_correction_bias"
-            bias = self._shards.read(name, (config.num_experts,))
-            if not bias.is_floating_point() or bias.float().isnan().any():
-                raise self._error(f"{name} is {bias.dtype}, and must hold real numbers, no NaN")
-            weights = weights._replace(correction_bias=bias.to(device, torch.float32, copy=True))
-        if width := config.shared_intermediate:
-            name = f"{block}.shared_expert{'' if config.shared_gate else 's'}"
-            shared = self._expert(name, _PROJECTIONS[0], width)
-            weights = weights._replace(shared=self._stack([shared], width, dtype, device))
-        self._refuse_unused(block, experts)
-        return weights
+            bias = self._vector(self._name("correction_bias"), config.choices)
+            weights = weights._replace(correction_bias=to(bias, torch.float32))
+        if config.shared_intermediate:
+            weights = weights._replace(shared=self._shared(dtype, device))
+        if config.shared_gate:
+            gate = self._matrix(self._name("shared_gate"), (1, config.hidden))
+            weights = weights._replace(shared_gate=to(gate.widened()))
+
+        extras = {}
+        for field, shape in extra_shapes(config, len(held)).items():
+            if field in ("w1_bias", "w2_bias"):
+                extras[field] = to(self._biases(held, field == "w2_bias", shape[1]), torch.float32)
+            elif field == "token_experts":
+                extras[field] = to(self._table(self._name(field), shape), torch.int32)
+            elif len(shape) == 1:
+                extras[field] = to(self._vector(self._name(field), *shape), torch.float32)
+            else:
+                extras[field] = to(self._matrix(self._name(field), shape).widened())
+        return weights, Extras(**extras)
+
+    def refuse_unused(self, held: range) -> None:
+        """A tensor that was not read must be another rank's, or have no effect."""
+        config, shards, layer = self._config, self._shards, self._place.layer
+        others = [expert for expert in range(config.num_experts) if expert not in held]
+        theirs = self._parts(others if not self._is_stacked else [] if held else [0])
+        needless = {*theirs, *(map(_bias_of, theirs) if config.expert_bias else ())}
+        needless.update(*map(self._matrices.companions, theirs + self._matrices_read))
+        if not config.shared_intermediate:
+            needless.add(self._name("shared_gate"))
+        for name in shards.unread(layer):
+            if name in needless:
+                continue
+            module = layer + name.removeprefix(layer).split(".")[0] + "."
+            if shards.was_read(module):
+                if not shards.is_empty(name):
+                    raise self._error(f"has {name}, but the layer in config.json has no use for it")
+            elif self._model.renamed and _OF_THE_BLOCK.search(name.removeprefix(layer)):
+                raise self._model.unknown(f"the family that it resembles has no {name}")
 
     def _error(self, cause: str) -> FileError:
         return FileError(self._shards.folder, None, cause)
 
-    def _refuse_unused(self, block: str, held: range) -> None:
-        """A tensor that was not read must be another rank's, or have no effect."""
-        needless = self._of_other_ranks(block, held)
-        if not self.config.shared_intermediate:
-            needless.add(f"{block}.shared_expert_gate.weight")
-        for name in self._shards.unread(f"{block}."):
-            if name not in needless and not self._shards.is_empty(name):
-                raise self._error(f"has {name}, but the layer in config.json has no use for it")
+    def _name(self, field: str) -> str:
+        names = [self._place.name(spelling) for spelling in getattr(self._names, field)]
+        return next((name for name in names if name in self._shards), names[0])
 
-    def _of_other_ranks(self, block: str, held: range) -> set[str]:
-        if stacks := self._stacks(block):
-            matrices = [] if held else list(stacks)
-        else:
-            others = (expert for expert in range(self.config.num_experts) if expert not in held)
-            pairs = itertools.product(others, _projections(block))
-            matrices = [f"{block}.experts.{expert}.{name}.weight" for expert, name in pairs]
-        return {*matrices, *(name + _SCALE for name in matrices if self._block)}
+    def _best(self, layouts: Sequence[Layout]) -> Layout:
+        """The one of which the checkpoint has the most."""
 
-    def _blocks(self, layer: int) -> Iterator[str]:
-        for root, block in itertools.product(("model.", ""), _BLOCKS):
-            yield f"{root}layers.{layer}.{block}"
+        def share(layout: Layout) -> float:
+            names = [self._place.name(name.format(0)) for name in layout.names]
+            found = sum(n in self._shards or f"{n}_packed" in self._shards for n in names)
+            return found / len(names)
 
-    def _router(self, layer: int) -> tuple[str, str] | None:
-        names = itertools.product(self._blocks(layer), _ROUTERS)
-        return next((name for name in names if ".".join(name) in self._shards), None)
+        return max(layouts, key=share)
 
-    def _refuse_layer(self, layer: int) -> NoReturn:
-        layers = self._model.setting(int, "num_hidden_layers")
-        if not 0 <= layer < layers:
-            raise self._model.error(f"there is no layer {layer}, only 0 to {layers - 1}")
-        block = next((b for b in self._blocks(layer) if self._shards.has_any(f"{b}.")), None)
-        if f"{block}.gate_proj.weight" in self._shards:
-            cause = f"layer {layer} is dense; the first with experts is {self.first_sparse_layer()}"
-        else:
-            router = _ROUTERS[f"{block}.{_STACKS[1][0]}" in self._shards]
-            cause = f"has no tensor {block or next(self._blocks(layer))}.{router}"
-        raise self._error(cause)
+    def _parts(self, experts: Iterable[int]) -> list[str]:
+        return [self._place.name(name.format(e)) for e in experts for name in self._layout.names]
 
-    def _stacks(self, block: str) -> tuple[str, ...]:
-        """The names of all experts' w1 and w2, unless each expert is stored by itself."""
-        pairs = (tuple(f"{block}.{name}" for name in pair) for pair in _STACKS)
-        return next((pair for pair in pairs if any(name in self._shards for name in pair)), ())
+    def _matrix(
+        self, name: str, shape: tuple[int, ...], index: int | None = None, transposed: bool = False
+    ) -> Matrix:
+        self._matrices_read.append(name)
+        return self._matrices.read(name, shape, index, transposed)
 
-    def _expert_reader(self, block: str) -> Callable[[int], _Expert]:
-        config, width = self.config, self.config.intermediate
-        if stacks := self._stacks(block):
-            shapes = {
-                stacks[0]: (config.num_experts, 2 * width, config.hidden),
-                stacks[1]: (config.num_experts, config.hidden, width),
-            }
-            return functools.partial(self._stacked_expert, shapes)
-        return lambda expert: self._expert(f"{block}.experts.{expert}", _projections(block), width)
+    def _vector(self, name: str, size: int) -> torch.Tensor:
+        shape = (1, size) if self._shards.shape(name) == (1, size) else (size,)
+        vector = self._shards.read(name, shape).flatten()
+        if not vector.is_floating_point() or vector.float().isnan().any():
+            raise self._error(f"{name} is {vector.dtype}, and must hold real numbers, no NaN")
+        return vector
 
-    def _stacked_expert(self, shapes: dict[str, tuple[int, int, int]], expert: int) -> _Expert:
-        w1, w2 = (self._matrix(name, shape, expert) for name, shape in shapes.items())
-        return [w1], [w2]
+    def _table(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        table, experts = self._shards.read(name, shape), self._config.choices
+        if table.is_floating_point() or table.long().min() < 0 or table.long().max() >= experts:
+            raise self._error(f"{name} is {table.dtype}, and must hold ids from 0 to {experts - 1}")
+        return table
 
-    def _expert(self, prefix: str, names: tuple[str, str, str], width: int) -> _Expert:
-        gate, up, down = (f"{prefix}.{name}.weight" for name in names)
-        shape = (width, self.config.hidden)
-        w1 = [self._matrix(gate, shape), self._matrix(up, shape)]
-        return w1, [self._matrix(down, shape[::-1])]
+    def _biases(self, held: range, second: bool, size: int) -> torch.Tensor:
+        biases = torch.empty(len(held), size, dtype=torch.float32, device="cpu")
+        for bias, expert in zip(biases, held, strict=True):
+            *first, last = map(_bias_of, self._parts([expert]))
+            names = [last] if second else first
+            stack, index = ((self._config.num_experts,), expert) if self._is_stacked else ((), None)
+            pieces = [self._shards.read(n, (*stack, size // len(names)), index) for n in names]
+            row = torch.cat(pieces)
+            bias.copy_(
+                row.view(-1, 2).T.flatten() if self._layout.interleaved and not second else row
+            )
+        return biases
 
-    def _matrix(self, name: str, shape: tuple[int, ...], index: int | None = None) -> _Matrix:
-        values = self._shards.read(name, shape, index)
-        if values.dtype in _PLAIN:
-            return _Matrix(values, None)
-        if values.dtype != torch.float8_e4m3fn or self._block is None:
-            cause = f"{name} is {values.dtype}, and config.json has no quantization_config for that"
-            raise self._error(cause)
-        blocks = (-(-size // step) for size, step in zip(shape[-2:], self._block, strict=True))
-        return _Matrix(values, self._scale(name + _SCALE, (*shape[:-2], *blocks), index))
+    def _expert(
+        self, layout: Layout, number: int, width: int, hidden: int, stack: tuple[int, ...] = ()
+    ) -> _Expert:
+        names = [self._place.name(name.format(number)) for name in layout.names]
+        piece = (self._config.w1_rows(width) // (len(names) - 1), hidden)
+        shapes = [piece] * (len(names) - 1) + [(hidden, width)]
+        found = [self._shards.shape(name)[1:] for name in names if stack and name in self._shards]
+        transposed = found != shapes and found == [shape[::-1] for shape in shapes]
+        *w1, w2 = (
+            self._matrix(name, (*stack, *shape), number if stack else None, transposed)
+            for name, shape in zip(names, shapes, strict=True)
+        )
+        return [w1[0].deinterleaved()] if layout.interleaved else w1, [w2]
 
-    def _scale(self, name: str, shape: tuple[int, ...], index: int | None) -> torch.Tensor:
-        stored = self._shards.read(name, shape, index)
-        if stored.dtype == torch.uint8:  # UE8M0 exponents, as transformers takes them.
-            stored = stored.view(torch.float8_e8m0fnu)
-        if not stored.is_floating_point():
-            raise self._error(f"{name} is {stored.dtype}, not real numbers or UE8M0 exponents")
-        scale = stored.float()
-        if len(bad := scale[~scale.isfinite()]):
-            raise self._error(f"{name} holds {float(bad[0])}, not a finite scale")
-        return scale
+    def _routed(self, held: range, dtype: torch.dtype, device: torch.device) -> Experts:
+        """Ranks exchange rows in the weights' dtype, so all must come to the same: from the names
+        of all experts' tensors, and if a rank has no experts, from the last one."""
+        config = self._config
+        sizes = config.intermediate, config.expert_hidden
+        stack = (config.num_experts,) if self._is_stacked else ()
+        experts = [self._expert(self._layout, expert, *sizes, stack) for expert in held]
+        samples: list[Matrix] = []
+        if all(map(self._matrices.scale_of, self._parts(range(config.num_experts)))):
+            last = experts or [self._expert(self._layout, config.num_experts - 1, *sizes, stack)]
+            samples = [piece for w1, w2 in last for piece in w1 + w2]
+        return self._stack(experts, samples, *sizes, dtype, device)
+
+    def _shared(self, dtype: torch.dtype, device: torch.device) -> Experts:
+        sizes = self._config.shared_intermediate, self._config.hidden
+        w1, w2 = self._expert(self._best(self._names.shared), 0, *sizes)
+        return self._stack([(w1, w2)], w1 + w2, *sizes, dtype, device)
 
     def _stack(
-        self, experts: list[_Expert], width: int, dtype: torch.dtype, device: torch.device
-    ) -> Experts:
-        """fp8 stays fp8 if all of it is, in blocks that the kernels take."""
-        fits = self._block == (SCALE_BLOCK, SCALE_BLOCK) and width % SCALE_BLOCK == 0
-        if fits and all(piece.scale is not None for w1, w2 in experts for piece in w1 + w2):
-            dtype = torch.float8_e4m3fn
-        hidden = self.config.hidden
-        w1, w1_scale = self._join([e[0] for e in experts], (2 * width, hidden), dtype, device)
-        w2, w2_scale = self._join([e[1] for e in experts], (hidden, width), dtype, device)
-        return Experts(w1, w2, w1_scale, w2_scale)
-
-    def _join(
         self,
-        matrices: list[list[_Matrix]],
-        shape: tuple[int, int],
+        experts: list[_Expert],
+        samples: list[Matrix],
+        width: int,
+        hidden: int,
         dtype: torch.dtype,
         device: torch.device,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Copies piece by piece, so that the host holds no more than the mapped files."""
-        narrow = dtype.itemsize == 1
-        values = torch.empty(len(matrices), *shape, dtype=dtype, device=device)
-        for matrix, pieces in zip(values, matrices, strict=True):
-            for rows, piece in zip(matrix.chunk(len(pieces)), pieces, strict=True):
-                rows.copy_(piece.values if narrow else self._widened(piece))
-        if not narrow:
-            return values, None
-
-        grid = (-(-size // SCALE_BLOCK) for size in shape)
-        scale = values.new_empty(len(matrices), *grid, dtype=torch.float32)
-        for blocks, pieces in zip(scale, matrices, strict=True):
-            blocks.copy_(torch.cat([piece.scale for piece in pieces if piece.scale is not None]))
-        on_amd = devices.native_fp8(device) == torch.float8_e4m3fnuz
-        return to_fnuz(values, scale) if on_amd else (values, scale)
-
-    def _widened(self, matrix: _Matrix) -> torch.Tensor:
-        if matrix.scale is None or self._block is None:
-            return matrix.values
-        return dequantized(matrix.values, matrix.scale, self._block)
-
-
-def _projections(block: str) -> tuple[str, str, str]:
-    return _PROJECTIONS[block.endswith(_BLOCKS[1])]
-
-
-def to_fnuz(values: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same bytes mean half as much in e4m3fnuz, but for -0, which would be its NaN."""
-    raw = values.view(torch.uint8)
-    return raw.masked_fill_(raw == 0x80, 0).view(torch.float8_e4m3fnuz), 2 * scale
+    ) -> Experts:
+        """They stay in 8 bits if the kernels take all `samples` as they are."""
+        dtype = kernel_dtype(samples, width) or dtype
+        form = dtype, any(piece.block for piece in samples), device
+        w1, w1_scale = stacked(
+            [e[0] for e in experts], (self._config.w1_rows(width), hidden), *form
+        )
+        w2, w2_scale = stacked([e[1] for e in experts], (hidden, width), *form)
+        return Experts(w1, w2, w1_scale, w2_scale)

@@ -7,9 +7,15 @@ import torch
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
 
-_ACTIVATIONS = next(
-    attr["choices"] for attr in DEFINITIONS["fused_experts"].attrs if attr["name"] == "activation"
-)
+GATE_CONSTANTS = ("alpha", "limit", "gate_cap", "up_cap")
+
+
+def _choices(op: str, name: str) -> list[str]:
+    return list(next(attr["choices"] for attr in DEFINITIONS[op].attrs if attr["name"] == name))
+
+
+_ACTIVATIONS = _choices("fused_experts", "activation")
+_SCORINGS = _choices("topk_route", "scoring_func")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,15 +24,59 @@ class LayerConfig:
     intermediate: int  # Of one routed expert.
     num_experts: int  # On all ranks together.
     topk: int
-    activation: str = "silu"  # As `fused_experts` names it.
-    scoring: str = "softmax"  # Or "sigmoid".
-    correction_bias: bool = False  # Whether experts are chosen by sigmoid plus a bias.
+
+    # The experts. The activation and its constants are those of `fused_experts`.
+    activation: str = "silu"
+    alpha: float | None = None
+    limit: float | None = None
+    gate_cap: float | None = None
+    up_cap: float | None = None
+    gated: bool = True  # Whether w1 has gate rows before its up rows.
+    expert_bias: bool = False  # Whether both products of a routed expert have a bias.
+    weight_on_input: bool = False  # Whether a route's weight multiplies the token, not the result.
+    identity_experts: int = 0  # So many ids after the others' give the token back.
+    latent: int = 0  # If set, routed experts take rows this wide, between two projections.
+
+    # The router. `topk_route` says more.
+    scoring: str = "softmax"  # Or "sigmoid", or "sqrt_softplus".
+    correction_bias: bool = False  # Whether experts are chosen by their score plus a bias,
+    bias_on_logits: bool = False  # or by their logit plus that bias.
     groups: int = 1  # Equal runs of experts,
-    topk_groups: int = 1  # and how many of them a token may choose from.
+    topk_groups: int = 1  # how many of them a token may choose from,
+    group_best: int = 0  # and how many of its best experts rank a group.
     renormalize: bool = False  # Whether a token's weights are divided by their sum.
-    routed_scale: float = 1.0  # Then multiplies them.
+    routed_scale: float = 1.0  # Then multiplies them,
+    expert_scale: bool = False  # as may a scale for each expert.
+    router_bias: bool = False  # Whether the logits have a bias.
+    router_norm: float | None = None  # If set, the epsilon of an RMS norm before the router.
+    logit_cap: float = 0.0
+    vocabulary: int = 0  # If set, a table gives the experts of each of so many token ids.
+
     shared_intermediate: int = 0  # Of all shared experts together.
     shared_gate: bool = False  # Whether their output is multiplied by a sigmoid of the token.
+    shared_scale: float = 1.0  # Multiplies it.
+    shared_activation: str | None = None  # If it is not that of the routed experts,
+    shared_limit: float | None = None  # and its limit.
+
+    @property
+    def choices(self) -> int:
+        """The router's outputs."""
+        return self.num_experts + self.identity_experts
+
+    @property
+    def expert_hidden(self) -> int:
+        """The width of the rows that routed experts take and give, and ranks exchange."""
+        return self.latent or self.hidden
+
+    def w1_rows(self, intermediate: int) -> int:
+        return 2 * intermediate if self.gated else intermediate
+
+    def gate_function(self, shared: bool = False) -> tuple[str, dict[str, float]]:
+        """The activation, and those of its constants that are set."""
+        name, constants = self.activation, {name: getattr(self, name) for name in GATE_CONSTANTS}
+        if shared and self.shared_activation is not None:
+            name, constants = self.shared_activation, {"limit": self.shared_limit}
+        return name, {key: float(value) for key, value in constants.items() if value is not None}
 
     def __post_init__(self) -> None:
         def require(holds: bool, cause: str) -> None:
@@ -34,30 +84,38 @@ class LayerConfig:
                 raise InvalidArgumentError(f"layer: {cause}")
 
         sizes = ("hidden", "intermediate", "num_experts", "topk", "groups", "topk_groups")
-        for name in (*sizes, "shared_intermediate"):
+        counts = ("shared_intermediate", "identity_experts", "latent", "vocabulary", "group_best")
+        for name in (*sizes, *counts):
             value = getattr(self, name)
             require(hasattr(value, "__index__"), f"{name} is {value!r}, not an integer")
             require(value >= 1 or name not in sizes, f"{name} is {value}, not positive")
+            require(value >= 0, f"{name} is {value}, a negative number")
+        optional = (*GATE_CONSTANTS, "shared_limit", "router_norm")
+        for name in ("routed_scale", "shared_scale", "logit_cap", *optional):
+            if (value := getattr(self, name)) is not None or name not in optional:
+                require(
+                    hasattr(value, "__float__") and abs(value) <= torch.finfo(torch.float32).max,
+                    f"{name} is {value!r}, not a finite float32",
+                )
+        for name, value, allowed in (
+            ("activation", self.activation, _ACTIVATIONS),
+            ("shared_activation", self.shared_activation or self.activation, _ACTIVATIONS),
+            ("scoring", self.scoring, _SCORINGS),
+        ):
+            require(
+                value in allowed, f"{name} is {value!r}, but must be one of {', '.join(allowed)}"
+            )
+        for name, needed in (
+            ("shared_gate", "shared_intermediate"),
+            ("shared_limit", "shared_activation"),
+            ("bias_on_logits", "correction_bias"),
+        ):
+            require(getattr(self, needed) or not getattr(self, name), f"{name} needs a {needed}")
         require(
-            self.activation in _ACTIVATIONS,
-            f"activation is {self.activation!r}, but must be one of {', '.join(_ACTIVATIONS)}",
+            not (self.weight_on_input and self.expert_bias),
+            "weight_on_input cannot go with expert_bias",
         )
-        require(
-            hasattr(self.routed_scale, "__float__")
-            and abs(self.routed_scale) <= torch.finfo(torch.float32).max,
-            f"routed_scale is {self.routed_scale!r}, not a finite float32",
-        )
-        shared, experts = self.shared_intermediate, self.num_experts
-        require(shared >= 0, f"shared_intermediate is {shared}, a negative number")
-        require(shared > 0 or not self.shared_gate, "shared_gate needs a shared_intermediate")
-        require(
-            self.scoring in ("softmax", "sigmoid"),
-            f"scoring is {self.scoring!r}, but must be softmax or sigmoid",
-        )
-        require(
-            self.scoring == "sigmoid" or not self.correction_bias,
-            "correction_bias needs sigmoid scoring",
-        )
+        experts = self.choices
         require(experts % self.groups == 0, f"{self.groups} groups do not divide {experts} experts")
         require(
             self.topk_groups <= self.groups,

@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,18 +11,35 @@ from tilemoe import devices, onnx, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import branch, routed, state
+from tilemoe.layer import branch, routed, router, state
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.weights import DTYPES, Experts, Weights, check, form_of, local_experts, seeded
+from tilemoe.layer.family import Family
+from tilemoe.layer.sources import source_of
+from tilemoe.layer.weights import (
+    DTYPES,
+    NO_EXTRAS,
+    Experts,
+    Extras,
+    Weights,
+    check,
+    form_of,
+    local_experts,
+    seeded,
+    seeded_extras,
+)
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
+
+_Routes = tuple[torch.Tensor, torch.Tensor]  # Weights and ids.
+_Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
 
 
 class MoELayer(torch.nn.Module):
     """One rank's part of a layer, for inference. With no `group` it holds all the experts.
 
-    With `invariant`, a token gets the same bits in any batch and on any number of ranks.
+    With `invariant`, a token gets the same bits in any batch and on any number of ranks. `dtype`
+    is that of the tokens, and is needed only if the router is in float32.
     """
 
     router: torch.Tensor
@@ -31,6 +47,7 @@ class MoELayer(torch.nn.Module):
     shared_gate: torch.Tensor | None
     unit_weight: torch.Tensor
     first_id: torch.Tensor
+    _dtype: torch.dtype | None = None  # Of the tokens, if the router does not show it.
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
@@ -40,11 +57,15 @@ class MoELayer(torch.nn.Module):
         group: Group | None = None,
         *,
         invariant: bool = False,
+        extras: Extras = NO_EXTRAS,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.local_experts = local_experts(config, group)
         self.config, self.group, self.invariant = config, group, invariant
-        self._check(weights)
+        self._check(weights, extras, dtype or weights.router.dtype)
+        if weights.router.dtype == torch.float32:
+            self._dtype = dtype
 
         tensors: dict[str, torch.Tensor | None] = {
             "router": weights.router,
@@ -52,6 +73,7 @@ class MoELayer(torch.nn.Module):
             **weights.experts._asdict(),
             **dict(zip(_SHARED, weights.shared or [None] * len(_SHARED), strict=True)),
             "shared_gate": weights.shared_gate,
+            **{name: tensor for name, tensor in extras._asdict().items() if tensor is not None},
         }
         for name, tensor in tensors.items():
             frozen = None if tensor is None else torch.nn.Parameter(tensor.detach(), False)
@@ -69,7 +91,10 @@ class MoELayer(torch.nn.Module):
                 routed.load_kernels(torch.empty(0, self.config.hidden, device=value.device))
         super().__setattr__(name, value)
         if name == "config":
-            self._routed_scale = str(float(value.routed_scale))  # torch.compile keeps it constant.
+            # As text, torch.compile keeps them constant.
+            self._routed_scale = str(float(value.routed_scale))
+            self._shared_scale = str(float(value.shared_scale))
+            self._gates = value.gate_function(), value.gate_function(shared=True)
             self._checked_form = ()
         elif name == "router":
             self._reset_unit_route()
@@ -85,16 +110,20 @@ class MoELayer(torch.nn.Module):
         invariant: bool = False,
         dtype: torch.dtype | None = None,
         device: str | torch.device | None = None,
+        revision: str | None = None,
+        family: Family | None = None,
     ) -> "MoELayer":
-        """Reads this rank's part of a layer from the folder of a Hugging Face checkpoint.
+        """Reads this rank's part of a layer from a Hugging Face checkpoint: a folder, or a name on
+        the hub, perhaps with a `revision`. `family` describes a model that tilemoe does not know.
 
         `dtype` is that of the tokens: by default bfloat16, unless the model is in float16. `device`
         is by default the group's, or else the best there is.
         """
-        checkpoint = Checkpoint(Path(folder))
-        experts = local_experts(checkpoint.config, group)
-        weights = checkpoint.read(layer, experts, dtype or checkpoint.dtype, _place(device, group))
-        return cls(checkpoint.config, weights, group, invariant=invariant)
+        checkpoint = Checkpoint(source_of(folder, revision), family)
+        config, dtype = checkpoint.config_of(layer), dtype or checkpoint.dtype
+        held = local_experts(config, group)
+        weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
+        return cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
 
     @classmethod
     @torch.inference_mode(False)
@@ -109,8 +138,18 @@ class MoELayer(torch.nn.Module):
         device: str | torch.device | None = None,
     ) -> "MoELayer":
         """Random weights, which on one kind of device are the same for any number of ranks."""
-        weights = seeded(config, local_experts(config, group), seed, dtype, _place(device, group))
-        return cls(config, weights, group, invariant=invariant)
+        recipe = config, local_experts(config, group), seed, dtype, _place(device, group)
+        weights, extras = seeded(*recipe), seeded_extras(*recipe)
+        return cls(config, weights, group, invariant=invariant, extras=extras)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the tokens."""
+        return self._dtype or self.router.dtype
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(*[self._parameters.get(name) for name in Extras._fields])
 
     @property
     def weights(self) -> Weights:
@@ -124,18 +163,17 @@ class MoELayer(torch.nn.Module):
             tensors["shared_gate"],
         )
 
-    def route(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def route(
+        self,
+        x: torch.Tensor,
+        *,
+        input_ids: torch.Tensor | None = None,
+        padding: torch.Tensor | None = None,
+        num_tokens: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's weights and expert ids, as [tokens, top-k], from float32 logits."""
-        config, scale = self.config, float(self._routed_scale)
-        logits = self._logits(self._rows(x), self.router)
-        choice = (config.topk, config.groups, config.topk_groups, config.renormalize)
-        if config.correction_bias:
-            top = ops.biased_grouped_topk(logits, self.correction_bias, *choice, scale)
-        elif (config.scoring, config.groups, scale) == ("softmax", 1, 1):
-            top = ops.topk_softmax(logits, config.topk, config.renormalize)
-        else:
-            top = ops.grouped_topk(logits, *choice, config.scoring, scale)
-        return top[0], top[1]
+        marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        return router.top_k(self._router_logits(self._rows(x)), self._choice(**marks))
 
     def forward(
         self,
@@ -143,26 +181,32 @@ class MoELayer(torch.nn.Module):
         max_tokens: int | None = None,
         *,
         routing: tuple[torch.Tensor, torch.Tensor] | None = None,
+        input_ids: torch.Tensor | None = None,
+        padding: torch.Tensor | None = None,
+        num_tokens: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Takes tokens [..., hidden], and returns as many. On a group, every rank calls.
 
         `max_tokens` is a bound on every rank's tokens in this call, and equal on all. Up to the
         group's `ll_max_tokens` it selects the low-latency exchange. Default: the group's own.
-        `routing` replaces what `route` would give.
+        `routing` replaces what `route` would give. A hash layer routes by `input_ids`. Rows where
+        `padding` is true, and those from the int32 `num_tokens` on, get no experts and become zero.
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
             max_tokens = _integer(max_tokens)
         weights = self._checked_weights()
         rows, experts, stack = self._rows(x), weights.experts, weights.shared
+        marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
         if stack is None:
-            y = self._routed(experts, rows, max_tokens, routing)
+            y = self._routed(experts, rows, max_tokens, routing, marks)
         elif self.group is None and branch.pays(rows):
             shared = rows.new_empty(rows.shape)
-            with branch.beside(rows.device, lambda: self._shared(stack, rows, shared)):
-                y = self._routed(experts, rows, max_tokens, routing)
+            with branch.beside(rows.device, lambda: self._shared(stack, rows, marks, shared)):
+                y = self._routed(experts, rows, max_tokens, routing, marks)
             y = y + shared
         else:
-            y, shared = self._routed(experts, rows, max_tokens, routing), self._shared(stack, rows)
+            y = self._routed(experts, rows, max_tokens, routing, marks)
+            shared = self._shared(stack, rows, marks)
             # ONNX Runtime cannot add in bfloat16.
             y = (y.float() + shared.float()).to(x.dtype) if onnx.is_exporting() else y + shared
         return y if x.dim() == 2 else y.view(x.shape)
@@ -170,15 +214,16 @@ class MoELayer(torch.nn.Module):
     def route_to_shared(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.shared_gate is None:
             return self.unit_weight.expand(x.shape[0], 1), self.first_id.expand(x.shape[0], 1)
-        logit = self._logits(x, self.shared_gate)
-        weight, ids = ops.grouped_topk(logit, 1, 1, 1, scoring_func="sigmoid")
+        logit, scale = self._linear(x, self.shared_gate), float(self._shared_scale)
+        weight, ids = ops.grouped_topk(logit, 1, 1, 1, False, "sigmoid", scale)
         return weight, ids
 
     def _reset_unit_route(self) -> None:
         """The route to shared experts that have no gate. No state dict holds it, so it is written
         again whenever memory may have changed: in place, as a captured graph knows its address."""
-        device = self.router.device
-        for name, value, dtype in ("unit_weight", 1, torch.float32), ("first_id", 0, torch.int32):
+        device, weight = self.router.device, self.config.shared_scale
+        route = ("unit_weight", weight, torch.float32), ("first_id", 0, torch.int32)
+        for name, value, dtype in route:
             buffer = self._buffers.get(name)
             if buffer is None or buffer.device != device or buffer.dtype != dtype:
                 with torch.inference_mode(False):
@@ -187,76 +232,135 @@ class MoELayer(torch.nn.Module):
             buffer.data.fill_(value)
         self._checked_form = ()  # The route is for the parameters as they are now.
 
-    def _check(self, weights: Weights) -> None:
-        check(weights, self.config, len(self.local_experts))
+    def _check(self, weights: Weights, extras: Extras, dtype: torch.dtype) -> None:
+        check(weights, self.config, len(self.local_experts), extras, dtype)
         if not torch.compiler.is_compiling():
-            for stack in filter(None, (weights.experts, weights.shared)):
-                dtype = weights.router.dtype
-                routed.Compute(stack, self.config.activation, self.invariant, dtype).rehearse()
+            self._compute(weights.experts, dtype, (extras.w1_bias, extras.w2_bias)).rehearse()
+            if weights.shared is not None:
+                self._compute(weights.shared, dtype, shared=True).rehearse()
 
     def _checked_weights(self) -> Weights:
         """Parameters can change unseen, as through `.data`, and a dispatch cannot be undone."""
         weights = self.weights
         if torch.compiler.is_compiling():  # Once, while tracing; guards then stand in for it.
-            self._check(weights)
+            self._check(weights, self.extras, self.dtype)
         elif (form := form_of(self._parameters.values())) != self._checked_form:
             for name, tensor in self.named_parameters(recurse=False):
                 if tensor.device != (device := self.router.device):
                     raise InvalidArgumentError(
                         f"layer: {name} is on {tensor.device}, but router is on {device}"
                     )
-            self._check(weights)
+            self._check(weights, self.extras, self.dtype)
             self._reset_unit_route()
             self._checked_form = form
         return weights
 
-    def _compute(self, experts: Experts) -> routed.Compute:
-        return routed.Compute(experts, self.config.activation, self.invariant, self.router.dtype)
+    def _compute(
+        self, stack: Experts, dtype: torch.dtype, biases: Any = (None, None), shared: bool = False
+    ) -> routed.Compute:
+        activation, constants = self._gates[shared]
+        return routed.Compute(stack, activation, self.invariant, dtype, constants, biases)
 
     def _routed(
-        self, experts: Experts, x: torch.Tensor, max_tokens: int | None, routing: Any
+        self, experts: Experts, x: torch.Tensor, max_tokens: Any, routing: Any, marks: _Marks
     ) -> torch.Tensor:
-        compute = self._compute(experts)
-        if self.group is None and routing is None and type(self).route is MoELayer.route:
-            return self._route_and_compute(compute, x)
-        routes = self.route(x) if routing is None else _weights_and_ids(routing)
-        if self.group is None:
-            return routed.on_one_rank(compute, x, *routes)
-        bound = self.group.settings.max_tokens if max_tokens is None else max_tokens
-        return routed.on_group(compute, self.group, bound, x, *routes, layer_id=self.router)
+        config, held = self.config, self._parameters
+        compute = self._compute(experts, x.dtype, (held.get("w1_bias"), held.get("w2_bias")))
+        rows = self._linear(x, held["latent_down"], out="auto") if config.latent else x
+
+        # One rank's op can do both. Otherwise they are done around it, as they are on a group.
+        options: dict[str, Any] = {}
+        if self.group is None and not self.invariant:
+            if config.weight_on_input:
+                options["weight_first"] = True
+            if config.identity_experts and experts.w1_scale is None:
+                options["identity_experts"] = config.identity_experts
+        weighs = config.weight_on_input and "weight_first" not in options
+        adds = config.identity_experts and "identity_experts" not in options
+
+        own_route = routing is None and type(self).route is MoELayer.route
+        if self.group is None and own_route and not (weighs or adds):
+            choice = self._choice(**marks)
+            y = routed.from_logits(compute, rows, self._router_logits(x), **choice, **options)
+        else:
+            run = self._runner(compute, max_tokens, options)
+            if weighs:
+                run = routed.with_weighted_input(run)
+            if adds:
+                run = routed.with_identity_experts(run, config.num_experts, config.identity_experts)
+            if routing is None:
+                y = run(rows, *self.route(x, **marks))
+            else:
+                y = run(rows, *self._unpadded(_weights_and_ids(routing), marks))
+        return self._linear(y, held["latent_up"], out="auto") if config.latent else y
+
+    def _runner(self, compute: routed.Compute, max_tokens: Any, options: Any) -> routed.Run:
+        if (group := self.group) is None:
+            return lambda *routes: routed.on_one_rank(compute, *routes, **options)
+        bound = group.settings.max_tokens if max_tokens is None else max_tokens
+        return lambda x, weights, ids: routed.on_group(
+            compute, group, bound, x, weights, ids, self.router
+        )
 
     def _shared(
-        self, stack: Experts, x: torch.Tensor, out: torch.Tensor | None = None
+        self, stack: Experts, x: torch.Tensor, marks: _Marks, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return routed.on_one_rank(self._compute(stack), x, *self.route_to_shared(x), out)
+        routes = self._unpadded(self.route_to_shared(x), marks)
+        return routed.on_one_rank(self._compute(stack, x.dtype, shared=True), x, *routes, out)
 
-    def _route_and_compute(self, compute: routed.Compute, x: torch.Tensor) -> torch.Tensor:
-        """The bits of `route` followed by the experts, in one op."""
-        config = self.config
-        return routed.from_logits(
-            compute,
-            x,
-            self._logits(x, self.router),
-            correction_bias=self.correction_bias,
-            topk=config.topk,
-            renormalize=config.renormalize,
-            scoring_func=config.scoring,
-            num_expert_group=config.groups,
-            topk_group=config.topk_groups,
-            routed_scaling_factor=float(self._routed_scale),
-        )
+    def _unpadded(self, routes: _Routes, marks: _Marks) -> _Routes:
+        """The same routes, but that padded rows have none."""
+        padding = {name: tensor for name, tensor in marks.items() if name != "input_ids"}
+        if not padding:
+            return routes
+        weights, ids = routes
+        one_expert = self.unit_weight.expand(ids.shape[0], 1)
+        return weights, ids | ops.topk_route(one_expert, topk=1, **padding)[1]  # 0 or -1
+
+    def _choice(self, input_ids: torch.Tensor | None = None, **padding: Any) -> dict[str, Any]:
+        """The arguments of `topk_route`."""
+        config, held = self.config, self._parameters
+        choice: dict[str, Any] = {
+            "topk": config.topk,
+            "renormalize": config.renormalize,
+            "scoring_func": config.scoring,
+            "num_expert_group": config.groups,
+            "topk_group": config.topk_groups,
+            "routed_scaling_factor": float(self._routed_scale),
+            **padding,
+        }
+        for name in "correction_bias", "expert_scale":
+            if getattr(config, name):
+                choice[name] = held[name]
+        for name in "group_best", "bias_on_logits", "logit_cap":
+            if value := getattr(config, name):
+                choice[name] = value
+        if config.vocabulary:
+            if input_ids is None:
+                raise InvalidArgumentError("layer: it routes by token id, so it needs input_ids")
+            choice["given_ids"], choice["token_ids"] = held["token_experts"], input_ids
+        return choice
+
+    def _router_logits(self, x: torch.Tensor) -> torch.Tensor:
+        held: Any = self._parameters
+        if (epsilon := self.config.router_norm) is not None:
+            x = router.normed(x, held["router_scale"], epsilon)
+        return self._linear(x, held["router"], held.get("router_bias"))
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
         require_tensor("layer", "x", x)
-        hidden, dtype = self.config.hidden, self.router.dtype
+        hidden, dtype = self.config.hidden, self.dtype
         if x.dim() == 0 or x.shape[-1] != hidden or x.dtype != dtype:
             raise InvalidArgumentError(
                 f"layer: x is {x.dtype} {list(x.shape)}, but must be {dtype} [..., {hidden}]"
             )
         return x if x.dim() == 2 else x.reshape(-1, hidden)
 
-    def _logits(self, x: torch.Tensor, matrix: torch.Tensor) -> Any:
-        return ops.linear(x, matrix, out_dtype="float32", invariant=self.invariant)
+    def _linear(
+        self, x: torch.Tensor, matrix: Any, bias: Any = None, out: str = "float32"
+    ) -> torch.Tensor:
+        y: torch.Tensor = ops.linear(x, matrix, bias, out, self.invariant)
+        return y
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to(dtype)` only turns one 16-bit dtype into the other. Otherwise tensors just move."""
@@ -266,6 +370,8 @@ class MoELayer(torch.nn.Module):
             kept = changed.dtype == tensor.dtype or {tensor.dtype, changed.dtype} == set(DTYPES)
             return changed if kept else tensor.to(changed.device)
 
+        if self._dtype is not None:
+            self._dtype = convert(self.router.new_empty(0, dtype=self._dtype)).dtype
         super()._apply(convert, recurse)
         self._reset_unit_route()
         return self
@@ -301,6 +407,15 @@ def _integer(max_tokens: Any) -> int:
         raise InvalidArgumentError(
             f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
         ) from None
+
+
+def _flat(**marks: torch.Tensor | None) -> _Marks:
+    given = {}
+    for name, tensor in marks.items():
+        if tensor is not None:
+            require_tensor("layer", name, tensor)
+            given[name] = tensor.reshape(-1)
+    return given
 
 
 def _weights_and_ids(routing: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,7 +1,8 @@
 """The routed experts, on one rank or behind an exchange."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from tilemoe import _graphs, onnx, ops
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group, find_group
+from tilemoe.layer import router
+from tilemoe.layer.config import GATE_CONSTANTS
 from tilemoe.layer.weights import DTYPES, Experts, form_of
 
 _MAX_TOPK = 32  # Of any exchange.
@@ -23,6 +26,8 @@ class Compute:
     activation: str
     invariant: bool
     dtype: torch.dtype  # Of the tokens.
+    constants: dict[str, float] = field(default_factory=dict)  # The activation's.
+    biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Tokens for 8-bit experts are quantised once, at home, and travel in half the bytes."""
@@ -40,20 +45,20 @@ class Compute:
             w1_scale=w1_scale,
             w2_scale=w2_scale,
             x_scale=scales,
+            w1_bias=self.biases[0],
+            w2_bias=self.biases[1],
             activation=self.activation,
             invariant=self.invariant,
             out_dtype="float16" if self.dtype == torch.float16 else "bfloat16",
+            **self.constants,
             **rest,
         )
 
     def rehearse(self) -> None:
         """Runs the experts on no tokens: they refuse now what they would after a dispatch."""
-        w1, form = self.experts.w1, (form_of(self.experts), self.activation, self.dtype)
-        if (
-            form in _REHEARSED
-            or len(w1) == 0
-            or any(t.is_meta for t in self.experts if t is not None)
-        ):
+        w1, tensors = self.experts.w1, (*self.experts, *self.biases)
+        form = form_of(tensors), self.activation, *self.constants.items(), self.dtype
+        if form in _REHEARSED or len(w1) == 0 or any(t.is_meta for t in tensors if t is not None):
             return
         x = w1.new_empty(0, w1.shape[-1], dtype=self.dtype)
         weights, ids = (w1.new_empty(0, 1, dtype=dtype) for dtype in (torch.float32, torch.int32))
@@ -68,8 +73,9 @@ def on_one_rank(
     weights: torch.Tensor,
     ids: torch.Tensor,
     out: torch.Tensor | None = None,
+    **options: Any,
 ) -> torch.Tensor:
-    routes = {"topk_ids": ids, "topk_weights": weights}
+    routes = {"topk_ids": ids, "topk_weights": weights, **options}
     y: torch.Tensor = compute(ops.fused_experts, *compute.encode(x), **routes, out=out)
     return y
 
@@ -80,6 +86,34 @@ def from_logits(
     rows, scales = compute.encode(x)
     y: torch.Tensor = compute(ops.fused_topk_experts, rows, scales, logits=logits, **choice)
     return y
+
+
+Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # Of x, weights and ids.
+
+
+def with_weighted_input(run: Run) -> Run:
+    """Each choice has rows of its own, which the token's rank weights before it sends them."""
+
+    def weighted(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        ones = weights.new_ones(len(x), 1, dtype=torch.float32)
+        choices = zip(weights.float().split(1, 1), ids.split(1, 1), strict=True)
+        first, *rest = [run((x.float() * w).to(x.dtype), ones, column) for w, column in choices]
+        return sum((y.float() for y in rest), first.float()).to(x.dtype) if rest else first
+
+    return weighted
+
+
+def with_identity_experts(run: Run, first: int, count: int) -> Run:
+    """Their routes never leave the token's rank."""
+
+    def both(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        identity = (ids >= first) & (ids < first + count)
+        tokens = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
+        slots = torch.where(identity, tokens, -1)
+        own: torch.Tensor = ops.convert_combine_input(x[None], slots, None, weights.float())
+        return run(x, weights, ids.masked_fill(identity, -1)) + own
+
+    return both
 
 
 def is_low_latency(group: Group, max_tokens: int) -> bool:
@@ -245,17 +279,24 @@ def on_group(
     """`layer_id` is what all ranks hold alike for this layer, and for no other."""
     if onnx.is_exporting():
         return _Exchange(compute, group, max_tokens, layer_id, views=False).run(x, weights, ids)
-    if torch.compiler.is_compiling() or torch._C._any_requires_grad(x, weights, *compute.experts):
+    tensors = (*compute.experts, *compute.biases)
+    if torch.compiler.is_compiling() or torch._C._any_requires_grad(x, weights, *tensors):
         settings = (compute.activation, compute.invariant, group.name, max_tokens, layer_id)
-        y: torch.Tensor = _IN_GRAPHS(x, weights, ids, *compute.experts, *settings)
+        y: torch.Tensor = _IN_GRAPHS(
+            x, weights, ids, *compute.experts, *settings, *compute.biases, **compute.constants
+        )
         return y
     return _checked(compute, group, max_tokens, x, weights, ids, layer_id)
 
 
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
     experts, (activation, invariant, group, max_tokens) = rest[:4], rest[4:8]
-    layer_id = rest[8] if len(rest) > 8 else None  # The dispatcher leaves out a trailing default.
-    compute = Compute(Experts(*experts), activation, invariant, x.dtype)
+    # The dispatcher leaves out trailing defaults.
+    layer_id, w1_bias, w2_bias, *values = *rest[8:], None, None, None
+    pairs = zip(GATE_CONSTANTS, values, strict=False)
+    constants: dict[str, Any] = {name: value for name, value in pairs if value is not None}
+    biases = w1_bias, w2_bias
+    compute = Compute(Experts(*experts), activation, invariant, x.dtype, constants, biases)
     compute.rehearse()
     with torch.no_grad():
         return _checked(compute, find_group(group), max_tokens, x, weights, ids, layer_id)
@@ -266,7 +307,8 @@ def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any
 _graphs.LIBRARY.define(
     "routed_experts(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w1, Tensor w2, "
     "Tensor? w1_scale, Tensor? w2_scale, str activation, bool invariant, str group, "
-    "SymInt max_tokens, Tensor? layer_id=None) -> Tensor"
+    "SymInt max_tokens, Tensor? layer_id=None, Tensor? w1_bias=None, Tensor? w2_bias=None, "
+    f"{', '.join(f'float? {name}=None' for name in GATE_CONSTANTS)}) -> Tensor"
 )
 _IN_GRAPHS = torch.ops.tilemoe_graph.routed_experts.default
 _graphs.LIBRARY.impl(_IN_GRAPHS, _as_op, "CompositeExplicitAutograd")
@@ -283,7 +325,13 @@ def load_kernels(like: torch.Tensor) -> None:
         _joined([rows + rows] * 2)
         rows.float()  # For a caller's routing weights,
         rows[:, ::2].contiguous()  # and strided tokens.
+        router.normed(rows, rows[0], 1.0)
     for tokens, topk, dtype in itertools.product((1, 3), (1, 2), (torch.int32, torch.int64)):
         ids = like.new_zeros(tokens, 2 * topk, dtype=dtype)[:, :topk]
         for layout in ids, ids.contiguous():
-            _unit_routes(layout, 1)[1].contiguous()
+            ones, slots = _unit_routes(layout, 1)
+            slots.contiguous()
+            live = slots[:, :1].contiguous()
+            for x in (like.new_zeros(tokens, like.shape[-1], dtype=dtype) for dtype in DTYPES):
+                run = with_identity_experts(with_weighted_input(lambda x, *_: x), 1, 1)
+                run(x, ones.expand(-1, topk).contiguous(), layout | live)

@@ -1,6 +1,6 @@
 """One rank's weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ SCALE_BLOCK = 128
 
 
 class Experts(NamedTuple):
-    """In 16 bits; or in 8, with a scale for each block of 128 × 128."""
+    """In 16 bits; or in 8, with a float32 scale for each row or each block of 128 × 128."""
 
     w1: torch.Tensor  # [experts, 2 × intermediate, hidden]: the gate's rows, then the up rows.
     w2: torch.Tensor  # [experts, hidden, intermediate]
@@ -24,11 +24,42 @@ class Experts(NamedTuple):
 
 
 class Weights(NamedTuple):
-    router: torch.Tensor  # [all experts, hidden], in the dtype of the tokens.
+    router: torch.Tensor  # [all experts, hidden], in the dtype of the tokens or in float32.
     experts: Experts  # This rank's.
     correction_bias: torch.Tensor | None = None  # float32 [all experts]
     shared: Experts | None = None  # All shared experts, side by side as one.
     shared_gate: torch.Tensor | None = None  # [1, hidden]
+
+
+class Extras(NamedTuple):
+    """The weights that few models have. Each goes with a setting of the LayerConfig."""
+
+    w1_bias: torch.Tensor | None = None  # This rank's, as is w2_bias: one for each row of w1.
+    w2_bias: torch.Tensor | None = None
+    router_bias: torch.Tensor | None = None  # [all experts]
+    router_scale: torch.Tensor | None = None  # [hidden]: multiplies the normed token.
+    expert_scale: torch.Tensor | None = None  # float32 [all experts]
+    token_experts: torch.Tensor | None = None  # int32 or int64 [vocabulary, top-k]
+    latent_down: torch.Tensor | None = None  # [latent, hidden], in the dtype of the tokens.
+    latent_up: torch.Tensor | None = None  # [hidden, latent], likewise.
+
+
+NO_EXTRAS = Extras()
+
+
+def extra_shapes(config: LayerConfig, experts: int) -> dict[str, tuple[int, ...]]:
+    """Those of the Extras that the layer has, on a rank of so many experts."""
+    shapes = {
+        "w1_bias": (config.expert_bias, (experts, config.w1_rows(config.intermediate))),
+        "w2_bias": (config.expert_bias, (experts, config.expert_hidden)),
+        "router_bias": (config.router_bias, (config.choices,)),
+        "router_scale": (config.router_norm is not None, (config.hidden,)),
+        "expert_scale": (config.expert_scale, (config.choices,)),
+        "token_experts": (config.vocabulary, (config.vocabulary, config.topk)),
+        "latent_down": (config.latent, (config.latent, config.hidden)),
+        "latent_up": (config.latent, (config.hidden, config.latent)),
+    }
+    return {name: shape for name, (present, shape) in shapes.items() if present}
 
 
 def local_experts(config: LayerConfig, group: Group | None) -> range:
@@ -60,31 +91,44 @@ def check_dtype(dtype: torch.dtype) -> None:
         )
 
 
-def check(weights: Weights, config: LayerConfig, experts: int) -> None:
+def check(
+    weights: Weights,
+    config: LayerConfig,
+    experts: int,
+    extras: Extras = NO_EXTRAS,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """`dtype` is that of the tokens, and by default the router's."""
+
     def expect(name: str, tensor: torch.Tensor | None, shape: list[int], wanted: object) -> None:
         found = "missing" if tensor is None else list(tensor.shape)
         if found != (shape if wanted else "missing"):
             needed = shape if wanted else "None"
             raise InvalidArgumentError(f"layer: {name} is {found}, but must be {needed}")
 
-    check_dtype(weights.router.dtype)
-    hidden = config.hidden
-    expect("router", weights.router, [config.num_experts, hidden], True)
-    expect("correction_bias", weights.correction_bias, [config.num_experts], config.correction_bias)
-    expect("shared_gate", weights.shared_gate, [1, hidden], config.shared_gate)
-    for name, stack, count, width in (
-        ("experts", weights.experts, experts, config.intermediate),
-        ("shared", weights.shared, 1, config.shared_intermediate),
-    ):
-        expect(f"{name}.w1", stack and stack.w1, [count, 2 * width, hidden], width)
-        expect(f"{name}.w2", stack and stack.w2, [count, hidden, width], width)
-
-
-def seeded(
-    config: LayerConfig, experts: range, seed: int, dtype: torch.dtype, device: torch.device
-) -> Weights:
-    """Normal, and scaled to keep the size of a token. An expert is the same on whichever rank."""
+    dtype = dtype or weights.router.dtype
     check_dtype(dtype)
+    hidden = config.hidden
+    expect("router", weights.router, [config.choices, hidden], True)
+    expect("correction_bias", weights.correction_bias, [config.choices], config.correction_bias)
+    expect("shared_gate", weights.shared_gate, [1, hidden], config.shared_gate)
+    for name, stack, count, width, rows in (
+        ("experts", weights.experts, experts, config.intermediate, config.expert_hidden),
+        ("shared", weights.shared, 1, config.shared_intermediate, hidden),
+    ):
+        expect(f"{name}.w1", stack and stack.w1, [count, config.w1_rows(width), rows], width)
+        expect(f"{name}.w2", stack and stack.w2, [count, rows, width], width)
+    shapes = extra_shapes(config, experts)
+    for name, tensor in zip(Extras._fields, extras, strict=True):
+        expect(name, tensor, list(shapes.get(name, ())), name in shapes)
+    matrices = {"router": weights.router, "latent_down": extras.latent_down}
+    for name, matrix in (matrices | {"latent_up": extras.latent_up}).items():
+        if matrix is not None and matrix.dtype not in (dtype, torch.float32):
+            raise InvalidArgumentError(f"layer: {name} is {matrix.dtype}, but tokens are {dtype}")
+
+
+def _normal(seed: int, device: torch.device) -> Callable[..., torch.Tensor]:
+    """Gives `normal(part, *shape)`, which is scaled to keep the size of a token."""
     if not isinstance(seed, Integral):
         raise InvalidArgumentError(f"layer: seed is a {type(seed).__name__}, not an integer")
     generator = torch.Generator("cpu" if device.type == "meta" else device)
@@ -94,9 +138,19 @@ def seeded(
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
         return values.mul_(shape[-1] ** -0.5)
 
-    def stack(numbers: range, width: int) -> Experts:
-        w1 = torch.empty(len(numbers), 2 * width, config.hidden, dtype=dtype, device=device)
-        w2 = w1.new_empty(len(numbers), config.hidden, width)
+    return normal
+
+
+def seeded(
+    config: LayerConfig, experts: range, seed: int, dtype: torch.dtype, device: torch.device
+) -> Weights:
+    """An expert is the same on whichever rank."""
+    check_dtype(dtype)
+    normal = _normal(seed, device)
+
+    def stack(numbers: range, width: int, hidden: int) -> Experts:
+        w1 = torch.empty(len(numbers), config.w1_rows(width), hidden, dtype=dtype, device=device)
+        w2 = w1.new_empty(len(numbers), hidden, width)
         for place, number in enumerate(numbers):
             w1[place] = normal(4 + 2 * number, *w1.shape[1:])
             w2[place] = normal(5 + 2 * number, *w2.shape[1:])
@@ -104,20 +158,39 @@ def seeded(
 
     total, shared = config.num_experts, config.shared_intermediate
     return Weights(
-        router=normal(1, total, config.hidden).to(dtype),
-        experts=stack(experts, config.intermediate),
-        correction_bias=normal(2, total) if config.correction_bias else None,
-        shared=stack(range(total, total + 1), shared) if shared else None,
+        router=normal(1, config.choices, config.hidden).to(dtype),
+        experts=stack(experts, config.intermediate, config.expert_hidden),
+        correction_bias=normal(2, config.choices) if config.correction_bias else None,
+        shared=stack(range(total, total + 1), shared, config.hidden) if shared else None,
         shared_gate=normal(3, 1, config.hidden).to(dtype) if config.shared_gate else None,
     )
+
+
+def seeded_extras(
+    config: LayerConfig, experts: range, seed: int, dtype: torch.dtype, device: torch.device
+) -> Extras:
+    normal, made = _normal(seed, device), {}
+    for name, shape in extra_shapes(config, config.num_experts).items():
+        part = -1 - Extras._fields.index(name)
+        if name == "token_experts":
+            made[name] = normal(part, config.vocabulary, config.choices).topk(config.topk).indices
+        elif name.endswith("_scale"):
+            made[name] = normal(part, *shape).exp()
+        elif name in ("w1_bias", "w2_bias"):
+            made[name] = normal(part, *shape)[experts.start : experts.stop].to(dtype)
+        else:
+            made[name] = normal(part, *shape).to(dtype)
+    return Extras(**made)
 
 
 def dequantized(
     values: torch.Tensor, scale: torch.Tensor | None, block: tuple[int, int] = (SCALE_BLOCK,) * 2
 ) -> torch.Tensor:
-    """A matrix in float32."""
+    """A matrix in float32. Its scale is for each block, each row, or the whole."""
     if scale is None:
         return values.float()
     rows, columns = values.shape
+    if scale.shape in ((rows, 1), (1, 1)):
+        return values.float() * scale
     factors = scale.repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)
     return values.float() * factors[:, :columns]

@@ -37,7 +37,7 @@ class LayerReport:
         return cls(
             intermediate=layer.config.intermediate,
             shared_intermediate=layer.config.shared_intermediate,
-            dtype=str(layer.router.dtype).removeprefix("torch."),
+            dtype=str(layer.dtype).removeprefix("torch."),
             weights=str(layer.weights.experts.w1.dtype).removeprefix("torch."),
             exchange="low-latency" if low_latency else "normal",
             invariant=layer.invariant,
@@ -61,7 +61,7 @@ class LayerJob:
         self.ranks, self.layers, self.config = ranks, layers, layers[0].config
         self.uses_router = isinstance(tokens, int)
         count = tokens if isinstance(tokens, int) else len(tokens.topk_ids)
-        self.x = seeded_tokens(count, layers[0].router, seed)
+        self.x = seeded_tokens(count, layers[0].router, seed).to(layers[0].dtype)
         if isinstance(tokens, int):
             # Rank by rank, as the layer will.
             routes = [layers[0].route(x) for x in self.x.tensor_split(len(ranks))]
@@ -91,10 +91,13 @@ class LayerJob:
             ranks.check()
 
         y = torch.cat(outputs)
-        expected = reference.forward(self.config, [m.weights for m in self.layers], self.x, routes)
+        held, extras = [m.weights for m in self.layers], [m.extras for m in self.layers]
+        expected = reference.forward(self.config, held, self.x, routes, extras)
         wrong = {"left the layer": expected.wrong(y)}
         if self.uses_router:
-            wrong["were routed"] = reference.misrouted(self.config, first.weights, self.x, routes)
+            wrong["were routed"] = reference.misrouted(
+                self.config, held[0], self.x, routes, extras[0]
+            )
         problems = [
             f"{len(tokens)} tokens {what} wrong, the first being token {int(tokens[0])}"
             for what, mask in wrong.items()

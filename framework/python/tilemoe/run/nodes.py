@@ -77,7 +77,7 @@ class _Job:
     def __init__(self, group: Group, layer: MoELayer, tokens: int | Routing, seed: int) -> None:
         self.group, self.layer, self.uses_router = group, layer, isinstance(tokens, int)
         count = tokens if isinstance(tokens, int) else len(tokens.topk_ids)
-        self.x = seeded_tokens(count, layer.router, seed)
+        self.x = seeded_tokens(count, layer.router, seed).to(layer.dtype)
         if isinstance(tokens, int):
             routes = _gathered([t.cpu() for t in layer.route(self._own(self.x))])
             weights, ids = map(torch.cat, zip(*routes, strict=True))
@@ -177,14 +177,14 @@ class _Job:
         # Each rank adds the part of its own experts, and the first that of the shared ones.
         held = layer.weights if group.rank == 0 else layer.weights._replace(shared=None)
         routing = self.weights, self.ids - layer.local_experts.start
-        part = reference.forward(layer.config, [held], self.x, routing)
+        part = reference.forward(layer.config, [held], self.x, routing, [layer.extras])
         expected = reference.Expected(_summed(part.y), _summed(part.slack.square()).sqrt())
         y = torch.zeros_like(part.y)
         self._own(y).copy_(outputs[-1])
         y = _summed(y)
         self._expect(not self._own(expected.wrong(y)).any(), "has tokens that left the layer wrong")
         if self.uses_router:
-            wrong = reference.misrouted(layer.config, layer.weights, x, routes)
+            wrong = reference.misrouted(layer.config, layer.weights, x, routes, layer.extras)
             self._expect(not wrong.any(), "has tokens that were routed wrong")
         self.report.layer = LayerReport.of(layer, group, us, expected.error(y))
 

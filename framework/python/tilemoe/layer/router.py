@@ -1,0 +1,43 @@
+"""From tokens to routes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilemoe import ops
+
+_SPECIAL = {
+    "topk",
+    "renormalize",
+    "scoring_func",
+    "num_expert_group",
+    "topk_group",
+    "routed_scaling_factor",
+    "correction_bias",
+}
+
+
+def top_k(logits: Tensor, choice: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """`topk_route(logits, **choice)`, by a faster op with the same bits if there is one. `choice`
+    names the first six of _SPECIAL, and of the other arguments only those that are in use."""
+    topk, renormalize, scoring = choice["topk"], choice["renormalize"], choice["scoring_func"]
+    groups = choice["num_expert_group"], choice["topk_group"]
+    scale, bias = choice["routed_scaling_factor"], choice.get("correction_bias")
+    special = all(name in _SPECIAL for name in choice)
+    if special and bias is None and (scoring, groups[0], scale) == ("softmax", 1, 1):
+        top = ops.topk_softmax(logits, topk, renormalize)
+    elif special and bias is None and scoring != "sqrt_softplus":
+        top = ops.grouped_topk(logits, topk, *groups, renormalize, scoring, scale)
+    elif special and scoring == "sigmoid" and bias.dtype in (torch.float32, logits.dtype):  # type: ignore[union-attr]
+        top = ops.biased_grouped_topk(logits, bias, topk, *groups, renormalize, scale)
+    else:
+        top = ops.topk_route(logits, **choice)
+    return top[0], top[1]
+
+
+def normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    """Gemma 4's input to its router: a token of length 1, times a scale for each column."""
+    hidden = x.shape[1]
+    unit: Tensor = torch.nn.functional.rms_norm(x.float(), [hidden], eps=epsilon) * hidden**-0.5
+    return (unit * scale.float()).to(x.dtype)
