@@ -103,7 +103,7 @@ build() {
 
 run_tests() {
   need_packages spin=spin
-  need_python pytest transformers
+  need_python pytest transformers peft
   if [[ -d $ONNX_HEADERS ]]; then need_python onnx onnxruntime onnxscript; fi
   if (($# > 0)); then
     build

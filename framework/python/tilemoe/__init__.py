@@ -23,12 +23,14 @@ from tilemoe.group import (
     Slots,
 )
 from tilemoe.integrations import transformers_experts as _transformers_experts
+from tilemoe.integrations import transformers_models as _transformers_models
 from tilemoe.integrations.transformers_routers import replace_routers
 from tilemoe.layer import LayerConfig, MoELayer
 
 __version__ = _version()
 _moved.install()
 _transformers_experts.install()
+_transformers_models.install()
 
 __all__ = [
     "ByExpert",

@@ -106,7 +106,9 @@ class CallSpec:
         for name, allowed in op.types.items():
             dtypes = [DTYPES_BY_NAME[dtype] for dtype in allowed]
             like = chosen.get(allowed[0])
-            chosen.setdefault(allowed[0], values.setdefault(name, like if like in dtypes else dtypes[0]))
+            chosen.setdefault(
+                allowed[0], values.setdefault(name, like if like in dtypes else dtypes[0])
+            )
         if op.is_collective:
             row = evaluate(op.inputs[0]["dtype"], values).itemsize
             defaults = {

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -203,13 +204,23 @@ def test_a_router_that_accelerate_has_wrapped_stays_wrapped():
     router.forward.assert_called_once()
 
 
+def squared(router, x):
+    logits, weights, ids = type(router).forward(router, x)
+    return logits, weights.square(), ids
+
+
+def clamped(router, x):
+    """It differs from the model's own only on rare, large tokens."""
+    return type(router).forward(router, x.clamp(-12, 12))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda r: setattr(r, "forward", lambda x: x), "<lambda>, which tilemoe does not know"),
         (lambda r: r.to("meta"), "whose weights are not loaded"),
-        # Mixtral's own forward ignores this.
-        (lambda r: setattr(r, "norm_topk_prob", False), "computes something else"),
+        (lambda r: setattr(r, "forward", MethodType(squared, r)), "computes something else"),
+        (lambda r: setattr(r, "forward", MethodType(clamped, r)), "computes something else"),
     ],
 )
 def test_a_router_that_cannot_be_replaced_is_named_and_none_is_changed(change, message):

@@ -1,32 +1,20 @@
 """`experts_implementation="tilemoe"` for transformers."""
 
-import importlib.abc
-import sys
+import ctypes
 from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.integrations.after_import import after_import
+from tilemoe.integrations.probing import origin, settings_of
+from tilemoe.integrations.transformers_gates import probe_gate
+from tilemoe.layer.weights import DTYPES, SCALE_BLOCK
 
-_REGISTRY = "transformers.integrations.moe"
-
-# Functions are known by where they were written, so a subclass or a model's own is never mistaken.
-_DEFAULT_GATE = f"{_REGISTRY}._default_apply_gate"
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    "transformers.activations.GELUTanh": "gelu_tanh",
-    "transformers.activations.NewGELUActivation": "gelu_tanh",
-    "transformers.activations.ReLUSquaredActivation": "relu2",
-}
-_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
-
-
-def origin(thing: Any) -> str:
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', thing)}"
+_KINDS: dict[str, Any] = {"activation": str, "interleaved": bool}
 
 
 def _decline(module: Any, cause: str) -> NoReturn:
@@ -34,89 +22,138 @@ def _decline(module: Any, cause: str) -> NoReturn:
     raise InvalidArgumentError(f"tilemoe cannot run {type(module).__name__}: {cause}; {advice}")
 
 
+def _probed(module: Any) -> str:
+    """The attributes that compute its gate function, as name=value words, or none. torch.compile
+    keeps text constant, and would take floats for inputs."""
+    w2 = module.down_proj
+    width = w2.shape[1 if getattr(module, "is_transposed", False) else 2]
+    found = probe_gate(module, width, w2.device) or {}
+    return " ".join(f"{name}={value}" for name, value in found.items())
+
+
+def _probed_while_tracing(address: int, *_guarded: float) -> str:
+    """torch.compile runs this at once, but can give it only constants."""
+    return _probed(ctypes.cast(address, ctypes.py_object).value)
+
+
+# torch.compiler.assume_constant_result would do the same, after a slow import.
+_probed_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def gate_of(module: Any) -> str:
+    """The module keeps the answer until its settings change."""
+    held = module.__dict__
+    settings = settings_of(module), held.get("_apply_gate"), held.get("act_fn")
+    known: tuple[Any, str] | None = getattr(module, "_tilemoe_gate", None)
+    if known is None or known[0] != settings:
+        if torch.compiler.is_dynamo_compiling():
+            from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import.
+
+            numbers = [guard_scalar(v) for v in settings[0] if type(v) in (int, float)]
+            return _probed_while_tracing(id(module), *numbers)
+        known = module._tilemoe_gate = settings, _probed(module)
+    return known[1]
+
+
 def _activation(module: Any) -> dict[str, Any]:
     """The attributes of fused_experts that compute the module's function between its products."""
-    if getattr(module, "has_gate", True):
-        gate = origin(module._apply_gate)
-        if gate == _GPT_OSS_GATE:
-            constants = {"alpha": float(module.alpha), "limit": float(module.limit)}
-            return {"activation": "clamped_swiglu", "interleaved": True, **constants}
-        if gate != _DEFAULT_GATE:
+    if not (found := gate_of(module)):
+        gate = origin(module._apply_gate) if getattr(module, "has_gate", True) else ""
+        if gate and not gate.endswith("._default_apply_gate"):
             _decline(module, f"it has a gate function of its own, {gate}")
-        if not getattr(module, "is_concatenated", True):
-            _decline(module, "its weights are interleaved, but its gate function takes halves")
-    if module.act_fn is torch.nn.functional.silu:
-        return {"activation": "silu"}
-    if (activation := _ACTIVATIONS.get(origin(type(module.act_fn)))) is None:
         _decline(module, f"its activation is {module.act_fn}")
-    return {"activation": activation}
+    words = [word.split("=") for word in found.split()]
+    attributes = {name: _KINDS.get(name, float)(value) for name, value in words}
+    if not getattr(module, "is_concatenated", True) and "interleaved" not in attributes:
+        _decline(module, "its weights are interleaved, but its gate function takes halves")
+    return attributes
 
 
-def _by_rows(module: Any, weight: torch.Tensor) -> torch.Tensor:
+def by_rows(weight: Tensor) -> Tensor:
     """A transposed weight is laid out anew in place, once. Its shape and values stay."""
-    if not module.is_transposed:
-        return weight
     if not torch.compiler.is_compiling() and not weight.mT.is_contiguous():
         with torch.inference_mode(weight.is_inference()):
             weight.data = weight.data.mT.contiguous().mT
     return weight.mT
 
 
+def _first(module: Any) -> str:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+
+
+def _normed_routes(module: Any, run: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """For a norm on each route's result: every route is a token of its own."""
+    if not hasattr(module, "_apply_post_expert_norm"):
+        _decline(module, "it normalises each expert's output, but has no _apply_post_expert_norm")
+    flat, experts = ids.reshape(-1, 1), len(module.down_proj)
+    rows = run(x.repeat_interleave(ids.shape[1], 0), flat, weights.new_ones(flat.shape))
+    rows = module._apply_post_expert_norm(rows, flat[:, 0].clamp(0, experts - 1).long())
+    slots = torch.arange(len(flat), dtype=torch.int32, device=x.device).view(ids.shape)
+    slots = slots.masked_fill((ids < 0) | (ids >= experts), -1)
+    y: Tensor = ops.convert_combine_input(rows[None], slots, None, weights.float())
+    return y
+
+
 def experts_forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-) -> torch.Tensor:
-    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    first = _first(module)
     w1, w2 = getattr(module, first), module.down_proj
-    if w1.dtype not in (torch.bfloat16, torch.float16):
+    if w1.dtype not in DTYPES:
         _decline(module, f"its weights are {w1.dtype}, not bfloat16 or float16")
-    if getattr(module, "has_post_expert_norm", False):
-        _decline(module, "it normalises each expert's output")
-    activation = _activation(module)
-    y: torch.Tensor = ops.fused_experts(
-        hidden_states.to(w1.dtype),
-        _by_rows(module, w1),
-        _by_rows(module, w2),
-        top_k_index,
-        top_k_weights,
-        w1_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
-        w2_bias=module.down_proj_bias if module.has_bias else None,
-        **activation,
+    options = _activation(module)
+    if module.is_transposed:
+        w1, w2 = by_rows(w1), by_rows(w2)
+    if module.has_bias:
+        options.update(w1_bias=getattr(module, f"{first}_bias"), w2_bias=module.down_proj_bias)
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        return ops.fused_experts(x, w1, w2, ids, weights, **options)
+
+    routes = hidden_states.to(w1.dtype), top_k_index, top_k_weights
+    normed = getattr(module, "has_post_expert_norm", False)
+    y: Tensor = _normed_routes(module, run, *routes) if normed else run(*routes)
+    return y.to(hidden_states.dtype)
+
+
+def _fp8_scale(module: Any, name: str) -> Tensor:
+    scale: Tensor = getattr(module, f"{name}_scale_inv")
+    if scale.dtype == torch.uint8:
+        scale = scale.view(torch.float8_e8m0fnu)
+    scale = scale.float()
+    if module.block_size is None and scale.shape[1] == 2:  # One for the gate and one for the up.
+        return scale.repeat_interleave(getattr(module, name).shape[1] // 2, 1)
+    return scale
+
+
+def fp8_experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Tokens are scaled as they come, also where the checkpoint has static scales for them."""
+    first = _first(module)
+    w1, w2 = getattr(module, first), module.down_proj
+    if w1.itemsize > 1:
+        return experts_forward(module, hidden_states, top_k_index, top_k_weights)
+    if not w1.is_floating_point():
+        _decline(module, "its weights are packed in 4 bits")
+    if module.block_size is not None and tuple(module.block_size) != (SCALE_BLOCK, SCALE_BLOCK):
+        _decline(module, f"its scales are for blocks of {list(module.block_size)}, not [128, 128]")
+    x = hidden_states if hidden_states.dtype in DTYPES else hidden_states.bfloat16()
+    scales = _fp8_scale(module, first), _fp8_scale(module, "down_proj")
+    y: Tensor = ops.fused_experts(
+        x, w1, w2, top_k_index, top_k_weights, *scales, **_activation(module)
     )
     return y.to(hidden_states.dtype)
 
 
-def _register(module: ModuleType) -> None:
-    if (functions := getattr(module, "ALL_EXPERTS_FUNCTIONS", None)) is not None:
-        functions.register("tilemoe", experts_forward)
+def _register(where: str, registry: str, forward: Any) -> None:
+    def register(module: ModuleType) -> None:
+        if (functions := getattr(module, registry, None)) is not None:
+            functions.register("tilemoe", forward)
 
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Registers when transformers gets there. To import it ourselves would take seconds."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _REGISTRY:
-            return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
-        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
-        return spec
-
-
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _register(module)
+    after_import(f"transformers.integrations.{where}", register)
 
 
 def install() -> None:
-    if _REGISTRY in sys.modules:
-        _register(sys.modules[_REGISTRY])
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    _register("moe", "ALL_EXPERTS_FUNCTIONS", experts_forward)
+    _register("finegrained_fp8", "ALL_FP8_EXPERTS_FUNCTIONS", fp8_experts_forward)

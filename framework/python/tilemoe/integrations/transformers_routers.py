@@ -1,5 +1,7 @@
 """tilemoe's routers in place of a transformers model's own."""
 
+import operator
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +11,16 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.integrations.transformers_experts import origin
+from tilemoe.integrations.probing import origin, settings_of
+from tilemoe.integrations.transformers_models import forward_name, is_llama4_block
+from tilemoe.integrations.transformers_recipes import Recipe, probe_router
+from tilemoe.layer.router import top_k
 
-Route = Callable[[Any, Tensor], tuple[Tensor, ...]]  # Gives logits, weights and ids.
 
-
-def _logits(router: Any, x: Tensor, out_dtype: str = "auto") -> Tensor:
-    weight, bias = router.weight, getattr(router, "bias", None)
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> Tensor:
     x = x.reshape(-1, weight.shape[1])
     if x.dtype == weight.dtype != torch.float32:
+        out_dtype = "float32" if precision == "float32" else "auto"
         logits: Tensor = ops.linear(x, weight, bias, out_dtype, invariant=False)
         return logits
     with torch.autocast(x.device.type, enabled=False):
@@ -25,98 +28,80 @@ def _logits(router: Any, x: Tensor, out_dtype: str = "auto") -> Tensor:
         return torch.nn.functional.linear(x.float(), weight.float(), bias)
 
 
-def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """Those that have no such setting take the softmax of the chosen logits, which is the same."""
-    logits = _logits(router, x)
-    top = ops.topk_softmax(logits, router.top_k, getattr(router, "norm_topk_prob", True))
-    return logits, top[0], top[1]
-
-
-def _granite(router: Any, x: Tensor) -> tuple[Tensor, ...]:
-    logits, weights, ids = _softmax(router, x)
-    return logits.float(), weights, ids
-
-
-def _deepseek_v2(router: Any, x: Tensor) -> tuple[Tensor, ...]:
-    logits = _logits(router, x, "float32")
-    groups = (1, 1) if router.topk_method == "greedy" else (router.num_group, router.topk_group)
-    scale = router.routed_scaling_factor
-    return logits, *ops.grouped_topk(logits, router.top_k, *groups, False, "softmax", scale)
-
-
-def _deepseek_v3(router: Any, x: Tensor) -> tuple[Tensor, ...]:
-    logits, bias = _logits(router, x, "float32"), router.e_score_correction_bias.float()
-    choice = router.top_k, router.num_group, router.topk_group, router.norm_topk_prob
-    return logits, *ops.biased_grouped_topk(logits, bias, *choice, router.routed_scaling_factor)
-
-
-_ROUTES: dict[str, Route] = {
-    f"transformers.models.{family}.modeling_{family}.{name}.forward": route
-    for family, name, route in [
-        ("mixtral", "MixtralTopKRouter", _softmax),
-        ("qwen2_moe", "Qwen2MoeTopKRouter", _softmax),
-        ("qwen3_moe", "Qwen3MoeTopKRouter", _softmax),
-        ("olmoe", "OlmoeTopKRouter", _softmax),
-        ("gpt_oss", "GptOssTopKRouter", _softmax),
-        ("granitemoe", "GraniteMoeTopKRouter", _granite),
-        ("deepseek_v2", "DeepseekV2TopkRouter", _deepseek_v2),
-        ("deepseek_v3", "DeepseekV3TopkRouter", _deepseek_v3),
-    ]
-}
-
-
 @dataclass(eq=False)
 class _Forward:
-    """Other backends get the router's own forward: they need int64 ids, or gradients."""
+    """Other backends get the router's own forward, as they may need gradients."""
 
-    router: torch.nn.Module
-    config: Any
-    route: Route
-    step: int  # -1 if the results go in reverse.
+    router: Any
+    experts: Any
+    own: Callable[..., Any]
+    settings: tuple[Any, ...]
+    recipe: Recipe | None
 
-    def __call__(self, hidden_states: Tensor) -> Any:
-        if self.config._experts_implementation == "tilemoe":
-            return self.route(self.router, hidden_states)[:: self.step]
-        return type(self.router).forward(self.router, hidden_states)
+    def __call__(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if self.experts.config._experts_implementation == "tilemoe":
+            if settings_of(self.router) != self.settings:
+                self._probe_again()
+            if (recipe := self.recipe) is not None:
+                given = dict(zip(recipe.arguments, arguments, strict=False)) | keywords
+                return self._route(recipe, hidden_states, given)
+        return self.own(self.router, hidden_states, *arguments, **keywords)
+
+    def _probe_again(self) -> None:
+        self.settings, self.recipe = settings_of(self.router), probe_router(self.router, self.own)
+        if self.recipe is None:
+            name = type(self.router).__name__
+            warnings.warn(f"{name} has changed, and runs its own code again", stacklevel=1)
+
+    def _route(self, recipe: Recipe, x: Tensor, given: dict[str, Any]) -> tuple[Tensor, ...]:
+        def tensor(name: str | None) -> Any:
+            if name is None or name in recipe.arguments:
+                return given.get(name or "")
+            return operator.attrgetter(name)(self.router)
+
+        logits = _logits(x, tensor(recipe.matrix), tensor(recipe.logit_bias), recipe.logits)
+        if recipe.logit_cap:
+            logits = (logits.float() / recipe.logit_cap).tanh() * recipe.logit_cap
+        choice = dict(recipe.choice)
+        if (bias := tensor(recipe.correction_bias)) is not None:
+            choice["correction_bias"] = bias if bias.dim() == 1 else bias.flatten()
+        if recipe.table is not None:
+            choice["given_ids"] = tensor(recipe.table)
+            choice["token_ids"] = tensor(recipe.arguments[0]).reshape(-1)
+        if "forward" in self.experts.__dict__:  # Expert parallelism wraps it, and indexes by ids.
+            choice["id_dtype"] = "int64"
+        routes = top_k(logits, choice)
+        results = logits.float() if recipe.logits == "widened" else logits, *routes
+        return tuple([results[role] for role in recipe.order])
 
 
-def _agree(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> bool:
-    """Up to rounding and to ties, which change the ids but not the weights."""
-    forms = [[(t.shape, t.is_floating_point()) for t in results] for results in (ours, theirs)]
-    return forms[0] == forms[1] and all(
-        (a.float().sort().values - b.float().sort().values).norm() <= 0.05 * b.float().norm()
-        for a, b in zip(ours[:2], theirs[:2], strict=True)
-    )
+def _child(block: Any, *names: str) -> Any:
+    """Within any wrappers of peft's, which call it."""
+    child = next((block._modules[name] for name in names if name in block._modules), None)
+    while child is not None and "base_layer" in child._modules:
+        child = child.base_layer
+    return child
 
 
-def _forward_name(router: Any) -> str:
-    """accelerate wraps the forward of a module that it has placed, and keeps it under this name."""
-    return "_old_forward" if hasattr(router, "_old_forward") else "forward"
-
-
-@torch.no_grad()
-def _replacement(block: Any) -> _Forward:
-    """What a router returns has changed between versions, so each is tried on a token."""
-    router = getattr(block, "gate", getattr(block, "router", block))
-    own = getattr(router, _forward_name(router))
+def _replacement(block: Any, recipes: dict[Any, Recipe | None]) -> _Forward:
+    """`recipes` spares a probe of each of a model's equal routers."""
+    found = _child(block, "gate", "router")
+    router: Any = block if found is None else found
+    own = getattr(router, forward_name(router))
     if isinstance(own, _Forward):
         return own
-    if (route := _ROUTES.get(origin(own))) is None:
-        cause = "which tilemoe does not know"
-    elif router.weight.is_meta:
+    cause = "which tilemoe does not know"
+    if any(parameter.is_meta for parameter in router.parameters()):
         cause = "whose weights are not loaded"
-    else:
-        seeded = torch.Generator().manual_seed(0)
-        x = torch.randn(
-            1, router.weight.shape[1], generator=seeded, dtype=torch.float32, device="cpu"
-        )
-        x = x.to(router.weight)
-        with torch.autocast(x.device.type, enabled=False):
-            ours, theirs = route(router, x), tuple(own(x))
-        for step in 1, -1:
-            if _agree(ours, theirs[::step]):
-                return _Forward(router, block.experts.config, route, step)
-        cause = "which computes something else in this version of transformers"
+    elif router is not block and getattr(own, "__self__", None) is router:
+        settings = settings_of(router)
+        shapes = [(name, tuple(t.shape), t.dtype) for name, t in router.named_parameters()]
+        key = own.__func__, settings, id(getattr(router, "config", None)), *shapes
+        if key not in recipes:
+            recipes[key] = probe_router(router, own.__func__)
+        if recipes[key] is not None:
+            return _Forward(router, _child(block, "experts"), own.__func__, settings, recipes[key])
+        cause = "which computes something else than tilemoe's routers can"
     raise InvalidArgumentError(
         f"replace_routers: {type(block).__name__} routes by {origin(own)}, {cause}"
     )
@@ -127,8 +112,10 @@ def replace_routers(model: torch.nn.Module) -> None:
 
     Modules and weights stay the model's. If it raises, nothing has changed.
     """
-    blocks = [m for m in model.modules() if hasattr(getattr(m, "experts", None), "config")]
-    if not blocks:
+    blocks = [m for m in model.modules() if hasattr(_child(m, "experts"), "config")]
+    # Llama 4's routers already run with its experts.
+    if not blocks and not any(map(is_llama4_block, model.modules())):
         raise InvalidArgumentError(f"replace_routers: {type(model).__name__} has no routed experts")
-    for forward in [_replacement(block) for block in blocks]:
-        setattr(forward.router, _forward_name(forward.router), forward)
+    recipes: dict[Any, Recipe | None] = {}
+    for forward in [_replacement(block, recipes) for block in blocks]:
+        setattr(forward.router, forward_name(forward.router), forward)

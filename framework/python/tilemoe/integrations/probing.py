@@ -1,0 +1,37 @@
+"""What the probes of gates and routers share."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+_SCALARS = (bool, int, float, str, type(None))
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def origin(thing: Any) -> str:
+    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', thing)}"
+
+
+def settings_of(module: Any) -> tuple[Any, ...]:
+    """The plain attributes of a module and of its children, and the children's classes. What a
+    probe found holds until these change."""
+    found = [
+        value
+        for name, value in module.__dict__.items()
+        if name not in _OF_EVERY_MODULE and type(value) in _SCALARS
+    ]
+    for name, child in module._modules.items():
+        if child is not None and name != "parametrizations":  # peft adds those during a call.
+            found += [type(child).__name__, *settings_of(child)]
+    return tuple(found)
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Real tensors on the CPU, whatever the caller is doing."""
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with _disable_current_modes(), torch.no_grad(), torch.device("cpu"), no_autocast:
+        yield
