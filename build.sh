@@ -9,7 +9,7 @@ usage() {
   cat <<'TEXT'
 usage: ./build.sh COMMAND [ARGS]
 
-  run [ARGS]     Set up, build, and run `tilemoe run ARGS` on the best device present.
+  run [ARGS]     Set up, build for the devices present, and run `tilemoe run ARGS` on the best.
   test [ARGS]    Run the C++ and Python tests on the CPU twin, and on a GPU if there is one.
                  With ARGS, run only `pytest ARGS`.
   bench [ARGS]   Run `tilemoe bench ARGS`.
@@ -27,8 +27,8 @@ usage: ./build.sh COMMAND [ARGS]
 
 options of build and package, each a list with commas. Their variables serve every command:
   --platforms LIST    TILEMOE_PLATFORMS    Of cpu32,cpu64,cuda,rocm. Default: all with a compiler.
-  --cuda-archs LIST   TILEMOE_CUDA_ARCHS   Default: 80,90a.
-  --rocm-archs LIST   TILEMOE_ROCM_ARCHS   Default: gfx90a,gfx942.
+  --cuda-archs LIST   TILEMOE_CUDA_ARCHS   Default: those of 80,89,90a,100,120 that nvcc has.
+  --rocm-archs LIST   TILEMOE_ROCM_ARCHS   Default: those of gfx90a,gfx942,gfx950 that clang has.
   --ops-dir LIST      TILEMOE_OPS_DIRS     Folders of further ops; see docs/adding-an-op.md.
 
 environment:
@@ -66,7 +66,7 @@ prepare() {
   need_build_tools
   COMMON_OPTIONS=(-DTILEMOE_WERROR="${TILEMOE_WERROR:-OFF}")
   if command -v ccache >/dev/null; then COMMON_OPTIONS+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
-  if [[ -d $AMD_DEVICE_LIBS ]]; then COMMON_OPTIONS+=(-DTILEMOE_ROCM_DEVICE_LIBS="$AMD_DEVICE_LIBS"); fi
+  if [[ -d $ROCM_STAND_IN ]]; then COMMON_OPTIONS+=(-DTILEMOE_ROCM_STAND_IN="$ROCM_STAND_IN"); fi
   if [[ -d $ONNX_HEADERS ]]; then COMMON_OPTIONS+=(-DTILEMOE_ONNXRUNTIME_INCLUDE_DIR="$ONNX_HEADERS"); fi
   if [[ -n ${TILEMOE_OPS_DIRS:-} ]]; then
     local folders
@@ -80,7 +80,7 @@ compile() {
   local directory=$BUILD/$1 options=("${COMMON_OPTIONS[@]}" "${@:2}")
   # Configure again when anything that decides what is built has changed.
   local settings="${options[*]}" variable
-  for variable in CUDA_HOME ROCM_PATH TILEMOE_{PLATFORMS,CUDA_ARCHS,ROCM_ARCHS,OPS_DIRS,UNITY}; do
+  for variable in CUDA_HOME ROCM_PATH TILEMOE_{PLATFORMS,CUDA_ARCHS,ROCM_ARCHS,CARDS,OPS_DIRS,UNITY}; do
     settings+=" $variable=${!variable:-}"
   done
   if [[ $(cat "$directory/settings" 2>/dev/null) != "$settings" ]]; then
@@ -99,6 +99,15 @@ build() {
   compile release -DTILEMOE_PYTHON=ON -DTILEMOE_TESTS=ON -DPython_EXECUTABLE="$VENV/bin/python"
   rm -rf "$BUILD/site"
   cmake --install "$BUILD/release" --component python --prefix "$BUILD/site" >/dev/null
+}
+
+# A first run compiles no kernel that it cannot launch. A tree that is built for every card stays so.
+build_for_this_machine() {
+  if [[ -z ${TILEMOE_CUDA_ARCHS:-}${TILEMOE_ROCM_ARCHS:-} ]] &&
+    ! grep -qs ' TILEMOE_CARDS= ' "$BUILD/release/settings"; then
+    export TILEMOE_CARDS=${TILEMOE_CARDS:-$(present_cards)}
+  fi
+  build
 }
 
 run_tests() {
@@ -172,7 +181,7 @@ sanitize() {
 command=${1:-help}
 shift || true
 case $command in
-  run | bench) build; exec "$VENV/bin/tilemoe" "$command" "$@" ;;
+  run | bench) build_for_this_machine; exec "$VENV/bin/tilemoe" "$command" "$@" ;;
   test) run_tests "$@" ;;
   qualify) qualify ;;
   build) read_options "$@"; build ;;

@@ -19,6 +19,9 @@ function(tilemoe_find_op_files out pattern)
   set(${out} ${files} PARENT_SCOPE)
 endfunction()
 
+# Kernels in a folder sm90 use Hopper's own instructions, and no other chip's build compiles them.
+set(TILEMOE_SM90_SOURCE "/sm90/[^/]+\\.hip$")
+
 # Parsing the standard headers is most of a small source's time. With TILEMOE_UNITY, this tree's
 # sources in `list` become one for each family's folder, with its subfolders. CMake's UNITY_BUILD
 # would not reach the GPU compilers.
@@ -30,7 +33,8 @@ function(tilemoe_unite list)
   set(units)
   foreach(source IN LISTS ${list})
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE relative)
-    if(relative MATCHES "^((op_kernel|tiling)/[a-z_]+)/[a-z0-9_/]+(\\.[a-z]+)$")
+    if(NOT source MATCHES ${TILEMOE_SM90_SOURCE}
+       AND relative MATCHES "^((op_kernel|tiling)/[a-z_]+)/[a-z0-9_/]+(\\.[a-z]+)$")
       set(unit ${CMAKE_MATCH_1}${CMAKE_MATCH_3})
       list(APPEND units ${unit})
       string(APPEND text_${unit} "#include \"${relative}\"\n")

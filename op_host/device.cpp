@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "op_host/exchange/host_call.h"
+#include "op_host/hip_runtime.h"
 #include "op_host/tensor.h"
 #include "tiling/error.h"
 
@@ -42,7 +43,10 @@ Backend* load(int32_t platform) {
   const std::filesystem::path path = library_path(platform);
   if (!std::filesystem::exists(path))
     fail(Status::kUnavailable, path.filename().string(), " was not built");
+  if (platform == TILEMOE_ROCM) check_hip_runtime();
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr && platform == TILEMOE_ROCM)
+    fail(Status::kUnavailable, dlerror(), "; ", hip_runtime_advice());
   void* entry = library == nullptr ? nullptr : dlsym(library, "tilemoe_backend");
   if (entry == nullptr) fail(Status::kUnavailable, dlerror());
   Backend* backend = reinterpret_cast<decltype(&tilemoe_backend)>(entry)();
@@ -58,7 +62,8 @@ std::vector<Kernel> kernels_for(const DeviceInfo& info, const Backend& backend) 
   std::vector<Kernel> kernels;
   for (Kernel kernel : backend.kernels()) {
     kernel.early = kernel.early && info.early_starts && early == "1";
-    if (kernel.arch == 0 || kernel.arch == info.platform.arch) kernels.push_back(kernel);
+    if (kernel.arch == 0 || (kernel.arch == info.platform.arch && info.platform.arch_kernels))
+      kernels.push_back(kernel);
   }
   return kernels;
 }
@@ -93,10 +98,8 @@ const Device& open_device(tilemoeDevice id) {
   if (const int count = backend.device_count(); id.index < 0 || id.index >= count) {
     fail(Status::kUnavailable, "there is no device ", to_string(id), "; the platform has ", count);
   }
-  DeviceInfo info = backend.open(id.index);
-  const std::vector<Kernel> kernels = kernels_for(info, backend);
-  info.platform.arch_kernels = std::ranges::any_of(kernels, &Kernel::arch);
-  return devices.emplace(key, Device{id, &backend, info, kernels}).first->second;
+  const DeviceInfo info = backend.open(id.index);
+  return devices.emplace(key, Device{id, &backend, info, kernels_for(info, backend)}).first->second;
 }
 
 }  // namespace tilemoe

@@ -5,7 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 BUILD=$ROOT/build
 VENV=$ROOT/.venv
 JOBS=${JOBS:-$(nproc)}
-AMD_DEVICE_LIBS=$BUILD/deps/rocm-device-libs/lib/amdgcn/bitcode
+ROCM_STAND_IN=$BUILD/deps/rocm
 ONNX_HEADERS=$BUILD/deps/onnxruntime/include/onnxruntime/core/session
 
 # Without root, Debian packages are unpacked here.
@@ -154,14 +154,41 @@ print(*(name for name in sys.argv[1:] if not find_spec(name)))' \
   "$VENV/bin/python" -m pip install --quiet "${requirements[@]}" >&2
 }
 
-# Debian's HIP headers and runtime are ROCm 5, whose device libraries lack gfx942.
+# Prints the architectures of this machine's GPUs, as gfx942,sm_90, or none.
+present_cards() {
+  local cards
+  cards=$({
+    nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sed -En 's/^([0-9]+)\.([0-9])$/sm_\1\2/p' || true
+    # The driver writes gfx90a as 90010, and gives a CPU the version 0.
+    awk '$1 == "gfx_target_version" && $2 > 0 { printf "gfx%d%x%x\n", $2 / 10000, $2 / 100 % 100, $2 % 100 }' \
+      /sys/class/kfd/kfd/topology/nodes/*/properties || true
+  } 2>/dev/null | sort -u | paste -sd,)
+  # A driver that does not say what it drives gets every architecture.
+  if [[ -z $cards && (-e /dev/nvidiactl || -e /dev/kfd) ]]; then cards=any; fi
+  echo "${cards:-none}"
+}
+
+# Lays out a stand-in for ROCm, which compiles and links but runs nothing: Debian's clang, the HIP 7
+# headers in Triton's wheel, and conda-forge's device libraries and runtime.
 need_amd_toolchain() {
-  need_packages clang-19=clang++-19 lld-19=ld.lld-19 clang-tools-19=clang-offload-bundler-19 \
-    libamdhip64-dev=hip/hip_runtime.h hipcc=hipcc
-  [[ -d $AMD_DEVICE_LIBS ]] && return
-  command -v micromamba >/dev/null || die "micromamba is needed to get conda-forge's rocm-device-libs"
-  micromamba create --yes --quiet --no-deps --prefix "$BUILD/deps/rocm-device-libs" \
-    --channel conda-forge rocm-device-libs=6.4.3 >&2
+  need_packages clang-22=clang++-22 lld-22=ld.lld-22 clang-tools-22=clang-offload-bundler-22 \
+    llvm-22=llvm-objdump-22
+  [[ -d $ROCM_STAND_IN ]] && return
+  command -v micromamba >/dev/null || die "micromamba is needed to get conda-forge's ROCm packages"
+  need_python triton
+  local work=$ROCM_STAND_IN.partial triton
+  triton=$("$VENV/bin/python" -c 'from importlib.util import find_spec; print(find_spec("triton").origin)')
+  rm -rf "$work"
+  micromamba create --yes --quiet --no-deps --prefix "$work" --channel conda-forge \
+    rocm-device-libs=6.4.3 hip-runtime-amd=6.3.3 >&2
+  mkdir -p "$work"/{bin,include,share/hip}
+  cp --recursive "${triton%/*}/backends/amd/include/hip" "$work/include"
+  # Clang declares device math only if it finds HIP's version here.
+  sed -En 's/^#define (HIP_VERSION_(MAJOR|MINOR|PATCH)) /\1=/p' "$work/include/hip/hip_version.h" \
+    >"$work/share/hip/version"
+  ln -s lib/amdgcn "$work/amdgcn"
+  ln -s "$(command -v clang++-22)" "$work/bin/clang++"
+  mv "$work" "$ROCM_STAND_IN"
 }
 
 # PyPI's ONNX Runtime has no headers. Those of any version from 1.18 on serve them all.

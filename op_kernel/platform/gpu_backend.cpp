@@ -1,5 +1,6 @@
 // A GPU as a device, written once against HIP's runtime API. Each vendor's runtime.h supplies that
 // API and the few things that differ.
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -33,6 +34,32 @@ Memory own(int device, void* data, hipError_t (*release)(void*)) {
 
 hipStream_t native(void* stream) { return static_cast<hipStream_t>(stream); }
 
+[[noreturn]] void refuse_card(const char* name, const Platform& platform) {
+  fail(Status::kUnavailable, name, " is ", vendor::arch_name(platform),
+       ", but this build's kernels are for " TILEMOE_ARCHS "; rebuild with ",
+       vendor::build_option(platform));
+}
+
+// Returns whether they include kernels for this arch alone. Those have no PTX, so a driver that is
+// told to compile everything from PTX runs the portable ones.
+bool load_kernels(const char* name, const Platform& platform) {
+  bool has_own = false;
+  bool lacks_own = false;
+  for (const Kernel& kernel : kernel_table()) {
+    if (kernel.arch != 0 && kernel.arch != platform.arch) continue;
+    has_own = has_own || kernel.arch != 0;
+    const hipError_t error = vendor::load_kernel(kernel.entry, platform);
+    if (vendor::lacks_code(error)) {
+      static_cast<void>(hipGetLastError());
+      if (kernel.arch == 0) refuse_card(name, platform);
+      lacks_own = true;
+    } else {
+      check(error, concat("loading ", kernel.op, " on ", name).c_str(), Status::kUnavailable);
+    }
+  }
+  return has_own && !lacks_own;
+}
+
 class GpuBackend final : public Backend {
  public:
   std::span<const Kernel> kernels() const override { return kernel_table(); }
@@ -51,13 +78,14 @@ class GpuBackend final : public Backend {
     std::array<char, 32> bus_id{};
     check(hipDeviceGetPCIBusId(bus_id.data(), bus_id.size(), device),
           "reading the device's bus id");
-    const Platform platform = vendor::describe(properties);
-    for (const Kernel& kernel : kernels()) {
-      check(vendor::load_kernel(kernel.entry, platform),
-            concat("loading ", kernel.op, " on ", properties.name).c_str(), Status::kUnavailable);
+    Platform platform = vendor::describe(properties);
+    if (!vendor::is_supported(platform)) {
+      fail(Status::kUnavailable, properties.name, " is ", vendor::arch_name(platform),
+           ", but tilemoe's kernels need ", vendor::kSupported);
     }
-    return {properties.name, bus_id.data(), platform,
-            vendor::can_start_early(kernels().front().entry)};
+    platform.arch_kernels = load_kernels(properties.name, platform);
+    const Kernel& portable = *std::ranges::find(kernel_table(), 0, &Kernel::arch);
+    return {properties.name, bus_id.data(), platform, vendor::can_start_early(portable.entry)};
   }
 
   void launch(int device, const Kernel& kernel, const Launch& launch, void** arguments,

@@ -1,7 +1,7 @@
 // What Hopper adds: mbarriers, TMA, and wgmma by a warpgroup of four warps.
+// Kernels that use them lie in a folder sm90, which nvcc compiles for sm_90a alone.
 // The twin at a wave of 32 has a model of each, so a kernel's protocol and indexing run there.
 //
-//   kInstructions, unavailable()   whether this compiler pass has them, and what to do if not
 //   shared_address(p)
 //   keep_registers<kCount, kAtLaunch>()   setmaxnreg: the registers of a warpgroup's threads
 //   Barrier                        an mbarrier. A phase ends when all arrivals and bytes are in.

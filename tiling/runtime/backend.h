@@ -51,8 +51,8 @@ class Backend {
   // Throws, with the reason, if there is none.
   virtual int device_count() = 0;
 
-  // Loads every kernel on the device. Loading one later would wait for the ranks that are running,
-  // which may in turn be waiting for it.
+  // Loads every kernel that the device runs. Loading one later would wait for the ranks that are
+  // running, which may in turn be waiting for it.
   virtual DeviceInfo open(int device) = 0;
 
   // `arguments` points at the kernel's three arguments.

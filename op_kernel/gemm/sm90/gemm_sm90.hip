@@ -53,30 +53,26 @@ TILEMOE_KERNEL((Pipeline<kKey>::kConsumerThreads + hopper::kWarpgroupThreads) *
                config_of(kKey).min_blocks)
 void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                TILEMOE_IN Context context) {
-  if constexpr (hopper::kInstructions) {
-    // In a block that has all of an SM's registers, the producers give theirs to the consumers'
-    // accumulators (setmaxnreg).
-    constexpr bool kMovesRegisters = config_of(kKey).min_blocks == 1;
-    constexpr int kAtLaunch = 168;
-    const Pipeline<kKey> pipeline(tiling.shared);
-    pipeline.init();
-    const KernelArgs args(arguments, tiling.schedule, context);
-    if (const int producer = uniform(wave::index()) - pipeline.kConsumerWarps; producer >= 0) {
-      if constexpr (kMovesRegisters) hopper::keep_registers<56, kAtLaunch>();
-      if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
-      if (producer < kRowProducerWarps) {
-        RowProducer<kKey>(args, tiling.gemm, pipeline).run();
-      } else if (producer == kRowProducerWarps) {
-        WeightProducer<kKey>(args, tiling.gemm, tiling.tma, pipeline).run();
-      } else {
-        run_setup_warp(args, tiling, pipeline);
-      }
+  // In a block that has all of an SM's registers, the producers give theirs to the consumers'
+  // accumulators (setmaxnreg).
+  constexpr bool kMovesRegisters = config_of(kKey).min_blocks == 1;
+  constexpr int kAtLaunch = 168;
+  const Pipeline<kKey> pipeline(tiling.shared);
+  pipeline.init();
+  const KernelArgs args(arguments, tiling.schedule, context);
+  if (const int producer = uniform(wave::index()) - pipeline.kConsumerWarps; producer >= 0) {
+    if constexpr (kMovesRegisters) hopper::keep_registers<56, kAtLaunch>();
+    if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
+    if (producer < kRowProducerWarps) {
+      RowProducer<kKey>(args, tiling.gemm, pipeline).run();
+    } else if (producer == kRowProducerWarps) {
+      WeightProducer<kKey>(args, tiling.gemm, tiling.tma, pipeline).run();
     } else {
-      if constexpr (kMovesRegisters) hopper::keep_registers<224, kAtLaunch>();
-      run_consumer<Consumer>(args, tiling.gemm, pipeline);
+      run_setup_warp(args, tiling, pipeline);
     }
   } else {
-    hopper::unavailable();
+    if constexpr (kMovesRegisters) hopper::keep_registers<224, kAtLaunch>();
+    run_consumer<Consumer>(args, tiling.gemm, pipeline);
   }
 }
 

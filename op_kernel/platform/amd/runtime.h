@@ -7,8 +7,10 @@
 #include <bit>
 #include <cstdlib>
 #include <optional>
+#include <string>
 #include <string_view>
 
+#include "tiling/error.h"
 #include "tiling/plan.h"
 #include "tiling/platform.h"
 
@@ -53,6 +55,28 @@ inline Platform describe(const hipDeviceProp_t& properties) {
           .wave = properties.warpSize,
           .max_threads = properties.maxThreadsPerBlock,
           .shared_bytes = static_cast<int32_t>(properties.sharedMemPerBlock) - kVoteBytes};
+}
+
+inline constexpr const char* kSupported = "CDNA 2 (gfx90a) or later";
+
+// From gfx1010 on, a chip is RDNA or has waves of 32.
+inline bool is_supported(const Platform& platform) {
+  return platform.arch == 0x90a || (platform.arch >= 0x940 && platform.arch < 0x1000);
+}
+
+inline std::string arch_name(const Platform& platform) {
+  return concat("gfx", std::hex, platform.arch);
+}
+
+inline std::string build_option(const Platform& platform) {
+  const std::string arch = arch_name(platform);
+  return concat("--rocm-archs ", arch, " or TILEMOE_ROCM_ARCHS=", arch);
+}
+
+// Each version of the runtime has its own way to say that no code object fits the card.
+inline bool lacks_code(hipError_t error) {
+  return error == hipErrorNoBinaryForGpu || error == hipErrorInvalidKernelFile ||
+         error == hipErrorInvalidImage || error == hipErrorInvalidDeviceFunction;
 }
 
 // Loads the kernel now, not at its first launch.

@@ -18,9 +18,6 @@ inline uint32_t shared_address(const void* pointer) {
 
 namespace hopper {
 
-inline constexpr bool kInstructions = true;
-inline void unavailable() {}
-
 template <int kCount, int kAtLaunch>
 void keep_registers() {}
 

@@ -6,15 +6,6 @@
 
 namespace tilemoe::hopper {
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-inline constexpr bool kInstructions = true;
-#else
-inline constexpr bool kInstructions = false;
-#endif
-
-// Reached only if Hopper is made to run another architecture's PTX.
-__device__ inline void unavailable() { asm volatile("trap;"); }
-
 // `kAtLaunch` is what every thread starts with.
 template <int kCount, int kAtLaunch>
 __device__ void keep_registers() {

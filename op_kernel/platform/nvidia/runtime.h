@@ -9,7 +9,9 @@
 #include <array>
 #include <bit>
 #include <optional>
+#include <string>
 
+#include "tiling/error.h"
 #include "tiling/plan.h"
 #include "tiling/platform.h"
 
@@ -123,6 +125,24 @@ inline Platform describe(const cudaDeviceProp& properties) {
           .max_threads = properties.maxThreadsPerBlock,
           .shared_bytes = static_cast<int32_t>(properties.sharedMemPerBlockOptin),
           .streaming_map = properties.major == 9 ? streaming_map() : TensorMap{}};
+}
+
+inline constexpr const char* kSupported = "sm_80 or later";
+
+inline bool is_supported(const Platform& platform) { return platform.arch >= 80; }
+
+inline std::string arch_name(const Platform& platform) { return concat("sm_", platform.arch); }
+
+inline std::string build_option(const Platform& platform) {
+  const std::string arch = concat(platform.arch, platform.arch == 90 ? "a" : "");
+  return concat("--cuda-archs ", arch, " or TILEMOE_CUDA_ARCHS=", arch);
+}
+
+// Whether the card has no machine code in the build, and no PTX that its driver will compile.
+inline bool lacks_code(cudaError_t error) {
+  return error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+         error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilerNotFound ||
+         error == cudaErrorJitCompilationDisabled;
 }
 
 // Loads the kernel now, not at its first launch, and lets it use all of a block's shared memory.
