@@ -51,6 +51,14 @@ struct Platform {
     const int64_t most = cores * (vendor == Vendor::kCpu ? 1 : per_core);
     return static_cast<int32_t>(std::clamp<int64_t>(items, 1, most));
   }
+
+  // The chiplets of an AMD GPU, each with an L2 of its own. Block b runs on XCD b % xcds(). One has
+  // 32 cores on gfx950, and 38 on gfx942, or 20 on the MI308X.
+  constexpr int32_t xcds() const {
+    if (vendor != Vendor::kRocm || arch < 0x940) return 1;
+    const int32_t each = arch >= 0x950 ? 32 : cores % 38 == 0 ? 38 : 20;
+    return cores % each == 0 ? cores / each : 1;
+  }
 };
 
 }  // namespace tilemoe

@@ -70,7 +70,7 @@ std::string to_json(const Plan& plan) {
 
 std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target) {
   if (op.group_attr < 0) return std::nullopt;
-  return imagine_group(target.group, target.rank, target.rank_size, target.device.cores);
+  return imagine_group(target.group, target.rank, target.rank_size, platform_of(target));
 }
 
 }  // namespace

@@ -51,6 +51,7 @@ class Bootstrap {
     info_.process = process_token();
     info_.bus_id.assign(device_->info.bus_id);
     info_.cores = device_->info.platform.cores;
+    info_.xcds = device_->info.platform.xcds();
   }
 
   void allocate(std::span<const RankInfo> ranks) {
@@ -111,11 +112,13 @@ Membership::Membership(std::shared_ptr<Group> group, const char* name,
 Membership::~Membership() { withdraw_group(*group_, name_); }
 
 GroupShape imagine_group(const tilemoeGroupConfig& config, int32_t rank, int32_t rank_size,
-                         int32_t cores) {
+                         const Platform& platform) {
   check_rank(rank, rank_size);
   BlockLimits limits;
-  limits.fit(cores, 1);
-  return shape_of(settings_of(config, nullptr, rank_size), rank, limits);
+  limits.fit(platform.cores, platform.xcds(), 1);
+  Settings settings = settings_of(config, nullptr, rank_size);
+  settings[kPlatform] = static_cast<int64_t>(platform.vendor);
+  return shape_of(settings, rank, limits);
 }
 
 std::unique_ptr<Membership> join_group(const tilemoeGroupConfig& config,

@@ -35,7 +35,7 @@ class Membership {
 
 // What tiling would know of a group whose ranks each had a device with so many cores.
 GroupShape imagine_group(const tilemoeGroupConfig& config, int32_t rank, int32_t rank_size,
-                         int32_t cores);
+                         const Platform& platform);
 
 using AllGather = std::function<void(const void* mine, void* all, size_t bytes)>;
 

@@ -71,7 +71,7 @@ BlockLimits block_limits(std::span<const RankInfo> ranks) {
   BlockLimits limits;
   for (const RankInfo& info : ranks) {
     const auto shares = [&](const RankInfo& other) { return share_a_gpu(info, other); };
-    limits.fit(info.cores, static_cast<int32_t>(std::ranges::count_if(ranks, shares)));
+    limits.fit(info.cores, info.xcds, static_cast<int32_t>(std::ranges::count_if(ranks, shares)));
   }
   return limits;
 }

@@ -30,6 +30,7 @@ struct RankInfo {
   uint64_t process = 0;
   Text<32> bus_id;  // Empty on the twin.
   int32_t cores = 0;
+  int32_t xcds = 1;
   Address window;
   Address board;  // The Rendezvous board, which only rank 0 offers.
   bool holds_leases = true;

@@ -13,6 +13,8 @@ namespace {
 
 constexpr double kDefaultTimeoutS = 100;
 constexpr int32_t kDefaultBlocks = 32;
+// Unmeasured: the default of AMD's own MORI, whose blocks are as large as these.
+constexpr int32_t kDefaultBlocksOnAmd = 80;
 constexpr int64_t kMaxRowBytes = 1 << 24;
 // Keeps the pieces of all rows countable in 32 bits.
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 38;
@@ -85,8 +87,9 @@ Settings settings_of(const tilemoeGroupConfig& config, const tilemoeGroupOption*
 
 GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits) {
   const auto setting = [&](Setting which) { return static_cast<int32_t>(settings[which]); };
+  const bool on_amd = settings[kPlatform] == TILEMOE_ROCM;
   const int64_t blocks = settings[kBlocks] == 0
-                             ? kDefaultBlocks
+                             ? (on_amd ? kDefaultBlocksOnAmd : kDefaultBlocks)
                              : in_range("blocks", settings[kBlocks], 1, limits.resident);
   return {
       .rank = rank,
@@ -123,13 +126,16 @@ void check_equal(const Settings& first, const Settings& other, int32_t rank) {
        text(first[i]), ", rank ", rank, " has ", text(other[i]));
 }
 
-void BlockLimits::fit(int32_t cores, int32_t ranks) {
+void BlockLimits::fit(int32_t cores, int32_t xcds, int32_t ranks) {
   if (ranks > cores) refuse(ranks, " ranks share a device that has ", cores, " cores");
   // Another library's kernel, such as NCCL's, may hold a core of a GPU until its peers come. A full
   // grid would wait for that core, and those peers perhaps for the grid.
   const int32_t spare = cores >= 16 ? 2 : 0;
-  resident = std::min(resident, cores / ranks);
-  usable = std::min(usable, std::max((cores - spare) / ranks, 1));
+  // A grid's blocks go round the XCDs whether or not those have room, so it is each XCD's cores
+  // that the ranks divide.
+  const auto share = [&](int32_t total) { return std::max(total / xcds / ranks * xcds, 1); };
+  resident = std::min(resident, share(cores));
+  usable = std::min(usable, share(cores - spare));
 }
 
 }  // namespace tilemoe

@@ -47,7 +47,7 @@ struct BlockLimits {
   int32_t usable = kMaxExchangeBlocks;
 
   // Lowers both limits to what one device allows when `ranks` ranks share it.
-  void fit(int32_t cores, int32_t ranks);
+  void fit(int32_t cores, int32_t xcds, int32_t ranks);
 };
 
 GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits);

@@ -180,7 +180,7 @@ class Combine {
                           weight_of(token, slot)};
       sum_piece<T, kSumRows>(carriers, addend, y_[token] + offset, pieces.bytes(piece), alignment);
       item = following;
-      following = wave::shuffle(claimed, 0);
+      following = wave::broadcast(claimed, 0);
     }
   }
 

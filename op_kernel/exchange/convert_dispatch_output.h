@@ -94,7 +94,7 @@ class Slots {
   template <class Visit>
   __device__ void each(Visit visit) const {
     for (wave::Mask left = lanes_; left != 0; left &= left - 1)
-      visit(wave::shuffle(mine_, wave::first(left)));
+      visit(wave::broadcast(mine_, wave::first(left)));
   }
 
  private:

@@ -156,13 +156,14 @@ class Dispatch {
       const Slot slot = Slot::by_lane(slots_, token, topk());
       copy_piece<Unit, kLargeDepth>(x_[token] + offset, pieces.bytes(piece), [&](auto store) {
         for_each_row(slot, [&](int peer, int64_t row) {
-          store(window_.recv_x.in(peers_[peer].window) + row * pieces.row_bytes + offset);
+          store(window_.recv_x.in(as_global(peers_[peer].window)) + row * pieces.row_bytes +
+                offset);
         });
       });
       if (piece == 0 && tiling_.scales > 0) send_scales(token, slot);
       if (items() <= grid::waves()) break;
       if (tiling_.lookahead > 0) prefetch(item + tiling_.lookahead * grid::waves());
-      item = wave::shuffle(wave::lane() == 0 ? atomic::add(&link_.control().next_item, 1) : 0, 0);
+      item = wave::broadcast(wave::lane() == 0 ? atomic::add(&link_.control().next_item, 1) : 0, 0);
     }
   }
 
@@ -170,15 +171,16 @@ class Dispatch {
   template <class Visit>
   __device__ void for_each_row(Slot slot, Visit visit) const {
     for (wave::Mask left = peers_.carriers(slot); left != 0; left &= left - 1) {
-      const Slot target = wave::shuffle(slot, wave::first(left));
+      const Slot target = wave::broadcast(slot, wave::first(left));
       visit(target.rank, peers_.row_of(target));
     }
   }
 
   __device__ void send_scales(int token, Slot slot) const {
     for_each_row(slot, [&](int peer, int64_t row) {
-      auto* to = reinterpret_cast<uint32_t*>(window_.recv_scales.in(peers_[peer].window)) +
-                 row * tiling_.scales;
+      auto* to =
+          reinterpret_cast<uint32_t*>(window_.recv_scales.in(as_global(peers_[peer].window))) +
+          row * tiling_.scales;
       for (const int i : wave::by_lane(tiling_.scales)) to[i] = t_.scales.as<uint32_t>()(token, i);
     });
   }
@@ -223,7 +225,7 @@ class Dispatch {
     const Slot slot = peers_.covers(route.slot) ? route.slot : Slot{};
     const wave::Mask token_lanes = ~wave::Mask{0} >> (wave::kSize - topk()) << (wave::lane() - k);
     for (wave::Mask left = wave::ballot(slot.rank >= 0); left != 0;) {
-      const int peer = wave::shuffle(slot.rank, wave::first(left));
+      const int peer = wave::broadcast(slot.rank, wave::first(left));
       const wave::Mask to_peer = wave::ballot(slot.rank == peer);
       left &= ~to_peer;
       const wave::Mask of_token = to_peer & token_lanes;

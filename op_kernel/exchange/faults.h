@@ -34,11 +34,12 @@ struct CallState {
     return own(tiling.window.notices)[peer];
   }
 
-  // A wave loads the flags once, with acquire. Returns whether all are at this epoch or past it.
+  // A wave loads the flags once. Returns whether all are at this epoch or past it, after which
+  // acquire_polled() must follow.
   __device__ bool poll(const Epoch* flags, int count) const {
     bool raised = true;
     for (const int i : wave::by_lane(count))
-      raised &= static_cast<int64_t>(load_acquire(flags + i) - epoch) >= 0;
+      raised &= static_cast<int64_t>(load_poll(flags + i) - epoch) >= 0;
     return wave::all(raised);
   }
 
@@ -92,7 +93,8 @@ __device__ inline void warn(CallState call, FaultKind kind, int peer, int index,
 // Returns whether the peer has left a fault notice. If so, this rank is poisoned with that fault.
 __device__ inline bool take_over(CallState call, int peer) {
   const FaultNotice& notice = call.notice_from(peer);
-  if (load_acquire(&notice.posted) == 0) return false;
+  if (load_poll(&notice.posted) == 0) return false;
+  acquire_polled(&notice.posted, 1);
   spread(call, copy_of(notice.fault));
   return true;
 }

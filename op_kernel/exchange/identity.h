@@ -73,7 +73,7 @@ struct Agreement {
   __device__ bool dissents(int first, int32_t theirs) {
     if (const wave::Mask stated = wave::ballot(theirs != 0); value == 0 && stated != 0) {
       rank = first + wave::first(stated);
-      value = wave::shuffle(theirs, wave::first(stated));
+      value = wave::broadcast(theirs, wave::first(stated));
     }
     return theirs != 0 && theirs != value;
   }

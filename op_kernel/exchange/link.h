@@ -318,6 +318,7 @@ class Link : public CallState {
       }
       relax();
     }
+    acquire_polled(flags, count);
     wave::sync();
     return true;
   }

@@ -161,7 +161,7 @@ class Combine {
     }
     for (wave::Mask left = wave::ballot(held); left != 0; left &= left - 1) {
       const int k = wave::first(left);
-      const int from = wave::shuffle(row, k);
+      const int from = wave::broadcast(row, k);
       const int by_route = tiling_.push ? entry * tiling_.topk + k : from;
       with_widest_unit(x_.alignment(), [&](auto unit) {
         copy_piece<decltype(unit), kReturnDepth>(x_[from] + offset, bytes, [&](auto store) {

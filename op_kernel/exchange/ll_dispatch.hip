@@ -159,7 +159,7 @@ class Dispatch {
       encoder_.send(token, tiling_.pieces_per_row.remainder(item), [&](auto visit) {
         const int rank = rank_of(id);
         for (wave::Mask left = wave::ballot(rank >= 0 && !link_.failed(rank)); left != 0;) {
-          const int peer = wave::shuffle(rank, wave::first(left));
+          const int peer = wave::broadcast(rank, wave::first(left));
           left &= ~wave::ballot(rank == peer);
           std::byte* window = as_global(windows_[peer]);
           visit(parcel_at(tiling_.encoding, window_.recv_x.in(window),

@@ -211,7 +211,7 @@ class Dispatch {
       const Place place = place_of(item.source, routes);
       if (item.piece == 0 && was_sent(item)) map_routes(item, place);
       fetch_piece(item, place);
-      i = wave::shuffle(claimed, 0);
+      i = wave::broadcast(claimed, 0);
       routes = routes_of(item_at(i));
     }
   }
@@ -230,7 +230,7 @@ class Dispatch {
     if (here == 0) return;
     const auto for_each_place = [&](auto visit) {
       for (wave::Mask left = here; left != 0; left &= left - 1)
-        visit(wave::shuffle(place, wave::first(left)));
+        visit(wave::broadcast(place, wave::first(left)));
     };
 
     const Pieces& pieces = tiling_.fetch_pieces;

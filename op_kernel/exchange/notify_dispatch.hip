@@ -86,7 +86,7 @@ class NotifyDispatch {
       through += before;
       const Routes below = wave::shuffle(through, (wave::lane() - 1) & (wave::kSize - 1));
       const uint32_t offset = wave::lane() == 0 ? before.value : below.value;
-      before = wave::shuffle(through, wave::kSize - 1);
+      before = wave::broadcast(through, wave::kSize - 1);
       if (local >= local_experts()) continue;
 
       const bool holds_count = tiling_.exact.holds(count.value);

@@ -10,8 +10,8 @@ namespace tilemoe {
 __device__ inline float weight_of_rank(float own_weight, int rank, int topk) {
   float total = 0;
   for (const int k : one_by_one(topk)) {
-    const float weight = wave::shuffle(own_weight, k);
-    if (wave::shuffle(rank, k) == rank) total += weight;
+    const float weight = wave::broadcast(own_weight, k);
+    if (wave::broadcast(rank, k) == rank) total += weight;
   }
   return total;
 }
@@ -36,7 +36,7 @@ __device__ void sum_units(wave::Mask carriers, Addend addend, std::byte* out, in
       for (int row = 0; row < kRows; ++row) {
         if (to_load == 0) break;
         const auto* from = reinterpret_cast<const Unit*>(
-            as_global(wave::shuffle(addend.piece, wave::first(to_load))));
+            as_global(wave::broadcast(addend.piece, wave::first(to_load))));
         to_load &= to_load - 1;
         TILEMOE_UNROLL
         for (int i = 0; i < kSumDepth; ++i) units[row][i] = at(i) < count ? from[at(i)] : Unit{};
@@ -44,7 +44,7 @@ __device__ void sum_units(wave::Mask carriers, Addend addend, std::byte* out, in
       TILEMOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
         if (to_add == 0) break;
-        const float weight = wave::shuffle(addend.weight, wave::first(to_add));
+        const float weight = wave::broadcast(addend.weight, wave::first(to_add));
         to_add &= to_add - 1;
         TILEMOE_UNROLL
         for (int i = 0; i < kSumDepth; ++i)

@@ -163,13 +163,13 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
     int64_t start = int64_t{expert} * capacity;
     if (schedule.routing.source == Source::kPacked) {
       const int64_t end = routes_before + wave::inclusive_sum(int64_t{count});
-      routes_before = wave::shuffle(end, wave::kSize - 1);
+      routes_before = wave::broadcast(end, wave::kSize - 1);
       start = least<int64_t>(end - count, capacity);
       count = least<int64_t>(end, capacity) - start;
     }
     const int32_t tiles = schedule.tile_rows.quotient(count + tile_rows - 1);
     const int32_t end = tiles_before + wave::inclusive_sum(tiles);
-    tiles_before = wave::shuffle(end, wave::kSize - 1);
+    tiles_before = wave::broadcast(end, wave::kSize - 1);
     for (const int i : block::by_wave(tiles)) {
       args.scratch(schedule.tiles)[end - tiles + i] = {expert,
                                                        static_cast<int32_t>(start) + i * tile_rows,

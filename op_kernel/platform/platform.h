@@ -9,10 +9,12 @@
 //   grid::acquire_earlier()  lets the thread read, before that wait, what kernels wrote that had
 //                      ended when the previous one admitted this one
 //   grid::admit_next() lets an early kernel start, once every block has called it or ended
-//   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), match(v)
+//   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), broadcast_word(v, lane), match(v)
 //   wave::sync()       orders memory within the wave; the other collectives do not
 //   wave::prefetch(p, bytes)   a hint, for whole aligned words that are about to be read
 //   load_acquire, store_release, load_relaxed, store_relaxed    at system scope
+//   load_poll(flag)    a look at a flag that is awaited. It need not order anything.
+//   acquire_polled(flags, count)   turns the thread's last polls of those flags into acquires
 //   store_release_on_device   a release of a 64-bit word that only this device will acquire
 //   store_after_reads   a release of a 64-bit word that covers only loads, whose values were used,
 //                      and that only a stream of this process on this device will acquire
@@ -73,18 +75,30 @@ __device__ inline bool all(bool predicate) { return ballot(!predicate) == 0; }
 // The lowest lane of a mask that is not empty.
 __device__ inline int first(Mask mask) { return lowest_bit(mask); }
 
+// Applies `move` to each 32 bits of the value.
+template <class T, class Move>
+__device__ inline T by_words(T value, Move move) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+  if constexpr (sizeof(T) == 4) {
+    return bit_cast<T>(move(bit_cast<uint32_t>(value)));
+  } else {
+    const auto bits = bit_cast<uint64_t>(value);
+    const uint64_t low = move(static_cast<uint32_t>(bits));
+    const uint64_t high = move(static_cast<uint32_t>(bits >> 32));
+    return bit_cast<T>(high << 32 | low);
+  }
+}
+
 // The value that lane `from` holds.
 template <class T>
 __device__ inline T shuffle(T value, int from) {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
-  if constexpr (sizeof(T) == 4) {
-    return bit_cast<T>(shuffle_word(bit_cast<uint32_t>(value), from));
-  } else {
-    const auto bits = bit_cast<uint64_t>(value);
-    const uint64_t low = shuffle_word(static_cast<uint32_t>(bits), from);
-    const uint64_t high = shuffle_word(static_cast<uint32_t>(bits >> 32), from);
-    return bit_cast<T>(high << 32 | low);
-  }
+  return by_words(value, [from](uint32_t word) { return shuffle_word(word, from); });
+}
+
+// The same, where every lane names the same `from`. The twin checks that.
+template <class T>
+__device__ inline T broadcast(T value, int from) {
+  return by_words(value, [from](uint32_t word) { return broadcast_word(word, from); });
 }
 
 // The total, in every lane.

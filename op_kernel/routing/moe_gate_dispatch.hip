@@ -65,7 +65,7 @@ __device__ void scatter(const Tiling& tiling, const int32_t* targets, Rows<const
       const int32_t row = k < tiling.topk ? targets[token * tiling.topk + k] : kDropped;
       copy_piece<Unit>(x[token] + offset, tiling.pieces.bytes(piece), [&](auto store) {
         for (wave::Mask kept = wave::ballot(row != kDropped); kept != 0; kept &= kept - 1)
-          store(y[wave::shuffle(row, wave::first(kept))] + offset);
+          store(y[wave::broadcast(row, wave::first(kept))] + offset);
       });
     }
   });
@@ -82,8 +82,8 @@ __device__ void zero_empty_rows(const Tiling& tiling, const bool* is_empty, Rows
     const auto piece = static_cast<int32_t>(item % pieces.per_row);
     for (wave::Mask empty = wave::ballot(item < items && is_empty[row]); empty != 0;
          empty &= empty - 1) {
-      const int its_piece = wave::shuffle(piece, wave::first(empty));
-      streaming::zero_bytes(y[wave::shuffle(row, wave::first(empty))] + pieces.offset(its_piece),
+      const int its_piece = wave::broadcast(piece, wave::first(empty));
+      streaming::zero_bytes(y[wave::broadcast(row, wave::first(empty))] + pieces.offset(its_piece),
                             pieces.bytes(its_piece), wave::lane(), wave::kSize);
     }
   }

@@ -50,7 +50,7 @@ class Router {
     float total = 1.0F;
     if (!kBiased && tiling_.softmax) {
       // The best expert of all is in the best group, so the first choice is the row's maximum.
-      const float top = wave::shuffle(mine, 0);
+      const float top = wave::broadcast(mine, 0);
       score = relative_odds(mine, top);
       if (!tiling_.renormalize) total = sum_of_odds(top);
     }

@@ -162,7 +162,7 @@ __device__ inline void top(int count, int k, Key key, Take take) {
   for (int done = 0; done < k; done += wave::kSize) {
     const uint64_t mine = best_of(count, least(k - done, int{wave::kSize}), rank_of, ceiling);
     if (done + wave::lane() < k) take(done + wave::lane(), index_of(mine));
-    if (done + wave::kSize < k) ceiling = wave::shuffle(mine, wave::kSize - 1);
+    if (done + wave::kSize < k) ceiling = wave::broadcast(mine, wave::kSize - 1);
   }
 }
 

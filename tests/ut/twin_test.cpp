@@ -55,6 +55,7 @@ TEST(Twin, WaveCollectives) {
     EXPECT_EQ(wave::ballot(lane % 2 == 1), 0xaaaaaaaa);
     EXPECT_EQ(wave::match(lane / 8), 0xffU << (lane / 8 * 8));
     EXPECT_EQ(wave::shuffle(int64_t{lane} << 40, 5), int64_t{5} << 40);
+    EXPECT_EQ(wave::broadcast(int64_t{lane} << 40 | lane, 7), int64_t{7} << 40 | 7);
     EXPECT_EQ(wave::inclusive_sum(2), 2 * lane + 2);
     EXPECT_EQ(wave::sum(lane), 496);
     EXPECT_EQ(wave::max(uint64_t{lane % 5U} << 32 | (99 - lane)), uint64_t{4} << 32 | 95);
@@ -89,6 +90,8 @@ TEST(Twin, ReportsWhatSomeThreadsNeverReach) {
         });
       },
       ThrowsMessage<Error>(HasSubstr("different collectives")));
+  EXPECT_THAT([] { run(1, 32, [] { wave::broadcast(1, wave::lane() / 31); }); },
+              ThrowsMessage<Error>(HasSubstr("broadcast from different lanes")));
   int ran = 0;
   run(2, 32, [&] { ++ran; });
   EXPECT_EQ(ran, 64);

@@ -30,20 +30,27 @@ class Platform:
         )
 
 
-_AMD_SHARED = 64 * 1024 - 16  # A block's vote keeps the rest.
+# The LDS of a core, less what a block's vote keeps.
+_AMD_SHARED = 64 * 1024 - 16
+_GFX950_SHARED = 160 * 1024 - 16
 
 MODELS = {
     platform.name.lower(): platform
     for platform in (
         Platform("A100", "cuda", 80, 108, 32, 1024, 163 * 1024),
+        Platform("L40S", "cuda", 89, 142, 32, 1024, 99 * 1024),
         Platform("H100", "cuda", 90, 132, 32, 1024, 227 * 1024),
         Platform("H100-PCIe", "cuda", 90, 114, 32, 1024, 227 * 1024),
         Platform("H200", "cuda", 90, 132, 32, 1024, 227 * 1024),
+        Platform("B200", "cuda", 100, 148, 32, 1024, 227 * 1024),
+        Platform("RTX-PRO-6000", "cuda", 120, 188, 32, 1024, 99 * 1024),
         Platform("MI210", "rocm", 0x90A, 104, 64, 1024, _AMD_SHARED),
         Platform("MI250X", "rocm", 0x90A, 110, 64, 1024, _AMD_SHARED),  # Each of its two dies.
         Platform("MI300A", "rocm", 0x942, 228, 64, 1024, _AMD_SHARED),
         Platform("MI300X", "rocm", 0x942, 304, 64, 1024, _AMD_SHARED),
         Platform("MI325X", "rocm", 0x942, 304, 64, 1024, _AMD_SHARED),
+        Platform("MI350X", "rocm", 0x950, 256, 64, 1024, _GFX950_SHARED),
+        Platform("MI355X", "rocm", 0x950, 256, 64, 1024, _GFX950_SHARED),
         Platform("cpu32", "cpu", 0, 4, 32, 128, 227 * 1024),
         Platform("cpu64", "cpu", 0, 4, 64, 128, 64 * 1024),
     )

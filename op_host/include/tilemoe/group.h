@@ -14,16 +14,16 @@
  */
 typedef struct {
   tilemoeDevice device;
-  int32_t dtype;         /* With `hidden`, the widest row that is sent. */
-  int64_t hidden;        /* Required. */
-  int64_t max_tokens;    /* Required: the most tokens that a rank dispatches in a call. */
-  int64_t max_topk;      /* Default: 32. */
-  int64_t max_scales;    /* Scales a row. Default: one for each 128 columns. */
-  int64_t blocks;        /* For an exchange. Default: the rank's share of the cores, at most 32. */
-  uint64_t first_epoch;  /* The number of the first call. */
-  double timeout_s;      /* For each wait. Default: TILEMOE_TIMEOUT_S, or else 100. */
-  const char* name;      /* Unique in the process; how graphs refer to the group. */
-  int64_t ll_max_tokens; /* The same bound for the low-latency mode. Default: no such mode. */
+  int32_t dtype;        /* With `hidden`, the widest row that is sent. */
+  int64_t hidden;       /* Required. */
+  int64_t max_tokens;   /* Required: the most tokens that a rank dispatches in a call. */
+  int64_t max_topk;     /* Default: 32. */
+  int64_t max_scales;   /* Scales a row. Default: one for each 128 columns. */
+  int64_t blocks;       /* For an exchange. Default: its share of the cores, up to 32; on AMD 80. */
+  uint64_t first_epoch; /* The number of the first call. */
+  double timeout_s;     /* For each wait. Default: TILEMOE_TIMEOUT_S, or else 100. */
+  const char* name;     /* Unique in the process; how graphs refer to the group. */
+  int64_t ll_max_tokens;   /* The same bound for the low-latency mode. Default: no such mode. */
   int64_t ll_combine_rows; /* Of the buffer "ll_combine_x". Default: rank_size × ll_max_tokens. */
 } tilemoeGroupConfig;
 

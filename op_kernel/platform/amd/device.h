@@ -1,5 +1,20 @@
 // The primitives of platform.h on AMD CDNA, where a wave has 64 lanes.
 // Compiler builtins stand in for HIP's wrappers, whose form varies between ROCm 5, 6 and 7.
+//
+// Releases. A block's waves share a compute unit and so an L2, but each XCD has an L2 of its own,
+// which neither the other XCDs nor the peers see into. `buffer_wbl2` writes back all of that L2,
+// whichever wave's stores lie in it. A store is only known to have got there once its own wave has
+// waited for vmcnt(0), and a barrier does not wait for that. So in block::publish() every wave
+// drains its accesses, and after the barrier the releasing wave alone writes back, waits for the
+// write-back, and stores the flag. That last wait is explicit: clang 19 to 22 drop theirs wherever
+// they see no access in flight, and the flag can then pass the data.
+//
+// Acquires. An acquire is `buffer_inv`, which also costs the other blocks on the XCD their cached
+// lines. A relaxed load at system scope goes past the caches anyway, so polls are relaxed and one
+// fence follows the last.
+//
+// The sequences are those of "Memory Model GFX90A" and "GFX942" in LLVM's AMDGPUUsage.
+// tests/python/platform/test_amd_code.py holds the compiled kernels to them.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -28,13 +43,19 @@ __device__ inline To bit_cast(From from) {
 __device__ inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
 __device__ inline int lowest_bit(uint64_t bits) { return __builtin_ctzll(bits); }
 
+// Waits for this wave's loads, stores and write-backs.
+__device__ inline void drain() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+
 namespace block {
 
 __device__ inline int index() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
 __device__ inline int thread() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
 __device__ inline int threads() { return __builtin_amdgcn_workgroup_size_x(); }
+
+// The first hidden argument. The grid's size in threads lies in the dispatch packet, which is in
+// uncached host memory.
 __device__ inline int count() {
-  return static_cast<int>(__builtin_amdgcn_grid_size_x()) / threads();
+  return *(const __attribute__((address_space(4))) int*)__builtin_amdgcn_implicitarg_ptr();
 }
 
 __device__ inline void* shared_base() {
@@ -58,9 +79,8 @@ __device__ inline bool all(bool predicate) {
   return unanimous;
 }
 
-// A release waits for the stores of its own wave only, so every wave drains its own first.
 __device__ inline void publish() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  drain();
   sync();
 }
 
@@ -84,6 +104,11 @@ __device__ inline Mask ballot(bool predicate) { return __ballot(predicate ? 1 : 
 
 __device__ inline uint32_t shuffle_word(uint32_t value, int from) {
   return __builtin_amdgcn_ds_bpermute(from * 4, static_cast<int>(value));
+}
+
+// The result is in a scalar register, and there is no trip through LDS to wait for.
+__device__ inline uint32_t broadcast_word(uint32_t value, int from) {
+  return __builtin_amdgcn_readlane(static_cast<int>(value), from);
 }
 
 // One pass for each distinct value.
@@ -120,8 +145,12 @@ __device__ inline T load_relaxed(const T* from) {
 }
 
 template <class T>
-__device__ inline void store_release(T* to, std::type_identity_t<T> value) {
-  __hip_atomic_store(to, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+__device__ inline T load_poll(const T* flag) {
+  return load_relaxed(flag);
+}
+
+__device__ inline void acquire_polled(const void* /*flags*/, int /*count*/) {
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
 template <class T>
@@ -129,11 +158,24 @@ __device__ inline void store_relaxed(T* to, std::type_identity_t<T> value) {
   __hip_atomic_store(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-__device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
-  store_release(to, value);
+template <class T>
+__device__ inline void store_release(T* to, std::type_identity_t<T> value) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  drain();
+  store_relaxed(to, value);
 }
 
-__device__ inline void store_after_reads(uint64_t* to, uint64_t value) { store_release(to, value); }
+__device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  drain();
+  store_relaxed(to, value);
+}
+
+// Loads leave nothing to write back.
+__device__ inline void store_after_reads(uint64_t* to, uint64_t value) {
+  drain();
+  store_relaxed(to, value);
+}
 
 namespace atomic {
 
@@ -177,9 +219,11 @@ __device__ inline uint32_t pack_pair(float low, float high) {
 template <class Index>
 __device__ inline void keep_rolled(Index& /*counter*/) {}
 
+// A `flat_` access counts as LDS traffic too, so every wait for LDS would wait for it. The cast
+// goes by way of an integer, since a cast there and back between address spaces folds away.
 template <class T>
 __device__ inline T* as_global(T* pointer) {
-  return (T*)(__attribute__((address_space(1))) T*)pointer;
+  return (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<uintptr_t>(pointer);
 }
 
 // The real-time counter runs at 25 MHz up to gfx90a and at 100 MHz from gfx940.

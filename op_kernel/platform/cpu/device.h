@@ -57,6 +57,7 @@ using Mask = std::conditional_t<kSize == 32, uint32_t, uint64_t>;
 
 inline Mask ballot(bool predicate) { return static_cast<Mask>(twin::ballot(predicate)); }
 inline uint32_t shuffle_word(uint32_t value, int from) { return twin::shuffle(value, from); }
+inline uint32_t broadcast_word(uint32_t value, int from) { return twin::broadcast(value, from); }
 inline Mask match(int32_t value) { return static_cast<Mask>(twin::match(value)); }
 inline void sync() { twin::sync_wave(); }
 inline void prefetch(const void* /*from*/, int /*bytes*/) {}
@@ -71,6 +72,17 @@ T load_acquire(const T* from) {
 template <class T>
 T load_relaxed(const T* from) {
   return __atomic_load_n(from, __ATOMIC_RELAXED);
+}
+
+template <class T>
+T load_poll(const T* flag) {
+  return load_relaxed(flag);
+}
+
+// ThreadSanitizer does not model fences, so the flags are read again.
+template <class T>
+void acquire_polled(const T* flags, int count) {
+  for (int i = 0; i < count; ++i) load_acquire(flags + i);
 }
 
 template <class T>

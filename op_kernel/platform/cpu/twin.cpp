@@ -36,7 +36,16 @@ constexpr int kEagerPasses = 200;
 
 void (*idle_hook)() = [] {};
 
-enum class Meeting : uint8_t { kBallot, kShuffle, kMatch, kMax, kTogether, kWaveSync, kBarrier };
+enum class Meeting : uint8_t {
+  kBallot,
+  kShuffle,
+  kBroadcast,
+  kMatch,
+  kMax,
+  kTogether,
+  kWaveSync,
+  kBarrier
+};
 
 // Where the threads of a wave or a block wait for each other. A thread can be one meeting ahead of
 // another but not two, so what a meeting leaves behind is kept by the parity of its round.
@@ -47,6 +56,7 @@ struct Place {
   std::array<uint64_t, 2> votes{};                          // Lanes, or for a block dissenters.
   std::array<std::array<uint32_t, kWaveSize>, 2> values{};  // By lane.
   std::array<void*, kWaveSize> given{};                     // To together().
+  int from = 0;                                             // The lane that a broadcast reads.
 };
 
 struct Copy {
@@ -132,6 +142,7 @@ class Machine {
     return parity;
   }
 
+  void disagree() { mixed_ = true; }
   void progress() { progressed_ = true; }
 
   void spin() {
@@ -234,7 +245,8 @@ class Machine {
       thread->fiber->resume();
       if (mixed_) {
         fail(Status::kRuntime, "in block ", thread->block, ", lanes of wave ",
-             thread->thread / kWaveSize, " reached different collectives");
+             thread->thread / kWaveSize,
+             " reached different collectives, or broadcast from different lanes");
       }
       if (!thread->fiber->finished()) continue;
       if (early_ && !thread->awaited) {
@@ -353,6 +365,15 @@ uint64_t ballot(bool predicate) {
 
 uint32_t shuffle(uint32_t value, int from) {
   const auto [place, parity] = gather(Meeting::kShuffle, value);
+  return place.values[parity][from & (kWaveSize - 1)];
+}
+
+uint32_t broadcast(uint32_t value, int from) {
+  const Thread& self = Machine::self();
+  Place& wave = self.owner->waves[self.thread / kWaveSize];
+  if (wave.arrived > 0 && wave.from != from) Machine::instance().disagree();
+  wave.from = from;
+  const auto [place, parity] = gather(Meeting::kBroadcast, value);
   return place.values[parity][from & (kWaveSize - 1)];
 }
 

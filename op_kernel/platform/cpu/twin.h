@@ -45,6 +45,7 @@ void await_previous();
 // Each waits for the whole wave.
 uint64_t ballot(bool predicate);
 uint32_t shuffle(uint32_t value, int from);
+uint32_t broadcast(uint32_t value, int from);
 uint64_t match(uint32_t value);
 uint32_t max(uint32_t value);
 void sync_wave();

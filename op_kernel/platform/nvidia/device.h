@@ -84,6 +84,9 @@ __device__ inline Mask ballot(bool predicate) { return __ballot_sync(~0U, predic
 __device__ inline uint32_t shuffle_word(uint32_t value, int from) {
   return __shfl_sync(~0U, value, from);
 }
+__device__ inline uint32_t broadcast_word(uint32_t value, int from) {
+  return shuffle_word(value, from);
+}
 __device__ inline Mask match(int32_t value) { return __match_any_sync(~0U, value); }
 __device__ inline void sync() { __syncwarp(); }
 
@@ -122,6 +125,14 @@ __device__ inline void prefetch([[maybe_unused]] const void* from, [[maybe_unuse
 TILEMOE_ORDERED_ACCESS(acquire, release)
 TILEMOE_ORDERED_ACCESS(relaxed, relaxed)
 #undef TILEMOE_ORDERED_ACCESS
+
+// Each poll acquires, which spares the fence after the last.
+template <class T>
+__device__ inline T load_poll(const T* flag) {
+  return load_acquire(flag);
+}
+
+__device__ inline void acquire_polled(const void* /*flags*/, int /*count*/) {}
 
 __device__ inline void store_release_on_device(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");

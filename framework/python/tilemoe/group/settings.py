@@ -27,7 +27,8 @@ class Settings:
     dtype: torch.dtype = torch.bfloat16
     max_topk: int = 32
     max_scales: int | None = None  # A row's scales. Default: one for each 128 columns.
-    blocks: int | None = None  # For an exchange. Default: the rank's share of cores, at most 32.
+    # For an exchange. Default: the rank's share of the cores, at most 32, or 80 on AMD.
+    blocks: int | None = None
     ll_max_tokens: int | None = None  # The bound for the low-latency mode. Default: no such mode.
     ll_combine_rows: int | None = None  # Of its combine buffer. Default: enough for any layout.
     device: str | torch.device = "auto"
