@@ -101,13 +101,13 @@ build() {
   cmake --install "$BUILD/release" --component python --prefix "$BUILD/site" >/dev/null
 }
 
-# A first run compiles no kernel that it cannot launch. A tree that is built for every card stays so.
-build_for_this_machine() {
+# After this, a build compiles no kernel that this machine cannot launch. A tree that is built for
+# every card stays so.
+for_this_machine() {
   if [[ -z ${TILEMOE_CUDA_ARCHS:-}${TILEMOE_ROCM_ARCHS:-} ]] &&
     ! grep -qs ' TILEMOE_CARDS= ' "$BUILD/release/settings"; then
     export TILEMOE_CARDS=${TILEMOE_CARDS:-$(present_cards)}
   fi
-  build
 }
 
 run_tests() {
@@ -181,9 +181,9 @@ sanitize() {
 command=${1:-help}
 shift || true
 case $command in
-  run | bench) build_for_this_machine; exec "$VENV/bin/tilemoe" "$command" "$@" ;;
-  test) run_tests "$@" ;;
-  qualify) qualify ;;
+  run | bench) for_this_machine; build; exec "$VENV/bin/tilemoe" "$command" "$@" ;;
+  test) for_this_machine; run_tests "$@" ;;
+  qualify) for_this_machine; qualify ;;
   build) read_options "$@"; build ;;
   package) read_options "$@"; prepare; source "$ROOT/scripts/package.sh" ;;
   test-package) test_package "$@" ;;

@@ -14,7 +14,7 @@ list(APPEND rocm_roots /opt/rocm ${TILEMOE_ROCM_STAND_IN})
 find_program(TILEMOE_HIP_COMPILER NAMES amdclang++ clang++ NAMES_PER_DIR PATHS ${rocm_roots}
              PATH_SUFFIXES lib/llvm/bin llvm/bin bin NO_DEFAULT_PATH)
 if(TILEMOE_ROCM_DEVICE_LIBS)
-  find_program(TILEMOE_HIP_COMPILER NAMES clang++-22 clang++-19)
+  find_program(TILEMOE_HIP_COMPILER clang++-19)
 endif()
 
 set(TILEMOE_DEFAULT_ROCM_ARCHS gfx90a gfx942 gfx950)
@@ -52,6 +52,10 @@ function(tilemoe_add_rocm target)
   cmake_path(GET TILEMOE_HIP_INCLUDE_DIR PARENT_PATH root)
   tilemoe_relative_in_checkout(root ${root})
   set(compile ${TILEMOE_HIP_COMPILER} -x hip --rocm-path=${root} -fPIC -fvisibility=hidden -Wall)
+  # Clang looks in ROCm's folder last, and so would take a distribution's older headers.
+  if(NOT TILEMOE_HIP_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    list(APPEND compile -isystem ${root}/include)
+  endif()
   # A call would need scratch memory, as would the copy that is made of an argument with many uses.
   list(APPEND compile -fgpu-inline-threshold=100000 -mllvm=-amdgpu-inline-max-bb=0
        -mllvm=-instcombine-max-copied-from-constant-users=10000)

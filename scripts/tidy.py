@@ -41,7 +41,8 @@ def _device_header_flags(build: Path, header: Path) -> list[list[str]]:
     common = ["-std=c++20", f"-I{Path.cwd()}", "-Wno-pragma-once-outside-header"]
     if header.parent.name == "amd" and (include := cache.get("TILEMOE_HIP_INCLUDE_DIR")):
         root = f"--rocm-path={Path(include).parent}"
-        return [["-x", "hip", "--offload-arch=gfx942", "-nogpulib", root, *common]]
+        headers = [] if include == "/usr/include" else ["-isystem", include]
+        return [["-x", "hip", "--offload-arch=gfx942", "-nogpulib", root, *headers, *common]]
     if header.parent.name == "nvidia" and (include := cache.get("TILEMOE_CUDA_INCLUDE_DIR")):
         cuda = ["-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90", "-nocudainc"]
         cuda += ["-nocudalib", "-Wno-unknown-cuda-version", "-isystem", include]
