@@ -18,11 +18,12 @@ using TensorMap = std::array<uint32_t, 32>;
 struct Abilities {
   bool async_copies;            // From global to shared memory with no registers, as by cp.async.
   bool spare_scalar_registers;  // Enough for a GEMM to read its experts from the top-k ids.
+  bool xcds;  // Whether the family has chips of several XCDs; see Platform::xcds().
 
   // The twin stands in for NVIDIA at a wave of 32, and for AMD at 64.
   static constexpr Abilities of(Vendor vendor, int32_t wave) {
     const bool nvidia = vendor == Vendor::kCpu ? wave == 32 : vendor == Vendor::kCuda;
-    return {.async_copies = nvidia, .spare_scalar_registers = nvidia};
+    return {.async_copies = nvidia, .spare_scalar_registers = nvidia, .xcds = !nvidia};
   }
 };
 
@@ -53,10 +54,13 @@ struct Platform {
   }
 
   // The chiplets of an AMD GPU, each with an L2 of its own. Block b runs on XCD b % xcds(). One has
-  // 32 cores on gfx950, and 38 on gfx942, or 20 on the MI308X.
+  // 32 cores on gfx950, and 38 on gfx942, or 20 on the MI308X. The twin that stands in for
+  // AMD has 2 in each.
   constexpr int32_t xcds() const {
-    if (vendor != Vendor::kRocm || arch < 0x940) return 1;
-    const int32_t each = arch >= 0x950 ? 32 : cores % 38 == 0 ? 38 : 20;
+    int32_t each = cores;
+    if (vendor == Vendor::kCpu && wave == 64) each = 2;
+    if (vendor == Vendor::kRocm && arch >= 0x940) each = cores % 38 == 0 ? 38 : 20;
+    if (vendor == Vendor::kRocm && arch >= 0x950) each = 32;
     return cores % each == 0 ? cores / each : 1;
   }
 };

@@ -133,7 +133,7 @@ class Combine {
       const int row = (start + i) % rows;
       const Peer& origin = peers_[peers_.source_of(row)];
       return Return{answers_.from(row),
-                    landing(origin.window, {link_.rank(), row - origin.first_received})};
+                    landing(as_global(origin.window), {link_.rank(), row - origin.first_received})};
     });
   }
 

@@ -79,7 +79,7 @@ class Dispatch {
   __device__ int map_entries() const { return link_.ranks() * tiling_.slots.value * topk(); }
 
   __device__ void rank_routes(std::byte* outbox) const {
-    const sorting::Sort sort(tiling_.sort, {.ids = t_.topk_ids}, nullptr);
+    const sorting::Sort sort(tiling_.sort, {.ids = t_.topk_ids}, link_.context.workspace);
     const auto note = [&](int32_t route, Slot slot) {
       slot.store(outbox_.routes.in(outbox), route);
       slot.store(t_.token_slots, route);
@@ -313,7 +313,7 @@ void ll_dispatch_by_expert(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
   const Stride<int> items = pieces_to_send(tiling);
   if ((tiling.link.steps & kTransfer) != 0 && items.at < items.limit)
     prefetch<kQuantises>(tensors, tiling, items.at);
-  Dispatch<kQuantises>(tensors, tiling, context).process();
+  Dispatch<kQuantises>(tensors, reread(tiling), context).process();
 }
 
 const RegisterEarlyKernels kKernels(kOp,

@@ -56,7 +56,7 @@ class KernelArgs {
       return (stride < 0 ? words[word - stride] : stride) * operand.itemsize;
     };
     std::byte* data = nullptr;
-    if (operand.space == Space::kArguments) data = reinterpret_cast<std::byte*>(words[word]);
+    if (operand.space == Space::kArguments) data = global_at(words[word]);
     if (operand.space == Space::kWorkspace) data = context_.workspace + operand.offset;
     const Strides& strides = operand.strides;
     return {data,

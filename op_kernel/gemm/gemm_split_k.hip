@@ -23,6 +23,7 @@ struct KBlock {
 
   __device__ static int row(int held) { return matrix::quad_at(Side::kA, wave::lane(), held).row; }
   __device__ static int word() { return kHeld == 1 ? wave::lane() / kTile : wave::lane() % 4; }
+  __device__ static int column(int k_block) { return k_block * kKBlock + word() * kVector; }
 
   __device__ Word fragment(Side side, int index) const {
     if constexpr (kHeld == 1) return words[0];
@@ -54,9 +55,15 @@ struct TileRows {
     Stored<T> vectors[kHeld];
   };
 
+  // For a lane that holds one row, of whole vectors. Past the last vector, that one is repeated.
+  __device__ Loaded load_unmasked(int k_block, int k) const {
+    const T* from = rows[0] + least(KBlock::column(k_block), k - kVector);
+    return {{*reinterpret_cast<const Stored<T>*>(from)}};
+  }
+
   template <bool kAligned>
   __device__ Loaded load(int k_block, int k) const {
-    const int column = k_block * kKBlock + KBlock::word() * kVector;
+    const int column = KBlock::column(k_block);
     Loaded loaded;
     TILEMOE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
@@ -99,6 +106,36 @@ struct Terms {
   }
 };
 
+// As load_ahead() over this wave's k-blocks, for a chip that awaits loads in order. They have no
+// branch around them, so the compiler can wait for the oldest alone, and its registers are refilled
+// at once. Only the last round can reach past k.
+template <int kDepth, class Load, class Use>
+__device__ void stream(int k, Load load, Use use) {
+  const auto k_block = [](int first, int i) { return first + i * wave::count() + wave::index(); };
+  const int round = kDepth * wave::count();
+  decltype(load(0)) held[kDepth];
+  TILEMOE_UNROLL
+  for (int i = 0; i < kDepth; ++i) {
+    held[i] = load(k_block(0, i));
+    matrix::keep_order();
+  }
+  int first = 0;
+  for (; (first + round) * kKBlock < k; first += round) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      use(k_block(first, i), held[i]);
+      matrix::keep_order();
+      held[i] = load(k_block(first + round, i));
+      matrix::keep_order();
+    }
+  }
+  TILEMOE_UNROLL
+  for (int i = 0; i < kDepth; ++i) {
+    if (KBlock::column(k_block(first, i)) >= k) held[i] = {};
+    use(k_block(first, i), held[i]);
+  }
+}
+
 // This wave's split of the tile.
 template <bool kAligned, class T, class W>
 __device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const TileRows<W>& w,
@@ -109,9 +146,6 @@ __device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const Ti
     typename TileRows<W>::Loaded w;
   };
   matrix::Accumulators<float> acc[1][1]{};
-  const auto load = [&](int k_block) {
-    return Pair{x.template load<kAligned>(k_block, k), w.template load<kAligned>(k_block, k)};
-  };
   const auto mma = [&](int /*k_block*/, const Pair& pair) {
     const Terms<T, Term> xs(pair.x);
     const Terms<W, Term> ws(pair.w);
@@ -123,9 +157,18 @@ __device__ matrix::Accumulators<float> accumulate(const TileRows<T>& x, const Ti
       matrix::mma<Term>(acc, a, b);
     }
   };
-  const int k_blocks = (k + kKBlock - 1) / kKBlock;
   constexpr int kInFlight = kAligned ? kKBlocksInFlight * sizeof(T) / sizeof(W) : 1;
-  load_ahead<kInFlight>(block::by_wave(k_blocks), load, mma);
+  if constexpr (kAligned && kHeld == 1) {
+    const auto load = [&](int k_block) {
+      return Pair{x.load_unmasked(k_block, k), w.load_unmasked(k_block, k)};
+    };
+    stream<kInFlight>(k, load, mma);
+  } else {
+    const auto load = [&](int k_block) {
+      return Pair{x.template load<kAligned>(k_block, k), w.template load<kAligned>(k_block, k)};
+    };
+    load_ahead<kInFlight>(block::by_wave((k + kKBlock - 1) / kKBlock), load, mma);
+  }
   return acc[0][0];
 }
 

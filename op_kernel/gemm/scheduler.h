@@ -34,6 +34,17 @@ class TileScheduler {
   const int row_tiles_;
 };
 
+// Blocks go round the XCDs, and each XCD has an L2 of its own. This permutes the numbers below
+// `count` so that those which are equal modulo `xcds` become neighbours, in runs of as many work
+// tiles as an XCD computes at once.
+constexpr unsigned gathered_by_xcd(unsigned index, unsigned count, unsigned xcds) {
+  constexpr unsigned kRun = 32;
+  const unsigned first = index / (kRun * xcds) * (kRun * xcds);
+  const unsigned run = least(kRun, (count - first) / xcds);
+  const unsigned within = index - first;
+  return within < run * xcds ? first + within % xcds * run + within / xcds : index;
+}
+
 // Which of the expert's rows of weights is B row `b_row` of a work tile. The gates of the tile's
 // columns come first, and then their ups. Past column n - 1, that one is repeated.
 __device__ inline int weight_row(const GemmParams& params, const WorkTile& work, int b_row) {

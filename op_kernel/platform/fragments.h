@@ -40,6 +40,14 @@ struct Accumulators {
 template <class T>
 using AccumulatorOf = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
 
+template <class T>
+inline constexpr bool kDoubleK = false;
+
+template <class T, int kM, int kN>
+__device__ void mma_double_k(Accumulators<float> (&acc)[kM][kN], const Word (&a_low)[kM],
+                             const Word (&b_low)[kN], const Word (&a_high)[kM],
+                             const Word (&b_high)[kN]);
+
 struct Cell {
   int row;
   int column;

@@ -7,14 +7,20 @@
 //   matrix::load<kSide>(word_at)   a fragment from shared memory, where word_at(row, word) points
 //   matrix::kNative<T>, mma_natively<T>   the dtypes that the chip has an MMA for, and that MMA
 //   matrix::widen<T>(quad)         four fp8 as two pairs of Half
-//   Copier<Unit, kCount>           copies from global to shared memory that overlap the MMAs:
-//     start(i, to, from, wanted)     the thread's i-th of a batch, or zeros; `from` is readable
-//     finish(i, to, wanted)          after await_copies, and before a barrier
-//   commit_copies()                ends a batch, of all the thread's copiers
-//   await_copies(pending)          waits for all but the latest `pending` batches
+//   matrix::kDoubleK<T>, mma_double_k<T>   those whose fastest MMA takes two fragments a side
 //
-// With kAbilities.async_copies, a copy may write its target at any time until it has been awaited.
-// Otherwise it stays in registers until finish(), so only one batch can be under way.
+// With kAbilities.async_copies, for copies from global to shared memory that overlap the MMAs:
+//
+//   start_copy(to, from, wanted)   of a Word or a float, or of zeros; `from` is readable. It may
+//                                  write its target at any time until it has been awaited.
+//   commit_copies()                ends the thread's batch of copies
+//   await_copies(pending)          waits for all but its latest `pending` batches
+//
+// Without, for loads that wait in registers:
+//
+//   NativeWord                     a Word that the compiler keeps in consecutive registers
+//   matrix::keep_order()           no instruction is scheduled across this
+//   matrix::interleave_copies<n>() spreads the n stores and n loads before it among the MMAs
 #pragma once
 
 #include "op_kernel/platform/fragments.h"

@@ -25,6 +25,8 @@
 //   kernel_entry<kernel>(), TILEMOE_KERNEL(max_threads), TILEMOE_UNROLL
 //   TILEMOE_IN   goes before the type of each of a kernel's three arguments
 //   as_global(p)   promises that a pointer of unknown origin is not to shared memory
+//   global_at(address)   a pointer to global memory, or null, from an integer
+//   reread(argument)   a kernel's argument, whose fields are loaded here and not held until here
 //   keep_rolled(i)   see loops.h
 //   bit_cast, count_bits, lowest_bit
 //

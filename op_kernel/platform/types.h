@@ -13,7 +13,7 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// OCP's e4m3fn, as on NVIDIA.
+// OCP's e4m3fn, as on NVIDIA and gfx950.
 struct Float8Fn {
   static constexpr uint32_t kBias = 7;
   static constexpr float kLargest = 448.0F;

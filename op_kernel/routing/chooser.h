@@ -90,7 +90,8 @@ class Chooser {
     int place = 0;
     TILEMOE_UNROLL
     for (int group = 0; group < kSmallGroups; ++group)
-      place += wave::shuffle(score, group * kTeam) + (group < lane / kTeam ? 1 : 0) > score ? 1 : 0;
+      place +=
+          wave::broadcast(score, group * kTeam) + (group < lane / kTeam ? 1 : 0) > score ? 1 : 0;
 
     selection::Hand<Rank> hand;
     TILEMOE_UNROLL

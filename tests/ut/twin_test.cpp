@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "op_kernel/platform/eight_bit.h"
+#include "op_kernel/platform/matrix.h"
 #include "tests/ut/support/floats.h"
 
 namespace tilemoe {
@@ -37,6 +37,21 @@ TEST(Twin, EveryByteOfBothFp8Flavours) {
   EXPECT_EQ(pack_quad<Float8Fn>(1, 1e9, -INFINITY, NAN), 0x7ffe7e38);
   EXPECT_EQ(pack_quad<Float8Fnuz>(0.5, 1e9, -INFINITY, NAN), 0x80ff7f38);
   EXPECT_EQ(pack_quad<int8_t>(2.5, 1e9, -INFINITY, NAN), 0x00807f02);
+}
+
+template <class T>
+void expect_widening() {
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    // Its neighbours are NaN in one flavour or the other, and must not leak in.
+    const matrix::HalfPairs pairs = matrix::widen<T>(0x7f008000 | byte << 16 | 0x38);
+    EXPECT_THAT(to_float(Half{static_cast<uint16_t>(pairs.low >> 16)}),
+                NanSensitiveFloatEq(to_float(T{static_cast<uint8_t>(byte)})));
+  }
+}
+
+TEST(Twin, ShiftsWidenEveryByteOfBothFp8Flavours) {
+  expect_widening<Float8Fn>();
+  expect_widening<Float8Fnuz>();
 }
 
 TEST(Twin, WorkThatAWaveDoesTogetherIsDoneOnce) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "tiling/gemm/format.h"
+#include "tiling/platform.h"
 
 namespace tilemoe::gemm {
 
@@ -29,8 +30,7 @@ struct TileShape {
   int32_t b_rows;  // A column of D takes one, or two with a gate.
 };
 
-// For a core and a clock. They are round figures that put the keys in their measured order on an
-// H100.
+// For a core and a clock.
 struct CostRates {
   double multiply_adds;   // In 16 bits.
   double fragment_bytes;  // From shared memory to registers; 0 if the MMAs read it themselves.
@@ -42,6 +42,7 @@ struct Config {
   TileShape tile;
   TileShape wave_tile;
   int32_t max_stages;
+  int32_t register_stages = 1;  // Without asynchronous copies: the k-blocks in flight to registers.
 
   // Threads that only load, beside the consumer waves of the tile. A kernel that has them is warp
   // specialised and persistent.
@@ -53,7 +54,7 @@ struct Config {
   Stage scaled_stage = kGemm;  // The kernel for scaled operands, or kNoStage.
   bool swaps_ab = false;       // Whether B takes the MMA's m side, and A its n side.
   bool quantizes_a = false;    // Whether its producers can quantise a single token's row.
-  CostRates rates;
+  CostRates rates{};           // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
   constexpr int32_t waves() const {
@@ -62,8 +63,24 @@ struct Config {
   constexpr int32_t stage_bytes() const { return (tile.rows + tile.b_rows) * kKBlockBytes; }
   constexpr int32_t stage_scales() const { return tile.rows + tile.b_rows / kBRowsPerScale; }
 
-  // Of a row of accumulators in shared memory, padded against bank conflicts.
-  constexpr int32_t acc_pitch() const { return tile.b_rows + 8; }
+  // A chip that loads through registers keeps B there, if no two waves share a B row.
+  constexpr bool stages_b(Abilities abilities) const {
+    return abilities.async_copies || wave_tile.rows < tile.rows;
+  }
+  constexpr int32_t staged_rows(Abilities abilities) const {
+    return tile.rows + (stages_b(abilities) ? tile.b_rows : 0);
+  }
+
+  // Of a row of accumulators in shared memory, padded against bank conflicts. The lanes that write
+  // together cover 8 columns of each row in a wave of 32, and 4 in a wave of 64.
+  constexpr int32_t acc_pitch(int32_t wave = 32) const {
+    return tile.b_rows + (wave == 32 ? 8 : 4);
+  }
+
+  // What a pass of the portable epilogue puts where the stages were: 16 rows from each wave.
+  constexpr int32_t pass_bytes(int32_t wave) const {
+    return tile.rows / wave_tile.rows * 16 * acc_pitch(wave) * int32_t{sizeof(float)};
+  }
 
   // Every mainloop multiplies operands of one dtype, and applies at most one scale of A and one of
   // B to a k-block.
@@ -80,20 +97,20 @@ struct Config {
   }
 };
 
-inline constexpr CostRates kMmaSyncRates{.multiply_adds = 1024, .fragment_bytes = 128};
+// Round figures that put the keys in their measured order on an H100.
 inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0};
 
 // clang-format off
 inline constexpr Config kConfigs[] = {
     {.key = kNarrow, .chip = Chip::kAny, .tile = {16, 64}, .wave_tile = {16, 16}, .max_stages = 6,
-     .blocks_per_core = 16, .min_blocks = 3, .rates = kMmaSyncRates},
+     .register_stages = 4, .blocks_per_core = 16, .min_blocks = 3},
 
     {.key = kMedium, .chip = Chip::kAny, .tile = {64, 256}, .wave_tile = {64, 32}, .max_stages = 4,
-     .blocks_per_core = 16, .rates = kMmaSyncRates},
+     .register_stages = 2, .blocks_per_core = 16},
 
     // Scaling needs a second set of accumulators, for which this tile leaves no registers.
     {.key = kWide, .chip = Chip::kAny, .tile = {128, 256}, .wave_tile = {64, 64}, .max_stages = 4,
-     .blocks_per_core = 16, .scaled_stage = kNoStage, .rates = kMmaSyncRates},
+     .blocks_per_core = 16, .scaled_stage = kNoStage},
 
     // Registers for a fourth block let the next launch start beside three of these (PDL).
     {.key = kHopperNarrow, .chip = Chip::kSm90, .tile = {16, 64}, .wave_tile = {16, 16},

@@ -4,17 +4,19 @@
 #include <cmath>
 
 #include "tiling/error.h"
+#include "tiling/gemm/rates.h"
 
 namespace tilemoe::gemm {
 namespace {
 
-SharedMemory with_stages(const Config& config, int32_t stages) {
+SharedMemory with_stages(const Config& config, const Platform& platform, int32_t stages) {
   const auto [rows, b_rows] = config.tile;
   const bool specialized = config.warp_specialized();
   const int32_t slots = specialized ? kTileSlots : 1;
   Arena shared(16);
-  shared.add<std::byte>(stages * config.stage_bytes() +
-                        (specialized ? kStageAlignment + kTensorMapBytes : 0));
+  const int32_t staged = stages * config.staged_rows(platform.abilities()) * kKBlockBytes;
+  shared.add<std::byte>(specialized ? staged + kStageAlignment + kTensorMapBytes
+                                    : std::max(staged, config.pass_bytes(platform.wave)));
   const SharedLayout layout{
       .stages = stages,
       .scales = shared.add<float>(stages * config.stage_scales()),
@@ -38,8 +40,6 @@ int32_t max_stages(const Config& config, int32_t resident_blocks) {
 // whichever is longer.
 double cost(const Config& config, const GemmDesc& desc, const Workload& workload,
             const Platform& platform) {
-  constexpr double kMemoryBytes = 13;  // For a core and a clock, as are the config's rates.
-  constexpr double kL2Bytes = 40;
   constexpr double kOverheadKBlocks = 3;  // Filling the pipeline, and the epilogue.
   constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
   constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
@@ -58,18 +58,20 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
       2;
   const double tiles_a_core = std::ceil(row_tiles * ceil_div(b_rows, tile_b_rows) / platform.cores);
 
-  const CostRates& rates = config.rates;
+  const ChipRates chip = rates_of(platform);
+  const CostRates& rates = config.chip == Chip::kAny ? chip.portable : config.rates;
   double k_block = std::max(tile_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
-                            config.stage_bytes() / kL2Bytes);
+                            config.stage_bytes() / chip.l2_bytes);
   if (rates.fragment_bytes > 0) {
-    k_block += config.waves() * (config.wave_tile.rows + config.wave_tile.b_rows) * kKBlockBytes /
-               rates.fragment_bytes;
+    const int32_t staged_b = config.stages_b(platform.abilities()) ? config.wave_tile.b_rows : 0;
+    k_block +=
+        config.waves() * (config.wave_tile.rows + staged_b) * kKBlockBytes / rates.fragment_bytes;
   }
   const double row_bytes = desc.b.format.bytes_of(desc.k / desc.splits());
   const double b_rows_a_core =
       (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
   return std::max(
-      (b_rows_a_core + kTail * tile_b_rows) * row_bytes / kMemoryBytes,
+      (b_rows_a_core + kTail * tile_b_rows) * row_bytes / chip.memory_bytes,
       tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
 }
 
@@ -113,13 +115,17 @@ void require_fit(const Config& config, const Workload& workload, const Platform&
 }
 
 SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks) {
-  // Without asynchronous copies the next k-block waits in registers, so one stage is enough.
-  if (!platform.abilities().async_copies) return with_stages(config, 1);
+  // Without asynchronous copies k-blocks wait in registers. A second stage then saves a barrier.
+  if (const Abilities abilities = platform.abilities(); !abilities.async_copies) {
+    const SharedMemory two = with_stages(config, platform, 2);
+    const bool fits = two.bytes <= platform.shared_bytes;
+    return fits || !config.stages_b(abilities) ? two : with_stages(config, platform, 1);
+  }
   // A warp-specialised kernel is for one chip, and may be compiled for its count of stages.
   const int32_t most = max_stages(config, resident_blocks);
   const int32_t fewest = config.warp_specialized() ? most : 2;
   for (int32_t stages = most;; --stages) {
-    const SharedMemory shared = with_stages(config, stages);
+    const SharedMemory shared = with_stages(config, platform, stages);
     if (stages <= fewest || shared.bytes <= platform.shared_bytes) return shared;
   }
 }

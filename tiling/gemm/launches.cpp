@@ -55,6 +55,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
           },
       .shared = shared_.layout,
       .tma = tma_,
+      .xcds = plan_.platform.xcds(),
   };
   if (config_.warp_specialized()) tiling.tma.maps.offset += index * map_bytes_per_gemm();
 

@@ -86,6 +86,7 @@ struct Tiling {
   GemmParams gemm;
   SharedLayout shared;
   TmaParams tma;
+  int32_t xcds;
 };
 
 }  // namespace tilemoe::gemm

@@ -4,11 +4,16 @@
 // An accumulator runs along k in one order, whatever the tile's shape and whichever rows share it.
 // So a row's bits do not depend on the batch.
 #include "op_kernel/gemm/epilogue.h"
-#include "op_kernel/gemm/portable/mainloop.h"
+#include "op_kernel/gemm/portable/mainloop_async.h"
+#include "op_kernel/gemm/portable/mainloop_buffered.h"
 #include "op_kernel/gemm/register.h"
 
 namespace tilemoe::gemm {
 namespace {
+
+template <int32_t kKey>
+using Mainloop =
+    std::conditional_t<kAbilities.async_copies, AsyncMainloop<kKey>, BufferedMainloop<kKey>>;
 
 // One wave's accumulators: kM × kN MMA tiles of the block's tile.
 template <int32_t kKey>
@@ -24,7 +29,7 @@ class WaveTile {
       add_unscaled<Half>(mainloop);
     } else if constexpr (kTakesScales) {
       with_eight_bit_type(b.dtype, [&, block_scales = b.scaled_along_row()](auto type) {
-        mainloop.run(
+        mainloop.template run<true>(
             [&](const KBlock& k_block) { add_scaled<decltype(type)>(block_scales, k_block); });
       });
     }
@@ -55,11 +60,12 @@ class WaveTile {
   static constexpr int kM = config_of(kKey).wave_tile.rows / matrix::kRows;
   static constexpr int kN = config_of(kKey).wave_tile.b_rows / matrix::kRows;
   static constexpr int kBands = kRows / (kM * matrix::kRows);  // Of waves that share rows of A.
-  static constexpr int kPitch = config_of(kKey).acc_pitch();
-  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) <= config_of(kKey).stage_bytes());
+  static constexpr int kPitch = config_of(kKey).acc_pitch(wave::kSize);
+  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) ==
+                config_of(kKey).pass_bytes(wave::kSize));
 
   // Without scales there are registers for a second set of fragments.
-  static constexpr bool kDoubleBuffered = !Mainloop<kKey>::kTakesScales && kAbilities.async_copies;
+  static constexpr bool kDoubleBuffered = !Mainloop<kKey>::kTakesScales && Mainloop<kKey>::kStagesB;
 
   template <class Accumulator>
   using Accumulators = matrix::Accumulators<Accumulator>[kM][kN];
@@ -92,13 +98,33 @@ class WaveTile {
     return fragments;
   }
 
+  __device__ static Fragments fragments_of(const KBlock& k_block, int word) {
+    if constexpr (Mainloop<kKey>::kStagesB) {
+      return fragments_at(k_block.words, word);
+    } else {
+      Fragments fragments;
+      load<matrix::Side::kA>(fragments.a, k_block.words, word);
+      TILEMOE_UNROLL
+      for (int n = 0; n < kN; ++n)
+        fragments.b[n] = bit_cast<Word>(k_block.b[word / matrix::kWords * kN + n]);
+      return fragments;
+    }
+  }
+
   template <class T>
   __device__ static void mma(Accumulators<matrix::AccumulatorOf<T>>& acc, const KBlock& k_block) {
     const auto add = [&](int word) {
-      const Fragments fragments = fragments_at(k_block.words, word);
+      const Fragments fragments = fragments_of(k_block, word);
       matrix::mma<T>(acc, fragments.a, fragments.b);
     };
-    if constexpr (matrix::kNative<T> || kM == 1) {
+    if constexpr (matrix::kDoubleK<T>) {
+      TILEMOE_UNROLL
+      for (int word = 0; word < kKBlockWords; word += 2 * matrix::kWords) {
+        const Fragments low = fragments_of(k_block, word);
+        const Fragments high = fragments_of(k_block, word + matrix::kWords);
+        matrix::mma_double_k<T>(acc, low.a, low.b, high.a, high.b);
+      }
+    } else if constexpr (matrix::kNative<T> || kM == 1 || !Mainloop<kKey>::kStagesB) {
       TILEMOE_UNROLL
       for (int word = 0; word < kKBlockWords; word += matrix::kWords) add(word);
     } else {  // Fragments that are widened to 16 bits leave no registers for unrolling.
@@ -109,11 +135,15 @@ class WaveTile {
   template <class T>
   __device__ void add_unscaled(Mainloop<kKey>& mainloop) {
     if constexpr (kDoubleBuffered) {
-      mainloop.run_double_buffered(fragments_at, [&](const Fragments& fragments) {
-        matrix::mma<T>(acc_, fragments.a, fragments.b);
+      mainloop.run_double_buffered(fragments_at, [&](const Fragments& fragments, int half) {
+        constexpr int kHalf = kM / 2;
+        using HalfOfAcc = matrix::Accumulators<float>[kHalf][kN];
+        matrix::mma<T>(reinterpret_cast<HalfOfAcc&>(acc_[half * kHalf]),
+                       reinterpret_cast<const Word(&)[kHalf]>(fragments.a[half * kHalf]),
+                       fragments.b);
       });
     } else {
-      mainloop.run([&](const KBlock& k_block) { mma<T>(acc_, k_block); });
+      mainloop.template run<false>([&](const KBlock& k_block) { mma<T>(acc_, k_block); });
     }
   }
 
@@ -158,29 +188,36 @@ class WaveTile {
   Accumulators<float> acc_{};
 };
 
+template <int32_t kKey>
+__device__ void compute(const Arguments& arguments, const Tiling& tiling, const Context& context,
+                        const WorkTile& work) {
+  const KernelArgs args(arguments, tiling.schedule, context);
+  const GemmParams& params = tiling.gemm;
+  constexpr TileShape kTile = config_of(kKey).tile;
+  Mainloop<kKey> mainloop(args, params, tiling.shared, work);
+  const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
+  epilogue_params.load(args, params, work, block::thread());
+  block::sync();
+  mainloop.prologue();
+  WaveTile<kKey> tile;
+  tile.accumulate(mainloop, params.desc.b.format);
+  grid::admit_next();
+  tile.store(Epilogue(reread(params), epilogue_params, work.column), params, work.tile.rows);
+}
+
 // It reads nothing before its PDL wait, whatever params.prefetch allows.
 template <int32_t kKey>
 TILEMOE_KERNEL(config_of(kKey).waves() * wave::kSize * config_of(kKey).min_blocks)
 void gemm_portable(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                    TILEMOE_IN Context context) {
-  constexpr TileShape kTile = config_of(kKey).tile;
   const KernelArgs args(arguments, tiling.schedule, context);
   grid::await_previous();
   args.write_route_weights(block::threads());
-  const GemmParams& params = tiling.gemm;
-  const TileScheduler scheduler(args, params);
+  const TileScheduler scheduler(args, tiling.gemm);
   for (const int index : Stride<int>{block::index(), scheduler.count(), block::count()}) {
-    const WorkTile work = scheduler.at(index);
-    if (work.tile.rows == 0) continue;
-    Mainloop<kKey> mainloop(args, params, tiling.shared, work);
-    const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
-    epilogue_params.load(args, params, work, block::thread());
-    block::sync();
-    mainloop.prologue();
-    WaveTile<kKey> tile;
-    tile.accumulate(mainloop, params.desc.b.format);
-    grid::admit_next();
-    tile.store(Epilogue(params, epilogue_params, work.column), params, work.tile.rows);
+    const WorkTile work = scheduler.at(
+        kAbilities.xcds ? gathered_by_xcd(index, scheduler.count(), tiling.xcds) : index);
+    if (work.tile.rows > 0) compute<kKey>(arguments, reread(tiling), context, work);
   }
 }
 

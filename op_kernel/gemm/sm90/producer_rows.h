@@ -108,8 +108,7 @@ class RowProducer {
   // B's block scales are contiguous along k.
   __device__ void copy_scales(int k_block, int stage) {
     const auto copy = [&](int to, const void* from) {
-      Copier<float, 1>().start(0, pipeline_.scales(stage) + to, static_cast<const float*>(from),
-                               true);
+      start_copy(pipeline_.scales(stage) + to, static_cast<const float*>(from), true);
     };
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
@@ -136,8 +135,7 @@ class RowProducer {
       TILEMOE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i * kSweep >= rows) continue;
-        Copier<Word, 1>().start(0, to + i * kSweep * kKBlockWords,
-                                reinterpret_cast<const Word*>(from[i]), inside);
+        start_copy(to + i * kSweep * kKBlockWords, reinterpret_cast<const Word*>(from[i]), inside);
       }
     }
     pipeline_.full(stage).arrive_after_copies();

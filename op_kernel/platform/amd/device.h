@@ -14,7 +14,7 @@
 // fence follows the last.
 //
 // The sequences are those of "Memory Model GFX90A" and "GFX942" in LLVM's AMDGPUUsage.
-// tests/python/platform/test_amd_code.py holds the compiled kernels to them.
+// tests/python/builds/test_amd_code.py holds the compiled kernels to them.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -210,7 +210,11 @@ template <class T>
 __device__ inline uint32_t pack_pair(float low, float high) {
   const auto round = [](float value) -> uint32_t {
     if constexpr (std::is_same_v<T, Half>) return bit_cast<uint16_t>(static_cast<_Float16>(value));
+#if defined(__gfx950__)
+    return bit_cast<uint16_t>(static_cast<__bf16>(value));
+#else
     return round_to_bfloat16(bit_cast<uint32_t>(value));
+#endif
   };
   return round(low) | round(high) << 16;
 }
@@ -219,11 +223,24 @@ __device__ inline uint32_t pack_pair(float low, float high) {
 template <class Index>
 __device__ inline void keep_rolled(Index& /*counter*/) {}
 
+// Clang loads each field of an argument ahead of all loops, and then runs out of scalar registers.
+// It cannot do so through an index that it does not know.
+template <class T>
+__device__ inline const T& reread(const T& argument) {
+  unsigned zero = 0;
+  asm volatile("" : "+s"(zero));
+  return (&argument)[zero];
+}
+
 // A `flat_` access counts as LDS traffic too, so every wait for LDS would wait for it. The cast
 // goes by way of an integer, since a cast there and back between address spaces folds away.
 template <class T>
 __device__ inline T* as_global(T* pointer) {
   return (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<uintptr_t>(pointer);
+}
+
+__device__ inline std::byte* global_at(int64_t address) {
+  return as_global(reinterpret_cast<std::byte*>(address));
 }
 
 // The real-time counter runs at 25 MHz up to gfx90a and at 100 MHz from gfx940.

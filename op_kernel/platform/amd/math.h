@@ -40,15 +40,22 @@ inline constexpr bool kPacksNatively = false;
 template <class T>
 __device__ uint32_t pack_quad_natively(float a, float b, float c, float d);
 
+#if defined(__gfx942__) || defined(__gfx950__)
+// One instruction serves each chip's own flavour.
 #if defined(__gfx942__)
+using NativeFloat8 = Float8Fnuz;
+#else
+using NativeFloat8 = Float8Fn;
+#endif
+
 template <>
-inline constexpr bool kPacksNatively<Float8Fnuz> = true;
+inline constexpr bool kPacksNatively<NativeFloat8> = true;
 
 // The instruction turns overflow into NaN.
 template <>
-__device__ inline uint32_t pack_quad_natively<Float8Fnuz>(float a, float b, float c, float d) {
+__device__ inline uint32_t pack_quad_natively<NativeFloat8>(float a, float b, float c, float d) {
   const auto clamp = [](float value) {
-    constexpr float kLimit = Float8Fnuz::kLargest;
+    constexpr float kLimit = NativeFloat8::kLargest;
     return value == value ? __builtin_amdgcn_fmed3f(value, -kLimit, kLimit) : value;
   };
   const int low = __builtin_amdgcn_cvt_pk_fp8_f32(clamp(a), clamp(b), 0, false);

@@ -1,4 +1,4 @@
-// The primitives of matrix.h on AMD CDNA: MFMA, and copies that wait in registers.
+// The primitives of matrix.h on AMD CDNA: MFMA, and hints for the instruction scheduler.
 #pragma once
 
 #include "op_kernel/platform/fragments.h"
@@ -24,52 +24,103 @@ inline constexpr bool kNative = !Float8<T>;
 #if defined(__gfx942__)
 template <>
 inline constexpr bool kNative<Float8Fnuz> = true;
+#elif defined(__gfx950__)
+template <>
+inline constexpr bool kNative<Float8Fn> = true;
+template <>
+inline constexpr bool kDoubleK<Float8Fn> = true;
 #endif
 
-// Eight bytes from each lane. An MFMA takes its k from the four lanes that share a row,
-// and which bytes those bring does not matter, as both operands are treated alike.
-template <class T, class Four>
-__device__ Four mfma(int64_t a, int64_t b, Four acc) {
-  if constexpr (std::is_same_v<T, Half>) {
-    using Halves = Vector<_Float16, 4>;
-    return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(a), bit_cast<Halves>(b), acc, 0,
-                                                 0, 0);
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    using Shorts = Vector<int16_t, 4>;
-    return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), acc,
-                                                     0, 0, 0);
-  } else if constexpr (Float8<T>) {
-    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, acc, 0, 0, 0);
-  } else {
-#if defined(__gfx90a__)
-    acc = __builtin_amdgcn_mfma_i32_16x16x16i8(static_cast<int>(a), static_cast<int>(b), acc, 0, 0,
-                                               0);
-    return __builtin_amdgcn_mfma_i32_16x16x16i8(static_cast<int>(a >> 32),
-                                                static_cast<int>(b >> 32), acc, 0, 0, 0);
+// In every 16 × 16 MFMA, row r of an operand is in lanes r, r + 16, r + 32 and r + 48. Which of the
+// row's bytes each brings does not matter, as both operands are treated alike. So the instructions
+// differ only in how much they take of a lane, which is a Slice.
+template <class T>
+struct Mfma {
+#if defined(__gfx950__)
+  static constexpr int kParts = Float8<T> ? 2 : 4;
+#elif defined(__gfx90a__)
+  static constexpr int kParts = sizeof(T);
 #else
-    return __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, acc, 0, 0, 0);
+  static constexpr int kParts = 2;
 #endif
-  }
-}
+  struct Slice {
+    uint32_t parts[kParts];
+  };
+  using Four = Vector<AccumulatorOf<T>, 4>;
 
+  __device__ static Slice slice(const Word& word, int first) {
+    Slice slice;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kParts; ++i) slice.parts[i] = word.parts[first + i];
+    return slice;
+  }
+
+#define TILEMOE_MFMA(name, ...) \
+  __builtin_amdgcn_mfma_##name(bit_cast<__VA_ARGS__>(a), bit_cast<__VA_ARGS__>(b), acc, 0, 0, 0)
+
+  __device__ static Four add(Four acc, Slice a, Slice b) {
+    if constexpr (Float8<T>) {
+      return TILEMOE_MFMA(f32_16x16x32_fp8_fp8, int64_t);
+#if defined(__gfx950__)
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return TILEMOE_MFMA(f32_16x16x32_f16, Vector<_Float16, 8>);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return TILEMOE_MFMA(f32_16x16x32_bf16, Vector<__bf16, 8>);
+    } else {
+      return TILEMOE_MFMA(i32_16x16x64_i8, Vector<int32_t, 4>);
+#else
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return TILEMOE_MFMA(f32_16x16x16f16, Vector<_Float16, 4>);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return TILEMOE_MFMA(f32_16x16x16bf16_1k, Vector<int16_t, 4>);
+    } else if constexpr (kParts == 1) {
+      return TILEMOE_MFMA(i32_16x16x16i8, int32_t);
+    } else {
+      return TILEMOE_MFMA(i32_16x16x32_i8, int64_t);
+#endif
+    }
+  }
+
+#undef TILEMOE_MFMA
+};
+
+// Successive MFMAs go to different accumulators, so that none waits for the one before.
 template <class T, int kM, int kN>
 __device__ void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)[kM],
                              const Word (&b)[kN]) {
+  using M = Mfma<T>;
   TILEMOE_UNROLL
-  for (int half = 0; half < 2; ++half) {
+  for (int first = 0; first < 4; first += M::kParts) {
     TILEMOE_UNROLL
     for (int i = 0; i < kM * kN; ++i) {
-      const auto eight_bytes = [&](const Word& word) {
-        return bit_cast<int64_t>(
-            Vector<uint32_t, 2>{word.parts[2 * half], word.parts[2 * half + 1]});
-      };
       Accumulators<AccumulatorOf<T>>& tile = acc[i / kN][i % kN];
-      tile = bit_cast<Accumulators<AccumulatorOf<T>>>(
-          mfma<T>(eight_bytes(b[i % kN]), eight_bytes(a[i / kN]),
-                  bit_cast<Vector<AccumulatorOf<T>, 4>>(tile)));
+      tile = bit_cast<Accumulators<AccumulatorOf<T>>>(M::add(bit_cast<typename M::Four>(tile),
+                                                             M::slice(b[i % kN], first),
+                                                             M::slice(a[i / kN], first)));
     }
   }
 }
+
+#if defined(__gfx950__)
+// Twice the rate of the 32-deep fp8 MFMA. The zeros choose e4m3 on both sides, and no block scales.
+template <class T, int kM, int kN>
+__device__ void mma_double_k(Accumulators<float> (&acc)[kM][kN], const Word (&a_low)[kM],
+                             const Word (&b_low)[kN], const Word (&a_high)[kM],
+                             const Word (&b_high)[kN]) {
+  const auto joined = [](const Word& low, const Word& high) {
+    using Parts = Vector<int32_t, 4>;
+    return __builtin_shufflevector(bit_cast<Parts>(low), bit_cast<Parts>(high), 0, 1, 2, 3, 4, 5, 6,
+                                   7);
+  };
+  TILEMOE_UNROLL
+  for (int i = 0; i < kM * kN; ++i) {
+    Accumulators<float>& tile = acc[i / kN][i % kN];
+    tile = bit_cast<Accumulators<float>>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+        joined(b_low[i % kN], b_high[i % kN]), joined(a_low[i / kN], a_high[i / kN]),
+        bit_cast<Vector<float, 4>>(tile), 0, 0, 0, 0, 0, 0));
+  }
+}
+#endif
 
 template <Float8 T>
 __device__ HalfPairs widen(uint32_t quad) {
@@ -79,26 +130,27 @@ __device__ HalfPairs widen(uint32_t quad) {
   });
 }
 
+__device__ inline void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+template <int kCount>
+__device__ void interleave_copies() {
+  constexpr int kMfma = 0x8;
+  constexpr int kGlobalLoad = 0x20;
+  constexpr int kLdsStore = 0x200;
+  TILEMOE_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    __builtin_amdgcn_sched_group_barrier(kLdsStore, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(kGlobalLoad, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(kMfma, 2, 0);
+  }
+}
+
 }  // namespace matrix
 
-template <class Unit, int kCount>
-class Copier {
- public:
-  // A global load. A flat one would count in lgkmcnt, and hold up every wait for LDS.
-  __device__ void start(int i, Unit* /*to*/, const Unit* from, bool /*wanted*/) {
-    held_[i] = *(const __attribute__((address_space(1))) Native*)from;
-  }
-
-  __device__ void finish(int i, Unit* to, bool wanted) {
-    *reinterpret_cast<Native*>(to) = wanted ? held_[i] : Native{};
-  }
-
- private:
-  using Native = std::conditional_t<std::is_same_v<Unit, Word>, NativeWord, Unit>;
-  Native held_[kCount];
-};
-
-__device__ inline void commit_copies() {}
-__device__ inline void await_copies(int /*pending*/) {}
+// Only named, by the mainloop that CDNA does not use.
+template <class Unit>
+__device__ void start_copy(Unit* to, const Unit* from, bool wanted);
+__device__ void commit_copies();
+__device__ void await_copies(int pending);
 
 }  // namespace tilemoe

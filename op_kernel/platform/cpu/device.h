@@ -145,9 +145,16 @@ template <class Index>
 void keep_rolled(Index& /*counter*/) {}
 
 template <class T>
+const T& reread(const T& argument) {
+  return argument;  // NOLINT(bugprone-return-const-ref-from-parameter)
+}
+
+template <class T>
 T* as_global(T* pointer) {
   return pointer;
 }
+
+inline std::byte* global_at(int64_t address) { return reinterpret_cast<std::byte*>(address); }
 
 inline uint64_t clock_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

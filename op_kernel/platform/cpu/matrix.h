@@ -26,11 +26,11 @@ Word load(WordAt word_at) {
   return fragment;
 }
 
-// Each wave size widens one flavour of fp8, as its vendor does, so both flavours and layouts are
-// tested.
+// The twin multiplies as sm_89 does at a wave of 32, and as gfx950 does at 64.
 template <class T>
-inline constexpr bool kNative =
-    !std::is_same_v<T, std::conditional_t<wave::kSize == 64, Float8Fn, Float8Fnuz>>;
+inline constexpr bool kNative = !std::is_same_v<T, Float8Fnuz>;
+template <>
+inline constexpr bool kDoubleK<Float8Fn> = wave::kSize == 64;
 
 template <Float8 T>
 HalfPairs widen(uint32_t quad) {
@@ -106,23 +106,26 @@ void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], const Word (&a)
   twin::together(&mine, &Factors<T>::multiply);
 }
 
+template <class T, int kM, int kN>
+void mma_double_k(Accumulators<float> (&acc)[kM][kN], const Word (&a_low)[kM],
+                  const Word (&b_low)[kN], const Word (&a_high)[kM], const Word (&b_high)[kN]) {
+  mma_natively<T>(acc, a_low, b_low);
+  mma_natively<T>(acc, a_high, b_high);
+}
+
+inline void keep_order() {}
+
+template <int kCount>
+void interleave_copies() {}
+
 }  // namespace matrix
 
-template <class Unit, int kCount>
-class Copier {
- public:
-  void start(int i, Unit* to, const Unit* from, bool wanted) {
-    held_[i] = *from;
-    if (kAbilities.async_copies) twin::copy_late(to, wanted ? from : nullptr, sizeof(Unit));
-  }
+using NativeWord = Word;
 
-  void finish(int i, Unit* to, bool wanted) {
-    if (!kAbilities.async_copies) *to = wanted ? held_[i] : Unit{};
-  }
-
- private:
-  Unit held_[kCount]{};
-};
+template <class Unit>
+void start_copy(Unit* to, const Unit* from, bool wanted) {
+  twin::copy_late(to, wanted ? from : nullptr, sizeof(Unit));
+}
 
 using twin::await_copies;
 using twin::commit_copies;

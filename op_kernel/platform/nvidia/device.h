@@ -198,10 +198,21 @@ __device__ inline void keep_rolled(Index& counter) {
   asm volatile(".pragma \"nounroll\";");
 }
 
+// An instruction takes a kernel's argument as an operand, so it occupies no register.
+template <class T>
+__device__ inline const T& reread(const T& argument) {
+  return argument;
+}
+
 template <class T>
 __device__ inline T* as_global(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// It makes no promise, which would rule out null.
+__device__ inline std::byte* global_at(int64_t address) {
+  return reinterpret_cast<std::byte*>(address);
 }
 
 __device__ inline uint64_t clock_ns() {

@@ -28,9 +28,14 @@ __device__ Word load(WordAt word_at) {
   return fragment;
 }
 
-// sm_80 has no fp8 MMA, and on Hopper only wgmma multiplies fp8 natively.
 template <class T>
 inline constexpr bool kNative = !Float8<T>;
+
+// The fp8 mma.sync came with CUDA 12.4. On Hopper, fp8 reaches the tensor cores only through wgmma.
+#if __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ != 900 && CUDART_VERSION >= 12040
+template <>
+inline constexpr bool kNative<Float8Fn> = true;
+#endif
 
 #define TILEMOE_MMA(form, kind, acc, a, b)                                        \
   asm volatile("mma.sync.aligned." form                                           \
@@ -51,6 +56,8 @@ __device__ void mma_natively(Accumulators<AccumulatorOf<T>> (&acc)[kM][kN], cons
         TILEMOE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", four, a[m].parts, two);
       } else if constexpr (std::is_same_v<T, BFloat16>) {
         TILEMOE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", four, a[m].parts, two);
+      } else if constexpr (std::is_same_v<T, Float8Fn>) {
+        TILEMOE_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", four, a[m].parts, two);
       } else {
         TILEMOE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", four, a[m].parts, two);
       }
@@ -80,25 +87,28 @@ __device__ HalfPairs widen(uint32_t quad) {
     });
 }
 
+// Only named, by the mainloop that NVIDIA does not use.
+__device__ void keep_order();
+template <int kCount>
+__device__ void interleave_copies();
+
 }  // namespace matrix
 
-template <class Unit, int kCount>
-struct Copier {
-  // With a source size of 0, cp.async reads nothing and writes zeros. Only 16 bytes can bypass L1.
-  __device__ void start(int /*i*/, Unit* to, const Unit* from, bool wanted) {
-    if constexpr (sizeof(Unit) == sizeof(Word)) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                   "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
-                   : "memory");
-    } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                   "l"(__cvta_generic_to_global(from)), "r"(wanted ? 4 : 0)
-                   : "memory");
-    }
-  }
+using NativeWord = Word;
 
-  __device__ void finish(int /*i*/, Unit* /*to*/, bool /*wanted*/) {}
-};
+// With a source size of 0, cp.async reads nothing and writes zeros. Only 16 bytes can bypass L1.
+template <class Unit>
+__device__ void start_copy(Unit* to, const Unit* from, bool wanted) {
+  if constexpr (sizeof(Unit) == sizeof(Word)) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? 4 : 0)
+                 : "memory");
+  }
+}
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -38,12 +38,25 @@ TEST(GroupOptions, TheyAreCompared) {
 TEST(BlockLimits, AFullGpuKeepsTwoCoresSpare) {
   for (const auto [ranks, resident, usable] : {std::array{1, 132, 130}, {4, 33, 32}, {8, 16, 16}}) {
     BlockLimits limits;
-    limits.fit(132, ranks);
+    limits.fit(132, 1, ranks);
     const tilemoeGroupConfig config{.hidden = 8, .max_tokens = 1, .blocks = resident};
     const GroupShape shape = shape_of(settings_of(config, nullptr, ranks), 0, limits);
     EXPECT_EQ(shape.max_blocks, resident);
     EXPECT_EQ(exchange_blocks(shape, 0), usable);
     EXPECT_EQ(exchange_blocks(shape, resident), usable);
+  }
+}
+
+// 38 blocks would put 5 on some XCD, and 8 ranks then 40 on its 38 cores.
+TEST(BlockLimits, RanksThatShareACardDivideEachXcd) {
+  const Platform mi300x{.vendor = Vendor::kRocm, .arch = 0x942, .cores = 304, .wave = 64};
+  for (const auto [ranks, resident, blocks] : {std::array{1, 304, 80}, {3, 96, 80}, {8, 32, 32}}) {
+    BlockLimits limits;
+    limits.fit(mi300x.cores, mi300x.xcds(), ranks);
+    const tilemoeGroupConfig config{.device = {TILEMOE_ROCM, 0}, .hidden = 8, .max_tokens = 1};
+    const GroupShape shape = shape_of(settings_of(config, nullptr, ranks), 0, limits);
+    EXPECT_EQ(shape.max_blocks, resident);
+    EXPECT_EQ(shape.blocks, blocks);
   }
 }
 

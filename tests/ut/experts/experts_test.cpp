@@ -31,7 +31,7 @@ Numbers product(const Numbers& a, int i, const Numbers& b, int first, int rows, 
 TEST(Experts, EverySumOfLinearIsExact) {
   constexpr int kTokens = 19;
   constexpr int kColumns = 21;
-  for (const int depth : {1, 67, 328}) {
+  for (const int depth : {1, 67, 328, 576}) {
     const Numbers x = draw(kTokens * depth, -8, 8);
     const Numbers w = draw(kColumns * depth, -8, 8);
     Numbers expected;

@@ -1,0 +1,95 @@
+// What both portable mainloops start from: where a work tile's rows and scales lie in global
+// memory.
+#pragma once
+
+#include "op_kernel/gemm/scheduler.h"
+#include "op_kernel/gemm/stage.h"
+#include "op_kernel/platform/matrix.h"
+
+namespace tilemoe::gemm {
+
+// A step is the k of one fragment.
+inline constexpr int kSteps = kKBlockWords / matrix::kWords;
+
+// A k-block that has arrived.
+struct KBlock {
+  const Word* words;    // Its stage, by swizzled(row, word). The B rows follow A's.
+  const float* scales;  // Of each row of A, and then B's block scale for each kBRowsPerScale rows.
+  const NativeWord* b;  // If B is not staged: this lane's fragments of it, by step and MMA tile.
+};
+
+class TileOperands {
+ protected:
+  // A barrier must come between this and source().
+  __device__ TileOperands(const KernelArgs& args, const GemmParams& params,
+                          const SharedLayout& layout, const WorkTile& work, TileShape tile,
+                          bool takes_scales)
+      : layout_(layout),
+        rows_(tile.rows),
+        first_k_block_(first_k_block(params, work.split)),
+        k_blocks_(first_k_block(params, work.split + 1) - first_k_block_),
+        row_bytes_(params.row_bytes - first_k_block_ * kKBlockBytes),
+        b_spread_(params.desc.shuffled ? kShuffledRows : 1) {
+    const GemmDesc& desc = params.desc;
+    const View a = args.rows(params.a.values);
+    const View b = args.view(desc.b.values);
+    const std::byte** sources = block::shared(layout.sources);
+    aligned_ = (a.alignment() | b.alignment() | row_bytes_) % sizeof(Word) == 0;
+
+    // Rows past the last get its address, so that copying needs no branch.
+    const int thread = block::thread();
+    const int skipped = first_k_block_ * kKBlockBytes;
+    if (thread < tile.rows) {
+      const Route route = args.route(work.tile, least(thread, work.tile.rows - 1));
+      sources[thread] = a.at(route.token, route.choice) + skipped;
+      if (const View scales = args.rows(params.a.scales); scales && takes_scales)
+        scale_ = {scales.at(route.token, route.choice), scales.strides.column};
+    }
+    if (thread < tile.b_rows) {
+      const int row = weight_row(params, work, thread);
+      sources[tile.rows + thread] =
+          weights_at(b, desc, work.tile.expert, row) + skipped * b_spread_;
+    }
+    if (takes_scales && desc.b.format.scaled_along_row() && thread >= tile.rows &&
+        thread < tile.rows + tile.b_rows / kBRowsPerScale) {
+      const View scales = args.view(desc.b.scales);
+      const int row = weight_row(params, work, (thread - tile.rows) * kBRowsPerScale);
+      scale_ = {scales.at(work.tile.expert, row / kGroupColumns), scales.strides.column};
+    }
+    scale_.next += first_k_block_ * scale_.stride;
+  }
+
+  // Rows are numbered as in a stage: A's, and then B's.
+  __device__ unsigned spread(int row) const { return row < rows_ ? 1 : b_spread_; }
+
+  __device__ const std::byte* source(int row, unsigned offset) const {
+    return block::shared(layout_.sources)[row] + offset * spread(row);
+  }
+
+  // A thread stages the same word of each of its rows.
+  __device__ static unsigned word() {
+    return static_cast<unsigned>(block::thread()) % kKBlockWords;
+  }
+
+  // The scales that this thread stages, one a k-block.
+  struct ScaleCursor {
+    const std::byte* next = nullptr;
+    int64_t stride = 0;
+  };
+
+  const SharedLayout& layout_;
+  const int rows_;
+  const int first_k_block_;  // Of the work tile's split.
+  const int k_blocks_;
+  const int row_bytes_;      // From that k-block to the row's end.
+  const unsigned b_spread_;  // Between the words of a B row in global memory, in words.
+  bool aligned_;
+  ScaleCursor scale_;
+
+ private:
+  __device__ static int first_k_block(const GemmParams& params, int split) {
+    return split * params.k_blocks >> params.desc.split_bits;
+  }
+};
+
+}  // namespace tilemoe::gemm
