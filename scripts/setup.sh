@@ -7,6 +7,7 @@ VENV=$ROOT/.venv
 JOBS=${JOBS:-$(nproc)}
 ROCM_STAND_IN=$BUILD/deps/rocm
 ONNX_HEADERS=$BUILD/deps/onnxruntime/include/onnxruntime/core/session
+KFD_NODES=/sys/class/kfd/kfd/topology/nodes
 
 # Without root, Debian packages are unpacked here.
 UNPACKED=$BUILD/deps/root
@@ -161,7 +162,7 @@ present_cards() {
     nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sed -En 's/^([0-9]+)\.([0-9])$/sm_\1\2/p' || true
     # The driver writes gfx90a as 90010, and gives a CPU the version 0.
     awk '$1 == "gfx_target_version" && $2 > 0 { printf "gfx%d%x%x\n", $2 / 10000, $2 / 100 % 100, $2 % 100 }' \
-      /sys/class/kfd/kfd/topology/nodes/*/properties || true
+      "$KFD_NODES"/*/properties || true
   } 2>/dev/null | sort -u | paste -sd,)
   # A driver that does not say what it drives gets every architecture.
   if [[ -z $cards && (-e /dev/nvidiactl || -e /dev/kfd) ]]; then cards=any; fi

@@ -1,0 +1,58 @@
+"""Which architectures a build chooses, and what the newer NVIDIA chips get."""
+
+import re
+import subprocess
+
+import pytest
+from build_tree import RELEASE, ROOT, built_archs, cmake_setting
+
+
+@pytest.mark.parametrize(
+    ("setting", "cards", "chosen"),
+    [
+        ("auto", "", "80;90a"),  # Not 120, which this compiler lacks.
+        ("auto", "86", "86"),
+        ("auto", "86;130", "80;90a"),  # The card that it lacks takes PTX.
+        ("89", "86", "89"),
+    ],
+)
+def test_auto_builds_for_the_cards_that_are_present(setting, cards, chosen, tmp_path):
+    script = tmp_path / "choose.cmake"
+    script.write_text(f"""
+        cmake_minimum_required(VERSION 3.22)
+        set(TILEMOE_SM90_SOURCE sm90)
+        include({ROOT}/cmake/Gpu.cmake)
+        function(knows arch result)
+          string(REGEX MATCH "^[89].*" known ${{arch}})
+          set(${{result}} ${{known}} PARENT_SCOPE)
+        endfunction()
+        tilemoe_choose_archs(archs "{setting}" "{cards}" "80;90a;120" knows)
+        message(STATUS "${{archs}}")
+    """)
+    assert subprocess.check_output(["cmake", "-P", script], text=True) == f"-- {chosen}\n"
+
+
+def test_the_drivers_cards_are_read(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '9.0\\n12.0\\n9.0\\n'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    for node, version in enumerate([0, 90010, 90402, 90500]):
+        (tmp_path / str(node)).mkdir()
+        (tmp_path / str(node) / "properties").write_text(f"gfx_target_version {version}\n")
+    script = f"source scripts/setup.sh; PATH={tmp_path}:$PATH KFD_NODES={tmp_path}; present_cards"
+    cards = subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True)
+    assert cards == "gfx90a,gfx942,gfx950,sm_120,sm_90\n"
+
+
+# CI leaves these chips out of its build, so this is what compiles their branches.
+def test_blackwell_multiplies_fp8_natively_and_starts_early(tmp_path):
+    nvcc = cmake_setting("TILEMOE_NVCC")
+    if not built_archs("cuda") or b"sm_120" not in subprocess.check_output([nvcc, "-code-ls"]):
+        pytest.skip("NVIDIA's kernels were not built, or nvcc lacks sm_120")
+    flags = ["-x", "cu", "-std=c++20", "--expt-relaxed-constexpr", f"-I{ROOT}"]
+    source, ptx = ROOT / "op_kernel/gemm/portable/gemm_portable.hip", tmp_path / "gemm.ptx"
+    command = [nvcc, *flags, f"-I{RELEASE}/include", "-arch=sm_120", "-ptx", source, "-o", ptx]
+    subprocess.run(command, check=True)
+    instructions = set(re.findall(r"^\s*([a-z][\w.]+)", ptx.read_text(), re.M))
+    assert "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" in instructions
+    assert "cvt.rn.f16x2.e4m3x2" not in instructions
+    assert "griddepcontrol.wait" in instructions
