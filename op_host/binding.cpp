@@ -109,6 +109,7 @@ void Binding::bind_inputs(const tilemoeTensor* const* inputs) {
       continue;
     }
     check_shape(def, *tensor);
+    if (def.transposed >= 0) slots_[def.transposed] = is_transposed(*tensor) ? 1 : 0;
     if (!std::exchange(placed, true)) device_ = tensor->device;
     if (def.type_variable >= 0) {
       const TypeVariable& type = op_->types[def.type_variable];
@@ -161,7 +162,7 @@ void Binding::check_layout(const TensorDef& def, const tilemoeTensor& tensor) co
            to_string(device_));
   }
   const char* problem = nullptr;
-  if (!has_strides(tensor, def.strides)) {
+  if (!has_strides(tensor, def)) {
     constexpr std::array kNeeds{"must be contiguous", "must have contiguous rows",
                                 "cannot have negative strides"};
     problem = kNeeds[static_cast<size_t>(def.strides)];

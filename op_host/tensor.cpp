@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "tiling/error.h"
 
@@ -19,6 +20,19 @@ bool has_strides(const tilemoeTensor& tensor, Strides kind) {
     if (__builtin_mul_overflow(dense, tensor.shape[dim], &dense)) return false;
   }
   return true;
+}
+
+bool is_transposed(const tilemoeTensor& tensor) {
+  const bool sixteen_bits = tensor.dtype == TILEMOE_BFLOAT16 || tensor.dtype == TILEMOE_FLOAT16;
+  if (!sixteen_bits || tensor.ndim < 2 || has_strides(tensor, Strides::kContiguous)) return false;
+  tilemoeTensor swapped = tensor;
+  std::swap(swapped.shape[tensor.ndim - 2], swapped.shape[tensor.ndim - 1]);
+  std::swap(swapped.strides[tensor.ndim - 2], swapped.strides[tensor.ndim - 1]);
+  return has_strides(swapped, Strides::kContiguous);
+}
+
+bool has_strides(const tilemoeTensor& tensor, const TensorDef& def) {
+  return has_strides(tensor, def.strides) || (def.transposed >= 0 && is_transposed(tensor));
 }
 
 void set_contiguous_strides(tilemoeTensor& tensor) {

@@ -27,6 +27,12 @@ bool is_empty(const tilemoeTensor& tensor);
 // Whether its strides are of the given kind. Those of dims of size 1 never matter.
 bool has_strides(const tilemoeTensor& tensor, Strides kind);
 
+// Whether it has 16 bits, and is contiguous only once its last two dims are swapped.
+bool is_transposed(const tilemoeTensor& tensor);
+
+// Whether its strides are any that the definition allows.
+bool has_strides(const tilemoeTensor& tensor, const TensorDef& def);
+
 void set_contiguous_strides(tilemoeTensor& tensor);
 
 std::string to_string(tilemoeDevice device);         // cuda:0

@@ -47,6 +47,7 @@ def _tensor(tensor: dict[str, Any], is_input: bool) -> list[str]:
         "written" if is_input and tensor["written"] else "",
         f"if `{tensor['when']}`" if tensor["when"] else "",
         _STRIDES[tensor["strides"]],
+        "in 16 bits, may be a transposed view" if tensor["transposable"] else "",
         f"may be `{tensor['in_place']}`" if tensor["in_place"] else "",
         _since(tensor),
     ]

@@ -222,7 +222,7 @@ class BoxedCall {
     if (!tensor) return;
     const TensorDef& def = op_.tensors[index];
     descs_[index] = describe(tensor, op_, def.name);
-    if (!def.written && !has_strides(descs_[index], def.strides)) {
+    if (!def.written && !has_strides(descs_[index], def)) {
       tensor = contiguous(std::move(tensor));
       descs_[index] = describe(tensor, op_, def.name);
     }

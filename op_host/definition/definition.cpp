@@ -324,9 +324,15 @@ class Reader {
 
   // A bare name that nothing else defines takes its value from the input's shape.
   void declare_dims(const Node& name, const Node& body) {
-    fields(body, {"type"}, {"optional", "mutable", "strided", "since", "doc"});
+    fields(body, {"type"}, {"optional", "mutable", "strided", "transposable", "since", "doc"});
     if (flag(body["optional"])) add_symbol(name, "has_" + text(name), Kind::kBool);
     const std::vector<std::string> parts = type_parts(body["type"]);
+    if (flag(body["transposable"])) {
+      if (parts.size() < 3 || body["strided"] || flag(body["mutable"]))
+        reject(body,
+               "a transposable input has at least 2 dimensions, and is not strided or mutable");
+      declare(name, text(name) + "_transposed", Kind::kBool);
+    }
     for (size_t i = 1; i < parts.size(); ++i) {
       if (is_free_name(parts[i]) && !def_.scope.find(parts[i]) && !let_names_.contains(parts[i])) {
         dim_slots_.insert(declare(body["type"], parts[i], Kind::kInt));
@@ -376,6 +382,8 @@ class Reader {
     TensorDef& tensor = add_tensor(name, body);
     tensor.written = flag(body["mutable"]);
     tensor.presence = def_.scope.find("has_" + tensor.name).value_or(-1);
+    if (flag(body["transposable"]))
+      tensor.transposed = def_.scope.find(tensor.name + "_transposed").value_or(-1);
     if (tensor.since > 1 && (tensor.presence < 0 || tensor.written))
       reject(body, "a later input must be optional, and cannot be mutable");
     for (Dim& dim : tensor.dims) {

@@ -48,6 +48,7 @@ struct TensorDef {
   Strides strides = Strides::kContiguous;
   bool written = false;            // An output, or a mutable input.
   int presence = -1;               // For an optional input, the slot of has(name).
+  int transposed = -1;             // For a transposable input, the slot of <name>_transposed.
   std::optional<Expression> when;  // For an output that not every call has.
   int in_place = -1;               // For an output, the input whose rows it may overwrite.
   int since = 1;                   // The version of the op that brought it.

@@ -24,6 +24,7 @@ Json tensor_json(const TensorDef& tensor, const Definition& def) {
       {"dtype", tensor.dtype.text()},
       {"dims", dims},
       {"strides", kStrides[static_cast<size_t>(tensor.strides)]},
+      {"transposable", tensor.transposed >= 0},
       {"written", tensor.written},
       {"optional", tensor.presence >= 0},
       {"when", text_or_null(tensor.when)},

@@ -14,8 +14,8 @@ types:
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
-  w1: {type: "Weight[E, N, D]", doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", doc: The down projections.}
+  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
+  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
   topk_ids: {type: "Id[T, K]", strided: any, doc: The experts of each token.}
   topk_weights: {type: "Factor[T, K]", strided: any, doc: The weight of each route.}
   w1_scale:
@@ -55,6 +55,7 @@ attrs:
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
+  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
   - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
   - that: not has(expert_map) or E <= G <= 65536

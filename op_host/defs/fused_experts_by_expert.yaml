@@ -10,8 +10,8 @@ include: [common/experts.yaml]
 
 inputs:
   x: {type: "Row[G, C, D]", strided: rows, doc: The rows.}
-  w1: {type: "Weight[E, N, D]", doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", doc: The down projections.}
+  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
+  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
   count: {type: "int32[E]", doc: The rows of each expert.}
   w1_scale:
     type: float32[E, N1, D1]
@@ -42,6 +42,7 @@ attrs:
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
+  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
   - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
   - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}

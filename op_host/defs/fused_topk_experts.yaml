@@ -8,8 +8,8 @@ include: [common/experts.yaml, common/router.yaml]
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
-  w1: {type: "Weight[E, N, D]", doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", doc: The down projections.}
+  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
+  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
   logits: {type: "Logit[T, R]", strided: rows, doc: The router's logits.}
   w1_scale:
     type: float32[E, N1, D1]

@@ -178,3 +178,13 @@
     - {name: topk_weights, type: float32, shape: [[1, 9], [9, 9]], value_range: [0, 0.4]}
     - {name: expert_map, type: int32, value: [1, -1, 0]}
   attr: {identity_experts: 2, weight_first: [false, true]}
+
+- <<: *common
+  case_name: Test_FusedExperts_transposed
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[18, 200], [3, 75]], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [[2, 272, 200], [2, 14, 75]], value_range: [-0.25, 0.25], transposed: true}
+    - {name: w2, type: bfloat16, shape: [[2, 200, 136], [2, 75, 7]], value_range: [-0.2, 0.2], transposed: true}
+    - {name: topk_ids, type: int32, shape: [[18, 2], [3, 2]], value_range: [0, 2]}
+    - {name: topk_weights, type: float32, shape: [[18, 2], [3, 2]]}
+  attr: {interleaved: [false, true]}

@@ -86,6 +86,7 @@ TEST(Definition, AFaultIsReportedWithItsFileAndLine) {
       {"bfloat16]", "bf16]", "4: unknown dtype 'bf16'"},
       {"Row[T, H]", "Row(T, H)", "6: 'Row(T, H)' is not of the form"},
       {"strided: rows", "strided: yes", "6: strided is 'rows' or 'any'"},
+      {"strided: rows", "strided: rows, transposable: true", "6: a transposable input has"},
       {"type: float", "type: real", "8: unknown attribute type 'real'"},
       {"1.5", "much", "8: expected a number"},
       {"factor:", "x:", "6: the name 'x' is already taken"},

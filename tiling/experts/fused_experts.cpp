@@ -14,6 +14,10 @@ namespace {
 using namespace gemm;
 using experts::Problem;
 
+Strides weight_strides(int64_t rows, int64_t columns, bool transposed) {
+  return transposed ? Strides{rows * columns, 1, rows} : Strides{rows * columns, columns, 1};
+}
+
 // The strides of scales [E, rows, columns]. A single row or column is broadcast.
 Strides scale_strides(int64_t rows, int64_t columns) {
   return {rows * columns, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
@@ -36,14 +40,14 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
   const auto hidden = static_cast<int32_t>(call.D);
   const auto intermediate = static_cast<int32_t>(call.I);
   const Gate gated = call.interleaved ? Gate::kInterleaved : Gate::kHalves;
-  const Matrix w1 =
-      Matrix::scaled(argument(&Tensors::w1, call.Weight, {call.N * call.D, call.D}),
-                     argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
-                     weight_scales(call.has_w1_scale, call.w1_blocks));
-  const Matrix w2 =
-      Matrix::scaled(argument(&Tensors::w2, call.Weight, {call.D * call.I, call.I}),
-                     argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
-                     weight_scales(call.has_w2_scale, call.w2_blocks));
+  const Matrix w1 = Matrix::scaled(
+      argument(&Tensors::w1, call.Weight, weight_strides(call.N, call.D, call.w1_transposed)),
+      argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
+      weight_scales(call.has_w1_scale, call.w1_blocks));
+  const Matrix w2 = Matrix::scaled(
+      argument(&Tensors::w2, call.Weight, weight_strides(call.D, call.I, call.w2_transposed)),
+      argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
+      weight_scales(call.has_w2_scale, call.w2_blocks));
   return {
       .experts = call.E,
       .first =
@@ -52,6 +56,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .n = intermediate,
               .k = hidden,
               .shuffled = shuffled,
+              .transposed = call.w1_transposed,
               .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
               .gate = call.N == call.I ? Gate::kNone : gated,
               .activation = experts::activation_of(call, plan),
@@ -62,6 +67,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .n = hidden,
               .k = intermediate,
               .shuffled = shuffled,
+              .transposed = call.w2_transposed,
               .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
           },
       .fits_hopper = call.fits_hopper != 0,

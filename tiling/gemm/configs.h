@@ -12,7 +12,7 @@ namespace tilemoe::gemm {
 enum Key : int32_t { kNarrow = 500, kMedium, kWide, kHopperNarrow, kHopperWide };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
-enum Stage : int32_t { kNoStage = -1, kGemm = 32, kGemmScaled };
+enum Stage : int32_t { kNoStage = -1, kGemm = 32, kGemmScaled, kGemmTransposed };
 
 // kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
 enum class Chip : int32_t { kAny, kSm90 };

@@ -2,8 +2,8 @@
 //
 //   D[route] = epilogue(A[route] · B[e]ᵀ)
 //
-// A is m × k and B[e] is n × k, or 2n × k with a gate. Both are k-major. m is known only on the
-// device; tiling/gemm/schedule.h says how it is cut.
+// A is m × k and B[e] is n × k, or 2n × k with a gate. Both are k-major, unless B is transposed.
+// m is known only on the device; tiling/gemm/schedule.h says how it is cut.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +40,8 @@ struct GemmDesc {
   Matrix b;
   int32_t n;
   int32_t k;
-  bool shuffled = false;  // Whether B went through AITER's shuffle_weight.
+  bool shuffled = false;    // Whether B went through AITER's shuffle_weight.
+  bool transposed = false;  // Whether B is n-major. Only the portable kernels can, in 16 bits.
 
   // The epilogue, in order.
   Operand bias;           // [expert, B row]

@@ -9,12 +9,14 @@
 namespace tilemoe::gemm {
 namespace {
 
-SharedMemory with_stages(const Config& config, const Platform& platform, int32_t stages) {
+SharedMemory with_stages(const Config& config, const Platform& platform, int32_t stages,
+                         bool transposed = false) {
   const auto [rows, b_rows] = config.tile;
   const bool specialized = config.warp_specialized();
   const int32_t slots = specialized ? kTileSlots : 1;
   Arena shared(16);
-  const int32_t staged = stages * config.staged_rows(platform.abilities()) * kKBlockBytes;
+  const int32_t staged_rows = transposed ? rows + b_rows : config.staged_rows(platform.abilities());
+  const int32_t staged = stages * staged_rows * kKBlockBytes;
   shared.add<std::byte>(specialized ? staged + kStageAlignment + kTensorMapBytes
                                     : std::max(staged, config.pass_bytes(platform.wave)));
   const SharedLayout layout{
@@ -128,6 +130,11 @@ SharedMemory lay_out(const Config& config, const Platform& platform, int32_t res
     const SharedMemory shared = with_stages(config, platform, stages);
     if (stages <= fewest || shared.bytes <= platform.shared_bytes) return shared;
   }
+}
+
+SharedMemory lay_out_transposed(const Config& config, const Platform& platform) {
+  const SharedMemory two = with_stages(config, platform, 2, true);
+  return two.bytes <= platform.shared_bytes ? two : with_stages(config, platform, 1, true);
 }
 
 // Memory does best on few streams of B, each read far ahead, and so on one block a core. But if

@@ -31,6 +31,9 @@ struct SharedMemory {
 // With as many stages as fit. Each further block that shares the core takes off a quarter of them.
 SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks = 1);
 
+// For a transposed B, which goes through registers to one of at most two stages.
+SharedMemory lay_out_transposed(const Config& config, const Platform& platform);
+
 // How many persistent blocks should share a core, for this many work tiles of this many k-blocks.
 int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
                         const Platform& platform);

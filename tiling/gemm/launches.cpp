@@ -40,6 +40,9 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
     refuse(int64_t{schedule_.chunk_tokens} * schedule_.choices.value, " routes of ", desc.n,
            " columns are too many for one call");
   }
+  const SharedMemory shared =
+      desc.transposed ? lay_out_transposed(config_, plan_.platform) : shared_;
+  const Stage k_major_stage = desc.b.format.scaled() ? config_.scaled_stage : kGemm;
   Tiling& tiling = plan_.make_tiling<Tiling>() = {
       .schedule = schedule_,
       .gemm =
@@ -53,7 +56,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
               .work_per_row_tile = work_per_row_tile(desc),
               .prefetch = prefetch,
           },
-      .shared = shared_.layout,
+      .shared = shared.layout,
       .tma = tma_,
       .xcds = plan_.platform.xcds(),
   };
@@ -61,10 +64,10 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
 
   // A block may have more threads than the twin offers to other ops.
   plan_.launches.push_back({
-      .stage = desc.b.format.scaled() ? config_.scaled_stage : kGemm,
+      .stage = desc.transposed ? kGemmTransposed : k_major_stage,
       .blocks = std::min(max_blocks_, static_cast<int32_t>(work_tiles)),
       .threads = config_.waves() * plan_.platform.wave + config_.producer_threads,
-      .shared_bytes = shared_.bytes,
+      .shared_bytes = shared.bytes,
       .part = index,
   });
 }

@@ -130,6 +130,8 @@ class Definition:
         # Present inputs first: the first to name a size or a type decides it.
         for tensor in sorted(self.inputs, key=lambda tensor: arguments[tensor["name"]] is None):
             value = arguments[tensor["name"]]
+            if tensor["transposable"]:  # It steers only the tiling.
+                names[f"{tensor['name']}_transposed"] = False
             if value is not None and tensor["dtype"] in self.types:
                 names.setdefault(tensor["dtype"], value.dtype)
             for axis, dim in enumerate(tensor["dims"]):

@@ -35,7 +35,8 @@ let:
   w2_blocks: D2 == ceil_div(D, 128) and I2 == ceil_div(I, 128) and D2 * I2 > 1
   hopper_takes_weights: >-
     N > I and D * itemsize(Weight) % 16 == 0 and I * itemsize(Weight) % 16 == 0 and
-    E * max(N, D) < 2147483648 and Weight != int8 and Weight != float8_e4m3fnuz
+    E * max(N, D) < 2147483648 and Weight != int8 and Weight != float8_e4m3fnuz and
+    not (w1_transposed or w2_transposed)
 
 tiling_keys:
   500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}

@@ -1,28 +1,29 @@
 // The grouped GEMM on any platform's MMA: mma.sync, MFMA or the twin's. There is one kernel for
-// each tile shape; dtypes, layouts and the epilogue's options are chosen at run time.
+// each tile shape and major of B; dtypes and the epilogue's options are chosen at run time.
 //
 // An accumulator runs along k in one order, whatever the tile's shape and whichever rows share it.
 // So a row's bits do not depend on the batch.
 #include "op_kernel/gemm/epilogue.h"
 #include "op_kernel/gemm/portable/mainloop_async.h"
 #include "op_kernel/gemm/portable/mainloop_buffered.h"
+#include "op_kernel/gemm/portable/mainloop_transposed.h"
 #include "op_kernel/gemm/register.h"
 
 namespace tilemoe::gemm {
 namespace {
 
 template <int32_t kKey>
-using Mainloop =
+using KMajorMainloop =
     std::conditional_t<kAbilities.async_copies, AsyncMainloop<kKey>, BufferedMainloop<kKey>>;
 
 // One wave's accumulators: kM × kN MMA tiles of the block's tile.
-template <int32_t kKey>
+template <int32_t kKey, class Mainloop>
 class WaveTile {
  public:
   // Each dtype has a mainloop of its own. With the choice inside one loop, the compiler would copy
   // the accumulators between registers.
-  __device__ void accumulate(Mainloop<kKey>& mainloop, const Format& b) {
-    constexpr bool kTakesScales = Mainloop<kKey>::kTakesScales;
+  __device__ void accumulate(Mainloop& mainloop, const Format& b) {
+    constexpr bool kTakesScales = Mainloop::kTakesScales;
     if (b.dtype == DType::kBFloat16) {
       add_unscaled<BFloat16>(mainloop);
     } else if (!kTakesScales || b.dtype == DType::kFloat16) {
@@ -65,7 +66,8 @@ class WaveTile {
                 config_of(kKey).pass_bytes(wave::kSize));
 
   // Without scales there are registers for a second set of fragments.
-  static constexpr bool kDoubleBuffered = !Mainloop<kKey>::kTakesScales && Mainloop<kKey>::kStagesB;
+  static constexpr bool kDoubleBuffered = !Mainloop::kTakesScales && Mainloop::kStagesB &&
+                                          std::is_same_v<Mainloop, KMajorMainloop<kKey>>;
 
   template <class Accumulator>
   using Accumulators = matrix::Accumulators<Accumulator>[kM][kN];
@@ -99,7 +101,7 @@ class WaveTile {
   }
 
   __device__ static Fragments fragments_of(const KBlock& k_block, int word) {
-    if constexpr (Mainloop<kKey>::kStagesB) {
+    if constexpr (Mainloop::kStagesB) {
       return fragments_at(k_block.words, word);
     } else {
       Fragments fragments;
@@ -124,7 +126,7 @@ class WaveTile {
         const Fragments high = fragments_of(k_block, word + matrix::kWords);
         matrix::mma_double_k<T>(acc, low.a, low.b, high.a, high.b);
       }
-    } else if constexpr (matrix::kNative<T> || kM == 1 || !Mainloop<kKey>::kStagesB) {
+    } else if constexpr (matrix::kNative<T> || kM == 1 || !Mainloop::kStagesB) {
       TILEMOE_UNROLL
       for (int word = 0; word < kKBlockWords; word += matrix::kWords) add(word);
     } else {  // Fragments that are widened to 16 bits leave no registers for unrolling.
@@ -133,7 +135,7 @@ class WaveTile {
   }
 
   template <class T>
-  __device__ void add_unscaled(Mainloop<kKey>& mainloop) {
+  __device__ void add_unscaled(Mainloop& mainloop) {
     if constexpr (kDoubleBuffered) {
       mainloop.run_double_buffered(fragments_at, [&](const Fragments& fragments, int half) {
         constexpr int kHalf = kM / 2;
@@ -188,25 +190,25 @@ class WaveTile {
   Accumulators<float> acc_{};
 };
 
-template <int32_t kKey>
+template <int32_t kKey, class Mainloop>
 __device__ void compute(const Arguments& arguments, const Tiling& tiling, const Context& context,
                         const WorkTile& work) {
   const KernelArgs args(arguments, tiling.schedule, context);
   const GemmParams& params = tiling.gemm;
   constexpr TileShape kTile = config_of(kKey).tile;
-  Mainloop<kKey> mainloop(args, params, tiling.shared, work);
+  Mainloop mainloop(args, params, tiling.shared, work);
   const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
   epilogue_params.load(args, params, work, block::thread());
   block::sync();
   mainloop.prologue();
-  WaveTile<kKey> tile;
+  WaveTile<kKey, Mainloop> tile;
   tile.accumulate(mainloop, params.desc.b.format);
   grid::admit_next();
   tile.store(Epilogue(reread(params), epilogue_params, work.column), params, work.tile.rows);
 }
 
 // It reads nothing before its PDL wait, whatever params.prefetch allows.
-template <int32_t kKey>
+template <int32_t kKey, class Mainloop>
 TILEMOE_KERNEL(config_of(kKey).waves() * wave::kSize * config_of(kKey).min_blocks)
 void gemm_portable(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                    TILEMOE_IN Context context) {
@@ -217,13 +219,19 @@ void gemm_portable(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   for (const int index : Stride<int>{block::index(), scheduler.count(), block::count()}) {
     const WorkTile work = scheduler.at(
         kAbilities.xcds ? gathered_by_xcd(index, scheduler.count(), tiling.xcds) : index);
-    if (work.tile.rows > 0) compute<kKey>(arguments, reread(tiling), context, work);
+    if (work.tile.rows > 0) compute<kKey, Mainloop>(arguments, reread(tiling), context, work);
   }
 }
 
-const RegisterForKey kNarrowKernel(kNarrow, {{kGemm, kernel_entry<gemm_portable<kNarrow>>()}});
-const RegisterForKey kMediumKernel(kMedium, {{kGemm, kernel_entry<gemm_portable<kMedium>>()}});
-const RegisterForKey kWideKernel(kWide, {{kGemm, kernel_entry<gemm_portable<kWide>>()}});
+template <int32_t kKey>
+RegisterForKey register_key() {
+  return {kKey,
+          {{kGemm, kernel_entry<gemm_portable<kKey, KMajorMainloop<kKey>>>()},
+           {kGemmTransposed, kernel_entry<gemm_portable<kKey, TransposedMainloop<kKey>>>()}}};
+}
+
+const RegisterForKey kKernels[] = {register_key<kNarrow>(), register_key<kMedium>(),
+                                   register_key<kWide>()};
 
 }  // namespace
 }  // namespace tilemoe::gemm

@@ -1,4 +1,4 @@
-// What both portable mainloops start from: where a work tile's rows and scales lie in global
+// What the portable mainloops start from: where a work tile's rows and scales lie in global
 // memory.
 #pragma once
 

@@ -87,8 +87,9 @@ __device__ HalfPairs widen(uint32_t quad) {
     });
 }
 
+__device__ inline void keep_order() {}  // A barrier does as much.
+
 // Only named, by the mainloop that NVIDIA does not use.
-__device__ void keep_order();
 template <int kCount>
 __device__ void interleave_copies();
 

@@ -84,15 +84,16 @@ def test_ungated_and_transposed_experts_are_honoured():
 
 def test_a_transposed_model_is_unchanged_by_running(tmp_path):
     model = make("gpt_oss", "tilemoe")
-    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    held = model.state_dict()
+    before = {name: tensor.clone() for name, tensor in held.items()}
     with torch.inference_mode():
         logits = model(TOKENS).logits
-    assert block_of(model).experts.gate_up_proj.mT.is_contiguous()
+    assert block_of(model).experts.gate_up_proj.is_contiguous()
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, experts_implementation="tilemoe")
     torch.testing.assert_close(loaded.state_dict(), before, rtol=0, atol=0)
 
-    block_of(model).experts.down_proj.data.zero_()  # No stale copy is kept.
+    held["model.layers.1.mlp.experts.down_proj"].zero_()  # The weights have not moved.
     assert not torch.equal(model(TOKENS).logits, logits)
 
 

@@ -69,14 +69,6 @@ def _activation(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def by_rows(weight: Tensor) -> Tensor:
-    """A transposed weight is laid out anew in place, once. Its shape and values stay."""
-    if not torch.compiler.is_compiling() and not weight.mT.is_contiguous():
-        with torch.inference_mode(weight.is_inference()):
-            weight.data = weight.data.mT.contiguous().mT
-    return weight.mT
-
-
 def _first(module: Any) -> str:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
 
@@ -103,7 +95,7 @@ def experts_forward(
         _decline(module, f"its weights are {w1.dtype}, not bfloat16 or float16")
     options = _activation(module)
     if module.is_transposed:
-        w1, w2 = by_rows(w1), by_rows(w2)
+        w1, w2 = w1.mT, w2.mT
     if module.has_bias:
         options.update(w1_bias=getattr(module, f"{first}_bias"), w2_bias=module.down_proj_bias)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from tilemoe import ops
 from tilemoe.integrations.after_import import after_import
 from tilemoe.integrations.probing import origin
-from tilemoe.integrations.transformers_experts import by_rows, gate_of
+from tilemoe.integrations.transformers_experts import gate_of
 from tilemoe.layer.catalog import ACTIVATIONS
 from tilemoe.layer.weights import DTYPES
 
@@ -65,8 +65,8 @@ class _Llama4Forward:
         logits = ops.linear(x, router.weight, invariant=False) if direct else router(x)[1]
         routed = ops.fused_topk_experts(
             x.to(dtype),
-            by_rows(experts.gate_up_proj),
-            by_rows(experts.down_proj),
+            experts.gate_up_proj.mT,
+            experts.down_proj.mT,
             logits,
             topk=router.top_k,
             scoring_func="sigmoid",

@@ -93,7 +93,7 @@ def _replacement(block: Any, recipes: dict[Any, Recipe | None]) -> _Forward:
     cause = "which tilemoe does not know"
     if any(parameter.is_meta for parameter in router.parameters()):
         cause = "whose weights are not loaded"
-    elif router is not block and getattr(own, "__self__", None) is router:
+    elif found is not None and getattr(own, "__self__", None) is router:
         settings = settings_of(router)
         shapes = [(name, tuple(t.shape), t.dtype) for name, t in router.named_parameters()]
         key = own.__func__, settings, id(getattr(router, "config", None)), *shapes

@@ -20,7 +20,7 @@ MAX_SUB_CASES = 2000
 
 Shape = tuple[int, ...]
 
-_LAYOUT_KEYS = ("row_padding", "column_major", "offset")
+_LAYOUT_KEYS = ("row_padding", "column_major", "offset", "transposed")
 # For Ascend's compiler.
 _IGNORED_KEYS = ("ori_format", "ori_shape", "shape_range", "is_const", "param_type")
 _COMMON_KEYS = ("name", "format", "type", "shape", "typical_shape", "value", "per_rank")
@@ -65,9 +65,12 @@ class Layout:
     row_padding: int = 0
     column_major: bool = False
     offset: int = 0  # From an aligned address.
+    transposed: bool = False  # Whether the last two dimensions are swapped.
 
     def strides(self, shape: Shape) -> Shape:
-        axes = range(len(shape)) if self.column_major else reversed(range(len(shape)))
+        axes = list(range(len(shape)))[:: 1 if self.column_major else -1]
+        if self.transposed:
+            axes[:2] = axes[1::-1]
         strides, step = [0] * len(shape), 1
         for order, axis in enumerate(axes):
             strides[axis] = step
@@ -184,6 +187,7 @@ def variants(desc: Fields, *, is_input: bool) -> list[TensorDesc | None]:
         f.get(desc, "row_padding", f.within(0, 4096), 0),
         f.get(desc, "column_major", f.flag, False),
         f.get(desc, "offset", f.within(0, 4096), 0),
+        f.get(desc, "transposed", f.flag, False),
     )
     limit = f.get(desc, "error_threshold", threshold)
 
