@@ -113,26 +113,32 @@ template <int kDepth, class Load, class Use>
 __device__ void stream(int k, Load load, Use use) {
   const auto k_block = [](int first, int i) { return first + i * wave::count() + wave::index(); };
   const int round = kDepth * wave::count();
-  decltype(load(0)) held[kDepth];
+  using Loaded = decltype(load(0));
+  struct Words {
+    NativeWord words[sizeof(Loaded) / sizeof(Word)];
+  };
+  Words held[kDepth];
   TILEMOE_UNROLL
   for (int i = 0; i < kDepth; ++i) {
-    held[i] = load(k_block(0, i));
+    held[i] = bit_cast<Words>(load(k_block(0, i)));
     matrix::keep_order();
   }
   int first = 0;
   for (; (first + round) * kKBlock < k; first += round) {
     TILEMOE_UNROLL
     for (int i = 0; i < kDepth; ++i) {
-      use(k_block(first, i), held[i]);
+      TILEMOE_UNROLL
+      for (NativeWord& word : held[i].words) keep_whole(word);
+      use(k_block(first, i), bit_cast<Loaded>(held[i]));
       matrix::keep_order();
-      held[i] = load(k_block(first + round, i));
+      held[i] = bit_cast<Words>(load(k_block(first + round, i)));
       matrix::keep_order();
     }
   }
   TILEMOE_UNROLL
   for (int i = 0; i < kDepth; ++i) {
     if (KBlock::column(k_block(first, i)) >= k) held[i] = {};
-    use(k_block(first, i), held[i]);
+    use(k_block(first, i), bit_cast<Loaded>(held[i]));
   }
 }
 

@@ -19,6 +19,7 @@
 // Without, for loads that wait in registers:
 //
 //   NativeWord                     a Word that the compiler keeps in consecutive registers
+//   keep_whole(word)               a NativeWord stays in the registers of its load until here
 //   matrix::keep_order()           no instruction is scheduled across this
 //   matrix::interleave_copies<n>() spreads the n stores and n loads before it among the MMAs
 #pragma once

@@ -196,6 +196,9 @@ __device__ inline T exchange(T* at, std::type_identity_t<T> value) {
 
 using NativeWord = uint32_t __attribute__((ext_vector_type(4)));
 
+// Were a word's parts used one by one, clang would copy them out as soon as it has asked for them.
+__device__ inline void keep_whole(NativeWord& word) { asm volatile("" : "+v"(word)); }
+
 __device__ inline Word load_once(const Word* from) {
   return bit_cast<Word>(__builtin_nontemporal_load(reinterpret_cast<const NativeWord*>(from)));
 }

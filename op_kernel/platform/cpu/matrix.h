@@ -121,6 +121,7 @@ void interleave_copies() {}
 }  // namespace matrix
 
 using NativeWord = Word;
+inline void keep_whole(NativeWord& /*word*/) {}
 
 template <class Unit>
 void start_copy(Unit* to, const Unit* from, bool wanted) {

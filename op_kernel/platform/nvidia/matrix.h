@@ -96,6 +96,7 @@ __device__ void interleave_copies();
 }  // namespace matrix
 
 using NativeWord = Word;
+__device__ inline void keep_whole(NativeWord& /*word*/) {}
 
 // With a source size of 0, cp.async reads nothing and writes zeros. Only 16 bytes can bypass L1.
 template <class Unit>
