@@ -30,6 +30,7 @@ from tilemoe.layer.weights import (
 )
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
+_NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm")  # Of a LayerConfig.
 
 _Routes = tuple[torch.Tensor, torch.Tensor]  # Weights and ids.
 _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
@@ -91,13 +92,17 @@ class MoELayer(torch.nn.Module):
                 routed.load_kernels(torch.empty(0, self.config.hidden, device=value.device))
         super().__setattr__(name, value)
         if name == "config":
-            # As text, torch.compile keeps them constant.
-            self._routed_scale = str(float(value.routed_scale))
-            self._shared_scale = str(float(value.shared_scale))
-            self._gates = value.gate_function(), value.gate_function(shared=True)
+            # torch.compile keeps text constant, and would take floats for inputs.
+            self._numbers = _as_text({name: getattr(value, name) or 0 for name in _NUMBERS})
+            gates = value.gate_function(), value.gate_function(shared=True)
+            self._gates = [(activation, _as_text(constants)) for activation, constants in gates]
             self._checked_form = ()
         elif name == "router":
             self._reset_unit_route()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.config = self.config  # An earlier release's pickle lacks what follows from it.
 
     @classmethod
     @torch.inference_mode(False)  # Or the weights could never be updated outside it.
@@ -214,7 +219,7 @@ class MoELayer(torch.nn.Module):
     def route_to_shared(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.shared_gate is None:
             return self.unit_weight.expand(x.shape[0], 1), self.first_id.expand(x.shape[0], 1)
-        logit, scale = self._linear(x, self.shared_gate), float(self._shared_scale)
+        logit, scale = self._linear(x, self.shared_gate), float(self._numbers["shared_scale"])
         weight, ids = ops.grouped_topk(logit, 1, 1, 1, False, "sigmoid", scale)
         return weight, ids
 
@@ -258,7 +263,8 @@ class MoELayer(torch.nn.Module):
     def _compute(
         self, stack: Experts, dtype: torch.dtype, biases: Any = (None, None), shared: bool = False
     ) -> routed.Compute:
-        activation, constants = self._gates[shared]
+        activation, texts = self._gates[shared]
+        constants = {name: float(text) for name, text in texts.items()}
         return routed.Compute(stack, activation, self.invariant, dtype, constants, biases)
 
     def _routed(
@@ -326,15 +332,17 @@ class MoELayer(torch.nn.Module):
             "scoring_func": config.scoring,
             "num_expert_group": config.groups,
             "topk_group": config.topk_groups,
-            "routed_scaling_factor": float(self._routed_scale),
+            "routed_scaling_factor": float(self._numbers["routed_scale"]),
             **padding,
         }
         for name in "correction_bias", "expert_scale":
             if getattr(config, name):
                 choice[name] = held[name]
-        for name in "group_best", "bias_on_logits", "logit_cap":
+        for name in "group_best", "bias_on_logits":
             if value := getattr(config, name):
                 choice[name] = value
+        if cap := float(self._numbers["logit_cap"]):
+            choice["logit_cap"] = cap
         if config.vocabulary:
             if input_ids is None:
                 raise InvalidArgumentError("layer: it routes by token id, so it needs input_ids")
@@ -343,8 +351,8 @@ class MoELayer(torch.nn.Module):
 
     def _router_logits(self, x: torch.Tensor) -> torch.Tensor:
         held: Any = self._parameters
-        if (epsilon := self.config.router_norm) is not None:
-            x = router.normed(x, held["router_scale"], epsilon)
+        if "router_scale" in held:
+            x = router.normed(x, held["router_scale"], float(self._numbers["router_norm"]))
         return self._linear(x, held["router"], held.get("router_bias"))
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
@@ -407,6 +415,10 @@ def _integer(max_tokens: Any) -> int:
         raise InvalidArgumentError(
             f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
         ) from None
+
+
+def _as_text(numbers: dict[str, float]) -> dict[str, str]:
+    return {name: str(float(number)) for name, number in numbers.items()}
 
 
 def _flat(**marks: torch.Tensor | None) -> _Marks:
