@@ -12,8 +12,9 @@ __attribute__((device, always_inline)) Floats multiply(Word word, Floats acc) {
   const auto halves = __builtin_bit_cast(_Float16 __attribute__((ext_vector_type(8))), word);
   return __builtin_amdgcn_mfma_f32_16x16x32_f16(halves, halves, acc, 0, 0, 0);
 #else
-  return __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves, word.xy),
-                                               __builtin_bit_cast(Halves, word.zw), acc, 0, 0, 0);
+  const auto low = __builtin_bit_cast(Halves, __builtin_shufflevector(word, word, 0, 1));
+  const auto high = __builtin_bit_cast(Halves, __builtin_shufflevector(word, word, 2, 3));
+  return __builtin_amdgcn_mfma_f32_16x16x16f16(low, high, acc, 0, 0, 0);
 #endif
 }
 
@@ -82,9 +83,10 @@ KERNEL flat_access(const unsigned long* windows) {
 KERNEL dispatch_packet_read(unsigned* out) { *out = __builtin_amdgcn_grid_size_x(); }
 
 KERNEL scratch_memory(int* out) {
-  volatile int values[256];
-  values[LANE] = 1;
-  *out = values[*out];
+  int values[1024];
+#pragma nounroll
+  for (int i = 0; i < 1024; ++i) values[i] = out[i];
+  out[LANE] = values[out[LANE]];
 }
 
 KERNEL shallow_mfma(Floats* out, float value) {
