@@ -59,6 +59,9 @@ function(tilemoe_add_rocm target)
   # A call would need scratch memory, as would the copy that is made of an argument with many uses.
   list(APPEND compile -fgpu-inline-threshold=100000 -mllvm=-amdgpu-inline-max-bb=0
        -mllvm=-instcombine-max-copied-from-constant-users=10000)
+  # The default allocator splits scalar registers' live ranges, and up to clang 22 then reserves
+  # scratch memory for spills that it never makes.
+  list(APPEND compile -Xarch_device -mllvm=-sgpr-regalloc=basic)
   # block::count() reads a hidden argument that earlier versions of the code object lack.
   list(APPEND compile -mcode-object-version=5)
   if(TILEMOE_WERROR)

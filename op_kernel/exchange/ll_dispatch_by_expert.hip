@@ -313,7 +313,7 @@ void ll_dispatch_by_expert(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling,
   const Stride<int> items = pieces_to_send(tiling);
   if ((tiling.link.steps & kTransfer) != 0 && items.at < items.limit)
     prefetch<kQuantises>(tensors, tiling, items.at);
-  Dispatch<kQuantises>(tensors, reread(tiling), context).process();
+  Dispatch<kQuantises>(tensors, tiling, context).process();
 }
 
 const RegisterEarlyKernels kKernels(kOp,

@@ -15,6 +15,7 @@
 //                                  write its target at any time until it has been awaited.
 //   commit_copies()                ends the thread's batch of copies
 //   await_copies(pending)          waits for all but its latest `pending` batches
+//   kShortOfRegisters              whether the widest tile leaves too few for every copy's address
 //
 // Without, for loads that wait in registers:
 //

@@ -54,9 +54,10 @@ class AsyncMainloop : TileOperands {
   __device__ void run_double_buffered(Load load, Use use) {
     constexpr int kSweepsPerStep = kSweeps / (kSteps - 1);  // The last step issues no copies.
     static_assert(kSweepsPerStep * (kSteps - 1) * kSweep == kRows + kBRows);
+    constexpr int kFirstHeld = kShortOfRegisters ? kRows / kSweep : 0;  // Then A's are reread.
     const std::byte* sources[kSweeps];
     TILEMOE_UNROLL
-    for (int i = 0; i < kSweeps; ++i) sources[i] = source(row(i), 0);
+    for (int i = kFirstHeld; i < kSweeps; ++i) sources[i] = source(row(i), 0);
 
     int previous = stages() - 1;
     int stage = 0;
@@ -81,7 +82,8 @@ class AsyncMainloop : TileOperands {
           if (i / kSweepsPerStep != step || !aligned_) return;
           const unsigned bytes =
               offset(k_block + ahead()) < row_bytes_ ? offset(k_block + ahead()) : 0;
-          const std::byte* from = sources[i] + bytes * spread(row(i));
+          const std::byte* from =
+              i < kFirstHeld ? source(row(i), bytes) : sources[i] + bytes * spread(row(i));
           start_copy(to, reinterpret_cast<const Word*>(from), wanted);
         });
       }

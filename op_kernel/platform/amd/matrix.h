@@ -148,6 +148,7 @@ __device__ void interleave_copies() {
 }  // namespace matrix
 
 // Only named, by the mainloop that CDNA does not use.
+inline constexpr bool kShortOfRegisters = false;
 template <class Unit>
 __device__ void start_copy(Unit* to, const Unit* from, bool wanted);
 __device__ void commit_copies();

@@ -123,6 +123,9 @@ void interleave_copies() {}
 using NativeWord = Word;
 inline void keep_whole(NativeWord& /*word*/) {}
 
+// So that the twin reaches the addresses that are held, and those that are not.
+inline constexpr bool kShortOfRegisters = true;
+
 template <class Unit>
 void start_copy(Unit* to, const Unit* from, bool wanted) {
   twin::copy_late(to, wanted ? from : nullptr, sizeof(Unit));

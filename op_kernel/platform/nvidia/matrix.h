@@ -32,6 +32,7 @@ template <class T>
 inline constexpr bool kNative = !Float8<T>;
 
 // The fp8 mma.sync came with CUDA 12.4. On Hopper, fp8 reaches the tensor cores only through wgmma.
+// The assembler for sm_100 takes the instruction, and widens its operands.
 #if __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ != 900 && CUDART_VERSION >= 12040
 template <>
 inline constexpr bool kNative<Float8Fn> = true;
@@ -97,6 +98,13 @@ __device__ void interleave_copies();
 
 using NativeWord = Word;
 __device__ inline void keep_whole(NativeWord& /*word*/) {}
+
+// The same mainloop takes a few more registers on Blackwell.
+#if __CUDA_ARCH__ >= 1000
+inline constexpr bool kShortOfRegisters = true;
+#else
+inline constexpr bool kShortOfRegisters = false;
+#endif
 
 // With a source size of 0, cp.async reads nothing and writes zeros. Only 16 bytes can bypass L1.
 template <class Unit>
