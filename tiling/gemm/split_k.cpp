@@ -11,7 +11,7 @@ bool tile(const Call& call, Plan& plan) {
 
   // Such small tiles read their operands many times, which pays only while cores are to spare.
   // float32 weights have no other key.
-  if (call.Weight == call.Row) {
+  if (plan.key() != kFloat16ByFloat32 && plan.key() != kBFloat16ByFloat32) {
     const Key own = call.Row == DType::kFloat16 ? kSplitFloat16 : kSplitBFloat16;
     plan.prefer(!call.invariant && tiles <= 2 * platform.cores ? own : kNarrow);
     if (plan.key() != own) return false;

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from small_models import block_of, make, shared
 from test_checkpoints import BLOCK, INDEX, WHOLE, adding, edit_config, edit_tensors, errors_against
-from tiny_models import moe_configs, tiny_config
+from tiny_models import moe_configs, tiny_config, tiny_model
 
 import tilemoe
 from tilemoe import MoELayer
@@ -98,6 +98,20 @@ def test_a_user_describes_what_cannot_be_proved(tmp_path, monkeypatch):
     assert errors_against(block, load(tmp_path)).max() < 0.01
     with pytest.raises(tilemoe.InvalidArgumentError, match="sets top_k, which no layer has"):
         load(tmp_path, family=family.but(top_k=2))
+
+
+@torch.no_grad()
+def test_gemma_4s_router_is_the_models(tmp_path):
+    """The census cannot see it, as it takes other rows than the experts do."""
+    model = tiny_model("gemma4_text")
+    model.save_pretrained(tmp_path)
+    x = (5 * torch.randn(20, 64)).bfloat16()
+    scores, *theirs = model.model.layers[1].router.float()(x.float())
+    ours, theirs = (
+        torch.zeros_like(scores).scatter(1, ids.long(), weights)
+        for weights, ids in (load(tmp_path).route(x), theirs)
+    )
+    assert (ours - theirs).norm(dim=1).quantile(0.8) < 0.01
 
 
 def test_stacks_may_be_transposed_even_where_only_one_shape_tells(tmp_path):

@@ -90,10 +90,11 @@ def _replacement(block: Any, recipes: dict[Any, Recipe | None]) -> _Forward:
     own = getattr(router, forward_name(router))
     if isinstance(own, _Forward):
         return own
+    is_its_method = getattr(own, "__self__", None) is router
     cause = "which tilemoe does not know"
     if any(parameter.is_meta for parameter in router.parameters()):
         cause = "whose weights are not loaded"
-    elif found is not None and getattr(own, "__self__", None) is router:
+    elif found is not None and is_its_method:
         settings = settings_of(router)
         shapes = [(name, tuple(t.shape), t.dtype) for name, t in router.named_parameters()]
         key = own.__func__, settings, id(getattr(router, "config", None)), *shapes
