@@ -53,8 +53,9 @@ TEST(Tiling, DispatchFitsAtTheDocumentedLimits) {
   for (const auto& [tokens, key] : {std::pair{256, 30}, {257, 31}}) {
     const Tensor x = Tensor::view(nullptr, TILEMOE_BFLOAT16, {tokens, 32768});
     const Tensor ids = Tensor::view(nullptr, TILEMOE_INT64, {tokens, 32});
-    const std::array<const tilemoeTensor*, 6> inputs{&x.desc(), &ids.desc()};
-    const std::array<tilemoeAttr, 5> attrs{{{}, {.i = 8192}, {.i = -1}, {.i = 20}, {.s = "all"}}};
+    const std::array<const tilemoeTensor*, kMaxTensors> inputs{&x.desc(), &ids.desc()};
+    const std::array<tilemoeAttr, kMaxAttrs> attrs{
+        {{}, {.i = 8192}, {.i = -1}, {.i = 20}, {.s = "all"}}};
     const Plan plan =
         Binding(find_op("dispatch"), inputs.data(), attrs.data(), &group).plan(kMi300x);
     EXPECT_EQ(plan.key(), key);
