@@ -65,9 +65,8 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   double k_block = std::max(tile_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
                             config.stage_bytes() / chip.l2_bytes);
   if (rates.fragment_bytes > 0) {
-    const int32_t staged_b = config.stages_b(platform.abilities()) ? config.wave_tile.b_rows : 0;
-    k_block +=
-        config.waves() * (config.wave_tile.rows + staged_b) * kKBlockBytes / rates.fragment_bytes;
+    k_block += config.waves() * (config.wave_tile.rows + config.wave_tile.b_rows) * kKBlockBytes /
+               rates.fragment_bytes;
   }
   const double row_bytes = desc.b.format.bytes_of(desc.k / desc.splits());
   const double b_rows_a_core =

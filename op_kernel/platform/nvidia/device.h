@@ -201,7 +201,7 @@ __device__ inline void keep_rolled(Index& counter) {
 // An instruction takes a kernel's argument as an operand, so it occupies no register.
 template <class T>
 __device__ inline const T& reread(const T& argument) {
-  return argument;
+  return argument;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 template <class T>

@@ -1,7 +1,8 @@
-"""Which architectures a build chooses, and what the newer NVIDIA chips get."""
+"""Which compiler and architectures a build chooses, and what the newer NVIDIA chips get."""
 
 import re
 import subprocess
+import sys
 
 import pytest
 from build_tree import RELEASE, ROOT, built_archs, cmake_setting
@@ -56,3 +57,19 @@ def test_blackwell_multiplies_fp8_natively_and_starts_early(tmp_path):
     assert "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" in instructions
     assert "cvt.rn.f16x2.e4m3x2" not in instructions
     assert "griddepcontrol.wait" in instructions
+
+
+def test_rocm_is_found_in_its_wheels(tmp_path):
+    clang = tmp_path / "_rocm_sdk_devel/lib/llvm/bin/amdclang++"
+    clang.parent.mkdir(parents=True)
+    clang.touch(0o755)
+    (tmp_path / "rocm_sdk.py").write_text(f"print('{tmp_path}/_rocm_sdk_devel')")
+    (tmp_path / "find.cmake").write_text(f"""
+        cmake_minimum_required(VERSION 3.22)
+        unset(ENV{{ROCM_PATH}})
+        set(Python_EXECUTABLE {sys.executable})
+        include({ROOT}/cmake/Rocm.cmake)
+        message(STATUS "${{TILEMOE_HIP_COMPILER}}")
+    """)
+    found = subprocess.check_output(["cmake", "-P", "find.cmake"], cwd=tmp_path, text=True)
+    assert found == f"-- {clang}\n"

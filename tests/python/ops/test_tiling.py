@@ -38,6 +38,17 @@ def test_the_plan_follows_the_platform(run):
     assert run("tiling", *words, "--tiling-key", "one_block", "--json")["blocks"] == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "stages", "xcds"),
+    [("MI250X", 502, 1, 1), ("MI300A", 502, 1, 6), ("MI355X", 502, 2, 8), ("L40S", 501, 2, 1)],
+)
+def test_a_large_gemm_fits_each_cards_shared_memory(run, name, key, stages, xcds):
+    words = ["linear", "T=8192", "N=8192", "D=8192", "Row=bfloat16"]
+    plan = run("tiling", *words, "--platform", name, "--json")
+    tiling = plan["launches"][-1]["tiling"]
+    assert (plan["key"], tiling["shared"]["stages"], tiling["xcds"]) == (key, stages, xcds)
+
+
 def test_the_text_has_every_section(run):
     text = run(*DISPATCH, "topk_weights", "--platform", "MI300X")
     for part in ("gfx942", "workspace", "blocks of", "bfloat16[32768, 7168]", "local_rank_size"):
