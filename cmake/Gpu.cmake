@@ -2,9 +2,9 @@
 # compiler the rest. CMake's own CUDA and HIP languages are not used: they give a source one language
 # in a directory, and HIP's needs a packaged ROCm.
 
-# Compiles kernels, and appends their objects to the list `objects`.
-# tilemoe_compile_kernels(target objects SOURCES source... COMMAND compiler flag...)
-function(tilemoe_compile_kernels target objects)
+# Compiles kernels, and appends their objects to the list that `out` names.
+# tilemoe_compile_kernels(target out SOURCES source... COMMAND compiler flag...)
+function(tilemoe_compile_kernels target out)
   cmake_parse_arguments(arg "" "" "SOURCES;COMMAND" ${ARGN})
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${target})
   foreach(source IN LISTS arg_SOURCES)
@@ -22,9 +22,9 @@ function(tilemoe_compile_kernels target objects)
       DEPENDS ${source}
       DEPFILE ${object}.d
       COMMENT "Building ${name}.hip for ${target}")
-    list(APPEND ${objects} ${object})
+    list(APPEND ${out} ${object})
   endforeach()
-  set(${objects} ${${objects}} PARENT_SCOPE)
+  set(${out} ${${out}} PARENT_SCOPE)
 endfunction()
 
 # Links a platform's objects with the GPU backend, which names `archs` to a card that they do not fit.

@@ -44,6 +44,15 @@ def test_the_drivers_cards_are_read(tmp_path):
     assert cards == "gfx90a,gfx942,gfx950,sm_120,sm_90\n"
 
 
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_hoppers_kernels_are_in_a_build_for_hopper_and_in_no_other(platform):
+    if not (archs := built_archs(platform)):
+        pytest.skip(f"the kernels for {platform} were not built")
+    library = (RELEASE / f"lib/libtilemoe_{platform}.so").read_bytes()
+    assert b"gemm_portable" in library
+    assert (b"gemm_sm90" in library) == ("90a" in archs)
+
+
 # CI leaves these chips out of its build, so this is what compiles their branches.
 def test_blackwell_multiplies_fp8_natively_and_starts_early(tmp_path):
     nvcc = cmake_setting("TILEMOE_NVCC")
