@@ -169,12 +169,28 @@ present_cards() {
   echo "${cards:-none}"
 }
 
+# stub_hip_runtime LIBRARY. conda-forge's needs the rest of ROCm and a newer libstdc++ to load. This
+# replaces it by one with the same functions that finds no device, so that the kernels' library loads.
+stub_hip_runtime() {
+  local soname
+  soname=$(objdump -p "$1" | awk '$1 == "SONAME" { print $2 }')
+  {
+    echo 'const char* hipGetErrorString() { return "this build has only a stand-in for ROCm"; }'
+    nm --dynamic --defined-only --without-symbol-versions "$1" |
+      awk '$2 == "T" && $3 ~ /^_*hip/ && $3 != "hipGetErrorString" && !seen[$3]++ {
+        print "int " $3 "() { return 100; /* hipErrorNoDevice */ }" }'
+  } >"${1%/*}/stub.c"
+  rm "$1"*
+  clang++-22 -x c -shared -fPIC -Wl,-soname,"$soname" "${1%/*}/stub.c" -o "${1%/*}/$soname"
+  ln -s "$soname" "$1"
+}
+
 # Lays out a stand-in for ROCm, which compiles and links but runs nothing: Debian's clang, the HIP 7
-# headers in Triton's wheel, and conda-forge's device libraries and runtime.
+# headers in Triton's wheel, conda-forge's device libraries, and a stub of its runtime.
 need_amd_toolchain() {
   need_packages clang-22=clang++-22 lld-22=ld.lld-22 clang-tools-22=clang-offload-bundler-22 \
     llvm-22=llvm-objdump-22
-  [[ -d $ROCM_STAND_IN ]] && return
+  [[ -f $ROCM_STAND_IN/lib/stub.c ]] && return
   command -v micromamba >/dev/null || die "micromamba is needed to get conda-forge's ROCm packages"
   need_python triton
   local work=$ROCM_STAND_IN.partial triton
@@ -189,6 +205,8 @@ need_amd_toolchain() {
     >"$work/share/hip/version"
   ln -s lib/amdgcn "$work/amdgcn"
   ln -s "$(command -v clang++-22)" "$work/bin/clang++"
+  stub_hip_runtime "$work/lib/libamdhip64.so"
+  rm -rf "$ROCM_STAND_IN"
   mv "$work" "$ROCM_STAND_IN"
 }
 
