@@ -39,14 +39,16 @@ struct Sums {
     Job next = job_for(grid::wave());
     for (const int item : grid::by_wave(items)) {
       const Job job = next;
-      next = job_for(item + grid::waves());
       const int piece = item % pieces.per_row;
       const int offset = pieces.offset(piece);
       const bool adds = job.slot >= 0 && job.slot < tiling.slots;
       const int32_t slot = adds ? job.slot : 0;
       const std::byte* row =
           groups[tiling.capacity.quotient(slot)] + tiling.capacity.remainder(slot) * row_pitch;
-      sum_piece<T, kOwnerRows>(wave::ballot(adds), {adds ? row + offset : nullptr, job.weight},
+      const wave::Mask carriers = wave::ballot(adds);
+      // Any earlier, and NVIDIA's assembler waits for these loads before it issues the rows'.
+      next = job_for(item + grid::waves());
+      sum_piece<T, kOwnerRows>(carriers, {adds ? row + offset : nullptr, job.weight},
                                job.to + offset, pieces.bytes(piece), alignment);
     }
   }
