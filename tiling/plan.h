@@ -35,7 +35,8 @@ struct Launch {
   int32_t blocks = 1;
   int32_t threads = 1;
   int64_t shared_bytes = 0;
-  int32_t part = 0;  // Tells launches of one kernel apart, as Context::part.
+  int32_t part = 0;            // Tells launches of one kernel apart, as Context::part.
+  int32_t cluster_blocks = 1;  // Blocks of one thread block cluster, on a chip that has those.
 };
 
 // A buffer of the window that a launch writes. Only `tensor` may lie in it, and only as a

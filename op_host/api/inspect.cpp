@@ -42,8 +42,9 @@ void list_launches(const Plan& plan, const std::string& origin, std::vector<std:
     const Launch& launch = plan.launches[i];
     std::ostringstream out;
     out << '{' << origin << R"("stage":)" << launch.stage << R"(,"blocks":)" << launch.blocks
-        << R"(,"threads":)" << launch.threads << R"(,"shared_bytes":)" << launch.shared_bytes
-        << R"(,"part":)" << launch.part << R"(,"tiling":)";
+        << R"(,"cluster_blocks":)" << launch.cluster_blocks << R"(,"threads":)" << launch.threads
+        << R"(,"shared_bytes":)" << launch.shared_bytes << R"(,"part":)" << launch.part
+        << R"(,"tiling":)";
     plan.write_tiling(out, i);
     list.push_back(out.str() + '}');
   };

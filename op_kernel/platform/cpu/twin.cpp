@@ -83,6 +83,7 @@ struct Block {
   Place barrier;
   std::vector<Word> shared;
   int running = 0;
+  int cluster_syncs = 0;
   int held_back = 0;  // Passes that a seeded schedule makes it sit out.
 };
 
@@ -99,24 +100,24 @@ class Machine {
     arguments_ = arguments;
     launch_ = launch;
     early_ = early;
-    mixed_ = false;
+    mixed_ = reached_ended_ = false;
     next_block_ = 0;
     ready_.clear();
     spinning_.clear();
     reseed();
     residents_ = 0;
-    for (int i = 0; i < Size{}.cores; ++i) add_resident();
+    for (int i = 0; i < Size{}.cores; i += launch.cluster_blocks) add_resident();
 
     int idle_passes = 0;
     while (!ready_.empty() || !spinning_.empty()) {
       if (ready_.empty()) {
         ready_.swap(spinning_);
         if (!progressed_) add_resident();
-        wait_for_peers(++idle_passes);
+        if (!holding_) wait_for_peers(++idle_passes);
       }
       progressed_ = holding_ = false;
       run_pass();
-      if (progressed_ || holding_) idle_passes = 0;
+      if (progressed_) idle_passes = 0;
     }
     for (const Block& block : residents()) {
       if (block.running > 0) report_stuck(block);
@@ -148,6 +149,17 @@ class Machine {
   void spin() {
     spinning_.push_back(&self());
     self().fiber->suspend();
+  }
+
+  std::span<Block> cluster_of(const Block& block) {
+    const auto size = static_cast<size_t>(launch_.cluster_blocks);
+    return std::span(blocks_).subspan((&block - blocks_.data()) / size * size, size);
+  }
+
+  void* cluster_shared(int rank) {
+    Block& block = cluster_of(*self().owner)[rank];
+    reached_ended_ |= block.running == 0;
+    return block.shared.data();
   }
 
   static Thread& self() { return *static_cast<Thread*>(const_cast<Position*>(position)); }
@@ -194,7 +206,8 @@ class Machine {
 
   // Every resident block needs stacks, so most cores stay idle until the others only wait.
   void add_resident() {
-    if (residents_ < blocks_.size()) load(blocks_[residents_++]);
+    if (residents_ + launch_.cluster_blocks > blocks_.size()) return;
+    for (int i = 0; i < launch_.cluster_blocks; ++i) load(blocks_[residents_++]);
   }
 
   std::span<Block> residents() { return {blocks_.data(), residents_}; }
@@ -210,7 +223,7 @@ class Machine {
     block.waves.assign(launch_.threads / kWaveSize, {});
     block.barrier = {};
     block.running = launch_.threads;
-    block.held_back = 0;
+    block.held_back = block.cluster_syncs = 0;
     block.threads.resize(launch_.threads);
     for (int i = 0; i < launch_.threads; ++i) {
       if (i == std::ssize(block.fibers))
@@ -248,15 +261,20 @@ class Machine {
              thread->thread / kWaveSize,
              " reached different collectives, or broadcast from different lanes");
       }
+      if (reached_ended_) {
+        fail(Status::kRuntime, "block ", thread->block,
+             " reached the shared memory of a block that had ended");
+      }
       if (!thread->fiber->finished()) continue;
       if (early_ && !thread->awaited) {
         fail(Status::kRuntime, "in block ", thread->block, ", thread ", thread->thread,
              " of an early kernel never awaited the previous one");
       }
-      if (--block.running == 0) {
-        acquire(&block.running);
-        load(block);
-      }
+      if (--block.running > 0) continue;
+      acquire(&block.running);
+      const std::span<Block> cluster = cluster_of(block);
+      if (std::ranges::any_of(cluster, &Block::running)) continue;
+      for (Block& free : cluster) load(free);
     }
   }
 
@@ -303,6 +321,7 @@ class Machine {
   bool progressed_ = false;
   bool holding_ = false;  // Whether the last pass held a block back.
   bool mixed_ = false;
+  bool reached_ended_ = false;
   std::string seed_;
   std::mt19937_64 random_;
 };
@@ -350,6 +369,10 @@ void run(Entry entry, void** arguments, const Launch& launch, bool early) {
       launch.threads % kWaveSize != 0) {
     fail(Status::kRuntime, "cannot launch ", launch.blocks, " blocks of ", launch.threads,
          " threads");
+  }
+  if (launch.cluster_blocks > size().cores || launch.blocks % launch.cluster_blocks != 0) {
+    fail(Status::kRuntime, "cannot launch ", launch.blocks, " blocks in clusters of ",
+         launch.cluster_blocks, " on ", size().cores, " cores");
   }
   Machine::instance().run(entry, arguments, launch, early);
 }
@@ -410,6 +433,24 @@ bool sync_block(bool vote) {
   uint64_t& dissenters = place.votes[place.round % 2];
   dissenters = (place.arrived == 0 ? 0 : dissenters) + (vote ? 0 : 1);
   return place.votes[Machine::instance().meet(place, Meeting::kBarrier, 0, self.threads)] == 0;
+}
+
+int cluster_rank() {
+  const Block& block = *Machine::self().owner;
+  return static_cast<int>(&block - Machine::instance().cluster_of(block).data());
+}
+
+void* cluster_shared(int rank) { return Machine::instance().cluster_shared(rank); }
+
+void sync_cluster() {
+  const Thread& self = Machine::self();
+  const int count = self.owner->cluster_syncs + 1;
+  sync_block(true);
+  self.owner->cluster_syncs = count;
+  for (const Block& block : Machine::instance().cluster_of(*self.owner)) {
+    while (block.cluster_syncs < count) relax();
+  }
+  sync_block(true);
 }
 
 void copy_late(void* to, const void* from, int bytes) {

@@ -56,6 +56,15 @@ void together(void* mine, void (*work)(void* const* lanes));
 // Waits for the whole block, and returns whether `vote` holds in all of it.
 bool sync_block(bool vote);
 
+// The running block's place in its cluster, which is resident as a whole.
+int cluster_rank();
+
+// The shared memory of a block of that cluster. The launch fails if that block has ended.
+void* cluster_shared(int rank);
+
+// Waits for all threads of the cluster.
+void sync_cluster();
+
 // Lets every other fiber run first.
 void relax();
 

@@ -169,10 +169,18 @@ inline cudaError_t launch(const void* kernel, const Launch& launch, bool early, 
   const dim3 blocks(launch.blocks);
   const dim3 threads(launch.threads);
   const auto shared = static_cast<size_t>(launch.shared_bytes);
-  if (!early) return cudaLaunchKernel(kernel, blocks, threads, arguments, shared, stream);
-  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{blocks, threads, shared, stream, &attribute, 1};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster_blocks), 1, 1};
+  }
+  if (count == 0) return cudaLaunchKernel(kernel, blocks, threads, arguments, shared, stream);
+  const cudaLaunchConfig_t config{blocks, threads, shared, stream, attributes.data(), count};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
