@@ -3,6 +3,8 @@ summary: Runs gated 8-bit experts on 16-bit tokens.
 doc: >
   As fmoe_g1u1. It smooths and quantises the token of each route itself, with one scale a route.
 
+include: [common/fmoe.yaml]
+
 types:
   Weight: [int8, float8_e4m3fn, float8_e4m3fnuz]
 
@@ -26,18 +28,11 @@ attrs:
   shuffled: {type: bool, default: false, doc: Whether the weights went through AITER's shuffle_weight.}
 
 require:
-  - that: 1 <= E <= 65536 and 1 <= D <= 1048576 and 1 <= I <= 1048576
-    else: "there are {E} experts of {D} by {I}, outside 1 to 65536 and 1 to 1048576"
-  - {that: 1 <= topk <= 127, else: "topk is {topk}, outside 1 to 127"}
-  - {that: 1 <= block_size <= 65536, else: "block_size is {block_size}, outside 1 to 65536"}
-  - {that: V >= 1, else: num_valid_ids is empty}
-  - {that: "T < 16777216 and max(T * topk, P) <= 1073741824", else: "{T} tokens in lists of {P} are too many"}
   - that: not shuffled or (D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
 
+let:
+  fits_hopper: hopper_takes_sizes and Weight != float8_e4m3fnuz
+
 outputs:
   y: {type: "bfloat16[T, D]", strided: rows, in_place: input, doc: "The weighted sums. It is overwritten, and need not start at zero."}
-
-tiling_keys:
-  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}

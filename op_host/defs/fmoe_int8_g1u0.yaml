@@ -3,6 +3,8 @@ summary: Runs int8 experts with no gate, on a quantised row for each route.
 doc: >
   As fmoe. Route (t, j) reads row j × T + t, as quantize writes it. h is quantised by 128 columns.
 
+include: [common/fmoe.yaml]
+
 inputs:
   input: {type: "int8[R, D]", doc: The rows.}
   gate: {type: "int8[E, I, D]", doc: The first weights.}
@@ -23,22 +25,13 @@ attrs:
   shuffled: {type: bool, default: false, doc: Whether the weights went through AITER's shuffle_weight.}
 
 require:
-  - that: 1 <= E <= 65536 and 1 <= D <= 1048576 and 1 <= I <= 1048576
-    else: "there are {E} experts of {D} by {I}, outside 1 to 65536 and 1 to 1048576"
-  - {that: 1 <= topk <= 127, else: "topk is {topk}, outside 1 to 127"}
-  - {that: 1 <= block_size <= 65536, else: "block_size is {block_size}, outside 1 to 65536"}
-  - {that: V >= 1, else: num_valid_ids is empty}
-  - {that: "T < 16777216 and max(T * topk, P) <= 1073741824", else: "{T} tokens in lists of {P} are too many"}
   - {that: R == T * topk, else: "input has {R} rows, which is not a multiple of topk, {topk}"}
   - that: not shuffled or (D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
 
 let:
   T: R // topk
+  fits_hopper: hopper_takes_sizes
 
 outputs:
   y: {type: "bfloat16[T, D]", strided: rows, doc: "The weighted sums. It is overwritten, and need not start at zero."}
-
-tiling_keys:
-  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}

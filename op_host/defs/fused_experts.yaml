@@ -52,6 +52,7 @@ attrs:
   gate_cap: {type: float, default: 0.0, since: 2, doc: "For swiglu_softcap. 0 is no cap."}
   up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
   identity_experts: {type: int, default: 0, since: 2, doc: "This many ids after the experts' own, or after expert_map's, add weight × x."}
+  max_cores: {type: int, default: 0, since: 2, doc: "The most multiprocessors that the GEMMs take, or 0 for all."}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}

@@ -39,6 +39,7 @@ attrs:
   expected_rows: {type: int, default: 0, doc: "About the sum of count, to choose a key by; 0 stands for C."}
   gate_cap: {type: float, default: 0.0, since: 2, doc: "For swiglu_softcap. 0 is no cap."}
   up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
+  max_cores: {type: int, default: 0, since: 2, doc: As in fused_experts.}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}

@@ -53,6 +53,7 @@ attrs:
   group_best: {type: int, default: 0, since: 2, doc: "As in topk_route, as are the next two."}
   bias_on_logits: {type: bool, default: false, since: 2}
   logit_cap: {type: float, default: 0.0, since: 2}
+  max_cores: {type: int, default: 0, since: 2, doc: As in fused_experts.}
 
 require:
   - {that: E >= 1, else: w1 has no experts}

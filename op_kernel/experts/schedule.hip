@@ -48,8 +48,8 @@ __device__ inline void place_routes(const KernelArgs& args, const ScheduleTiling
         args.scratch(schedule.order)[position] = index;
         args.route_weight(index) = {args.topk_weight(route), here};
         if (tile_rows.remainder(rank) != 0) return;
-        args.scratch(schedule.tiles)[tile_rows.quotient(position)] = {
-            expert, position, here ? least(count - rank, tile_rows.value) : 0};
+        args.scratch(schedule.runs)[tile_rows.quotient(position)] = {
+            expert, start, here ? count : 0, tile_rows.quotient(start)};
       },
       [&](int32_t index) { args.route_weight(index) = {0, false}; });
   if (grid::thread() == 0) args.close_list(tile_rows.quotient(sort.size()));
@@ -170,11 +170,8 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
     const int32_t tiles = schedule.tile_rows.quotient(count + tile_rows - 1);
     const int32_t end = tiles_before + wave::inclusive_sum(tiles);
     tiles_before = wave::broadcast(end, wave::kSize - 1);
-    for (const int i : block::by_wave(tiles)) {
-      args.scratch(schedule.tiles)[end - tiles + i] = {expert,
-                                                       static_cast<int32_t>(start) + i * tile_rows,
-                                                       least(count - i * tile_rows, tile_rows)};
-    }
+    const Run run{expert, static_cast<int32_t>(start), count, end - tiles};
+    for (const int i : block::by_wave(tiles)) args.scratch(schedule.runs)[run.first_tile + i] = run;
   }
   if (block::thread() == 0) args.close_list(tiles_before);
 }

@@ -22,7 +22,35 @@ class SoftCap {
   const float slope_;
 };
 
-// gate[i] = act(gate[i]) × up[i]. NaN propagates.
+__device__ inline float silu(float v) { return v * sigmoid(v); }
+
+// Calls `use(act)` if the function is one of the gate alone.
+template <class Use>
+__device__ void with_unary(Function function, Use use) {
+  switch (function) {
+    case Function::kSilu:
+      return use([](float g) { return silu(g); });
+    case Function::kGelu:
+      return use([](float g) { return g * fmaf(erff(g * 0.70710678F), 0.5F, 0.5F); });
+    case Function::kGeluTanh:  // (1 + tanh(v)) / 2 is sigmoid(2v).
+      return use([](float g) { return g * sigmoid(g * fmaf(g * g, 0.07135482F, 1.59576912F)); });
+    case Function::kRelu2:
+      return use([](float g) { return g < 0 ? 0 : g * g; });
+    default:
+      return;
+  }
+}
+
+// values[i] = act(values[i]), for experts with no gate. NaN propagates.
+template <int kCount>
+__device__ void activate(const Activation& activation, float (&values)[kCount]) {
+  with_unary(activation.function, [&](auto act) {
+    TILEMOE_UNROLL
+    for (float& value : values) value = act(value);
+  });
+}
+
+// gate[i] = act(gate[i]) × up[i], or another function of the two.
 template <int kCount>
 __device__ void activate(const Activation& activation, float (&gate)[kCount],
                          const float (&up)[kCount]) {
@@ -33,21 +61,7 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
   const float& limit = activation.limit;
   const auto at_most = [&](float v) { return v > limit ? limit : v; };
   const auto within = [&](float v) { return fabsf(v) > limit ? copysignf(limit, v) : v; };
-  const auto silu = [](float v) { return v * sigmoid(v); };
   switch (activation.function) {
-    case Function::kNone:
-      return;
-    case Function::kSilu:
-      return apply([&](float g, float u) { return silu(g) * u; });
-    case Function::kGelu:
-      return apply(
-          [](float g, float u) { return g * fmaf(erff(g * 0.70710678F), 0.5F, 0.5F) * u; });
-    case Function::kGeluTanh:  // (1 + tanh(v)) / 2 is sigmoid(2v).
-      return apply([](float g, float u) {
-        return g * sigmoid(g * fmaf(g * g, 0.07135482F, 1.59576912F)) * u;
-      });
-    case Function::kRelu2:
-      return apply([](float g, float u) { return (g < 0 ? 0 : g * g) * u; });
     case Function::kClampedSwiglu:
       return apply([&, alpha = activation.alpha](float g, float u) {
         return at_most(g) * sigmoid(alpha * at_most(g)) * (within(u) + 1);
@@ -59,6 +73,9 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
     case Function::kSwigluSoftcap:
       return apply([gate_cap = SoftCap(activation.gate_cap), up_cap = SoftCap(activation.up_cap)](
                        float g, float u) { return gate_cap(g) * sigmoid(g) * up_cap(u); });
+    default:
+      return with_unary(activation.function,
+                        [&](auto act) { apply([&](float g, float u) { return act(g) * u; }); });
   }
 }
 

@@ -97,14 +97,20 @@ class KernelArgs {
                              : rows.quotient(schedule_.chunk_tokens + rows.value - 1);
   }
 
-  // For a single token this calls `await()` just before it reads the id, so that the address
-  // arithmetic comes before a PDL wait.
+  // The run that a row tile belongs to. For a single token this calls `await()` just before it
+  // reads the id, so that the address arithmetic comes before a PDL wait.
+  template <class Await = NoWait>
+  __device__ Run run(int tile, Await await = {}) const {
+    if (listed()) return scratch(schedule_.runs)[tile];
+    if (is_single_token()) return single_token_run(tile, await);
+    return {0, 0, schedule_.chunk_tokens, 0};
+  }
+
   template <class Await = NoWait>
   __device__ RowTile tile(int index, Await await = {}) const {
-    if (listed()) return scratch(schedule_.tiles)[index];
-    if (is_single_token()) return single_token_tile(index, await);
+    const Run whole = run(index, await);
     const int32_t rows = schedule_.tile_rows.value;
-    return {0, index * rows, least(rows, schedule_.chunk_tokens - index * rows)};
+    return whole.part((index - whole.first_tile) * rows, rows);
   }
 
   // One thread of the launch that lists the row tiles gives their count, and resets the counters.
@@ -120,6 +126,10 @@ class KernelArgs {
 
   __device__ Route route(int32_t index) const {
     return {index, schedule_.choices.quotient(index), schedule_.choices.remainder(index)};
+  }
+
+  __device__ Route last_route() const {
+    return route(schedule_.chunk_tokens * schedule_.choices.value - 1);
   }
 
   __device__ Route route(const RowTile& tile, int row) const {
@@ -147,7 +157,7 @@ class KernelArgs {
  private:
   // It has no rows if the route's expert is not here.
   template <class Await>
-  __device__ RowTile single_token_tile(int choice, Await await) const {
+  __device__ Run single_token_run(int choice, Await await) const {
     const Routing& routing = schedule_.routing;
     const std::byte* at = rows(routing.ids).at(0, choice);
     const View map = view(routing.map);
@@ -157,7 +167,7 @@ class KernelArgs {
     if (map && id < static_cast<uint64_t>(schedule_.named_experts))
       id = *map.at<uint32_t>(static_cast<int64_t>(id));
     const bool here = id < static_cast<uint64_t>(schedule_.experts);
-    return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0};
+    return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0, choice};
   }
 
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }

@@ -2,7 +2,7 @@
 //
 // It reads the accumulators from shared memory, eight neighbouring columns a thread, in a rolled
 // loop. So its many options cost neither registers nor instantiations, and it writes whole words.
-// sm90/consumer_wide.h has a second epilogue, which stays in registers.
+// sm90/epilogue_wide.h has a second epilogue, which stays in registers.
 #pragma once
 
 #include "op_kernel/gemm/activation.h"

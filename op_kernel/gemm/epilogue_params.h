@@ -23,11 +23,40 @@ class EpilogueParams {
   // Loads those of row i and of B row i, if the tile has so many.
   __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
                        int i) const {
+    load(args, params, work, i, [&] { return args.route(work.tile, i); });
+  }
+
+  // Loads all of them with one wave, whose lookups of the kRows routes are in flight together.
+  template <int kRows>
+  __device__ void load_as_wave(const KernelArgs& args, const GemmParams& params,
+                               const WorkTile& work) const {
+    load_ahead<ceil_div(kRows, wave::kSize)>(
+        wave::by_lane(work.tile.rows), [&](int i) { return args.route(work.tile, i).index; },
+        [&](int i, int32_t route) { row(i).route = route; });
+    for (const int i : wave::by_lane(count()))
+      load(args, params, work, i, [&] { return args.route(row(i).route); });
+  }
+
+  __device__ OutputRow& row(int i) const { return block::shared(layout_.rows)[slot_ * rows_ + i]; }
+
+  // If affine, an accumulator is multiplied by its B row's factor, and gains that row's bias.
+  __device__ bool affine() const { return affine_; }
+  __device__ float* factors() const { return block::shared(layout_.factors) + slot_ * b_rows_; }
+  __device__ float* biases() const { return block::shared(layout_.biases) + slot_ * b_rows_; }
+
+  // If smoothed, the activation's result is multiplied by its column's factor.
+  __device__ bool smoothed() const { return smoothed_; }
+  __device__ float* smooth() const { return block::shared(layout_.smooth) + slot_ * b_rows_; }
+
+ private:
+  template <class RouteOfRow>
+  __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
+                       int i, RouteOfRow route_of_row) const {
     const GemmDesc& desc = params.desc;
     if (i < rows_) {
       OutputRow out{};
       if (i < work.tile.rows) {
-        const Route route = args.route(work.tile, i);
+        const Route route = route_of_row();
         out.values = args.rows(params.d.values).at(route.token, route.choice) +
                      int64_t{work.split} * desc.n * sizeof(float);
         if (const View scales = args.rows(params.d.scales))
@@ -47,18 +76,6 @@ class EpilogueParams {
     }
   }
 
-  __device__ OutputRow& row(int i) const { return block::shared(layout_.rows)[slot_ * rows_ + i]; }
-
-  // If affine, an accumulator is multiplied by its B row's factor, and gains that row's bias.
-  __device__ bool affine() const { return affine_; }
-  __device__ float* factors() const { return block::shared(layout_.factors) + slot_ * b_rows_; }
-  __device__ float* biases() const { return block::shared(layout_.biases) + slot_ * b_rows_; }
-
-  // If smoothed, the activation's result is multiplied by its column's factor.
-  __device__ bool smoothed() const { return smoothed_; }
-  __device__ float* smooth() const { return block::shared(layout_.smooth) + slot_ * b_rows_; }
-
- private:
   const SharedLayout& layout_;
   const int rows_;
   const int b_rows_;

@@ -11,6 +11,7 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kRowBytes = 128;  // In shared memory.
 inline constexpr int kMmaKBytes = 32;  // The k of one wgmma.
 inline constexpr int kMmasPerRow = kRowBytes / kMmaKBytes;
+inline constexpr int kBoxSide = kRowBytes / 2;
 
 // A 2D tensor of bytes in global memory, for a tensor map. The address and the pitch are multiples
 // of 16.
@@ -23,6 +24,10 @@ struct Rows {
 };
 
 // Rows in shared memory under the 128-byte swizzle, from a multiple of 1,024 bytes on.
+//
+// With kTransposed, an operand of 16 bits is MN-major. It lies in boxes of kBoxSide × kBoxSide
+// elements, one for each kBoxSide of its m or n, in which a row of 128 bytes has one k.
+template <bool kTransposed = false>
 struct Swizzled {
   uint32_t start;  // In units of 16 bytes.
 
@@ -31,11 +36,13 @@ struct Swizzled {
   }
   constexpr Swizzled from_row(int row) const { return {start + row * (kRowBytes / 16)}; }
 
-  // wgmma's shared-memory matrix descriptor, for the given one of a row's kMmasPerRow.
+  // wgmma's shared-memory matrix descriptor, for the given one of a k-block's kMmasPerRow.
   constexpr uint64_t describe(int mma) const {
+    constexpr uint64_t kBetweenBoxes = kTransposed ? (kBoxSide * kRowBytes / 16) << 16 : 0;
     constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kBetweenEights | (start + mma * kMmaKBytes / 16);
+    constexpr int kBetweenMmas = kTransposed ? kMmaKBytes / 2 * kRowBytes : kMmaKBytes;
+    return kSwizzle128 | kBetweenEights | kBetweenBoxes | (start + mma * kBetweenMmas / 16);
   }
 };
 

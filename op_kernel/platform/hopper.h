@@ -8,16 +8,24 @@
 //     init(arrivals), arrive(), arrive_expecting(bytes)
 //     arrive_after_copies()          once the thread's cp.async copies so far are complete
 //     wait(parity)                   until the latest phase of that parity is complete
+//     arrive_in(rank)                at the same mbarrier of that block of the cluster
+//     send(rank, to, value)          st.async: four bytes to that block, counted by its mbarrier
+//   cluster_sync()                 a barrier of all threads in the cluster
 //   publish_barriers()             after init, and before the block's barrier
 //   fence_async_proxy()            orders ordinary writes of shared memory before wgmma reads it
 //   write_tensor_map(to, scratch, blank, rows)   a warp writes a TMA descriptor of Rows, which its
 //                                  block may use after a barrier. Each lane brings a word of
 //                                  `blank`.
+//   gather_word(to, from, index, wanted)   cp.async of from[index], or zeros, to a shared address
+//   fresh_thread()                 block::thread(), read again. What is computed from it is not
+//                                  hoisted, and so holds no register through a mainloop.
 //   elected()                      true in one lane of the warp, always the same
 //   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
 //                                  swizzled; zeros where the tensor has none
+//   tma_multicast(to, map, byte, row, barrier)   the same, to both blocks of a cluster of two. Each
+//                                  has the bytes at `to`, and counts them on its own `barrier`.
 //   Swizzled                       rows in shared memory, as wgmma takes them
-//   Wgmma<T>                       a warpgroup's asynchronous MMAs
+//   Wgmma<T, kTransposedA, kTransposedB>   a warpgroup's asynchronous MMAs
 //     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a
 //                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
 //                                    accumulator_at says. Without `add`, acc is overwritten.

@@ -83,6 +83,7 @@ Problem two_gemms(const Call& call, DType input, DType weight, Gate gate) {
   const DType output = input == DType::kFloat16 ? input : DType::kBFloat16;
   problem.out = Matrix::plain(argument(&Tensors::y, output, kByToken));
   problem.summed = true;
+  problem.fits_hopper = call.fits_hopper != 0;
   return problem;
 }
 

@@ -71,6 +71,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
           },
       .fits_hopper = call.fits_hopper != 0,
+      .max_cores = call.max_cores,
   };
 }
 

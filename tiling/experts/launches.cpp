@@ -28,6 +28,11 @@ std::array<GemmDesc, 2> gemms_of(const Problem& problem) {
   return gemms;
 }
 
+int32_t cores_for(const Problem& problem, const Platform& platform) {
+  if (problem.max_cores == 0) return platform.cores;
+  return static_cast<int32_t>(std::min<int64_t>(problem.max_cores, platform.cores));
+}
+
 // In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
 // depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
 const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
@@ -52,6 +57,7 @@ class Chunk {
             .experts = problem.experts,
             .expected_routes =
                 problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1),
+            .cores = cores_for(problem, plan.platform),
         },
         config_(choose_config(problem, workload_, plan)) {}
 
@@ -162,7 +168,7 @@ class Chunk {
         .single_token = single,
         .tile_count = workspace.add<int32_t>(listed ? 1 : 0),
         .tile_counters = workspace.add<int32_t>(listed ? gemms : 0),
-        .tiles = workspace.add<RowTile>(listed ? row_tiles_ : 0),
+        .runs = workspace.add<Run>(listed ? row_tiles_ : 0),
         .order = workspace.add<int32_t>(sorted ? row_tiles_ * tile_rows : 0),
         .route_weights = workspace.add<RouteWeight>(has_ids(source) ? routes_ : 0),
     };

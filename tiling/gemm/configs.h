@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "tiling/gemm/format.h"
+#include "tiling/gemm/desc.h"
 #include "tiling/platform.h"
 
 namespace tilemoe::gemm {
@@ -12,7 +12,18 @@ namespace tilemoe::gemm {
 enum Key : int32_t { kNarrow = 500, kMedium, kWide, kHopperNarrow, kHopperWide };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
-enum Stage : int32_t { kNoStage = -1, kGemm = 32, kGemmScaled, kGemmTransposed };
+enum Stage : int32_t {
+  kGemm = 32,
+  kGemmTransposed,
+
+  // Only with Config::kernel_per_format. An 8-bit op's first GEMM is the one that quantises its D.
+  kGemmSwiglu,
+  kFirstFp8,
+  kFirstFp8Swiglu,
+  kSecondFp8,
+  kFirstInt8,
+  kSecondInt8,
+};
 
 // kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
 enum class Chip : int32_t { kAny, kSm90 };
@@ -51,10 +62,12 @@ struct Config {
   int32_t blocks_per_core;  // The most that a launch has.
   int32_t min_blocks = 1;   // As in __launch_bounds__: those that a core must have registers for.
 
-  Stage scaled_stage = kGemm;  // The kernel for scaled operands, or kNoStage.
-  bool swaps_ab = false;       // Whether B takes the MMA's m side, and A its n side.
-  bool quantizes_a = false;    // Whether its producers can quantise a single token's row.
-  CostRates rates{};           // Of a kernel for one chip. rates.h has the portable ones'.
+  bool takes_scaled = true;
+  bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
+  bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
+  bool quantizes_a = false;        // Whether its producers can quantise a single token's row.
+  bool clusters = false;           // Whether its blocks can work in clusters of two.
+  CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
   constexpr int32_t waves() const {
@@ -82,17 +95,30 @@ struct Config {
     return tile.rows / wave_tile.rows * 16 * acc_pitch(wave) * int32_t{sizeof(float)};
   }
 
+  constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
+    const Format& b = desc.b.format;
+    if (desc.transposed) return kGemmTransposed;
+    if (!kernel_per_format) return kGemm;
+    if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
+    if (b.dtype == DType::kInt8) return d.scaled() ? kFirstInt8 : kSecondInt8;
+    if (!d.scaled()) return kSecondFp8;
+    return desc.is_plain_swiglu() ? kFirstFp8Swiglu : kFirstFp8;
+  }
+
   // Every mainloop multiplies operands of one dtype, and applies at most one scale of A and one of
   // B to a k-block.
-  constexpr bool takes(const Format& a, const Format& b) const {
+  constexpr bool takes(const GemmDesc& desc) const {
+    const Format& a = desc.a;
+    const Format& b = desc.b.format;
+    if (swaps_ab && desc.transposed && desc.gate == Gate::kHalves) return false;
     const auto one_scale_a_k_block = [](const Format& format) {
       return !format.scaled_along_row() ||
              format.scale_block.columns == format.elements_in(kKBlockBytes);
     };
     if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
     if (!b.scaled()) return b.bits == 16;
-    return scaled_stage != kNoStage && b.bits == 8 && one_scale_a_k_block(a) &&
-           one_scale_a_k_block(b) && a.scale_block.rows == 1 &&
+    return takes_scaled && b.bits == 8 && one_scale_a_k_block(a) && one_scale_a_k_block(b) &&
+           a.scale_block.rows == 1 &&
            b.scale_block.rows == (b.scaled_along_row() ? kGroupColumns : 1);
   }
 };
@@ -110,18 +136,16 @@ inline constexpr Config kConfigs[] = {
 
     // Scaling needs a second set of accumulators, for which this tile leaves no registers.
     {.key = kWide, .chip = Chip::kAny, .tile = {128, 256}, .wave_tile = {64, 64}, .max_stages = 4,
-     .blocks_per_core = 16, .scaled_stage = kNoStage},
+     .blocks_per_core = 16, .takes_scaled = false},
 
     // Registers for a fourth block let the next launch start beside three of these (PDL).
     {.key = kHopperNarrow, .chip = Chip::kSm90, .tile = {16, 64}, .wave_tile = {16, 16},
      .max_stages = 12, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
      .swaps_ab = true, .quantizes_a = true, .rates = kWgmmaRates},
 
-    // In one kernel for scaled and unscaled operands, the compiler would move the accumulators
-    // between registers.
     {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
-     .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .scaled_stage = kGemmScaled,
-     .rates = kWgmmaRates},
+     .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
+     .clusters = true, .rates = kWgmmaRates},
 };
 // clang-format on
 

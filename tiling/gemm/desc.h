@@ -41,7 +41,7 @@ struct GemmDesc {
   int32_t n;
   int32_t k;
   bool shuffled = false;    // Whether B went through AITER's shuffle_weight.
-  bool transposed = false;  // Whether B is n-major. Only the portable kernels can, in 16 bits.
+  bool transposed = false;  // Whether B is n-major. Only in 16 bits.
 
   // The epilogue, in order.
   Operand bias;           // [expert, B row]
@@ -54,6 +54,13 @@ struct GemmDesc {
   // of D then holds the splits' results side by side. Only the portable kernels can, for scaled
   // operands, a float32 D, and no bias or activation.
   int32_t split_bits = 0;
+
+  // Whether the epilogue is SiLU with a gate, or nothing without one.
+  constexpr bool is_plain_swiglu() const {
+    const bool scaled_by_row = b.format.scaled() && !b.format.scaled_along_row();
+    return !scaled_by_row && !bias.present() && !weighted && !smooth.present() &&
+           activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
+  }
 
   constexpr int32_t splits() const { return 1 << split_bits; }
   constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }

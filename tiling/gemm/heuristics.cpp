@@ -22,13 +22,14 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
   const SharedLayout layout{
       .stages = stages,
       .scales = shared.add<float>(stages * config.stage_scales()),
-      .sources = shared.add<const std::byte*>(rows + b_rows),
+      .sources = shared.add<const std::byte*>(specialized ? rows : rows + b_rows),
       .rows = shared.add<OutputRow>(slots * rows),
       .factors = shared.add<float>(slots * b_rows),
       .biases = shared.add<float>(slots * b_rows),
       .smooth = shared.add<float>(slots * b_rows),
       .work = shared.add<WorkTile>(specialized ? slots : 0),
       .acc = shared.add<float>(config.swaps_ab ? slots * rows * config.acc_pitch() : 0),
+      .drawn = shared.add<int32_t>(specialized ? 1 : 0),
       .barriers = shared.add<uint64_t>(specialized ? kTileBarriers + 2 * stages : 0),
   };
   return {layout, shared.size()};
@@ -58,7 +59,7 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double row_tiles =
       active * (std::ceil((mean - spread) / tile_rows) + std::ceil((mean + spread) / tile_rows)) /
       2;
-  const double tiles_a_core = std::ceil(row_tiles * ceil_div(b_rows, tile_b_rows) / platform.cores);
+  const double tiles_a_core = std::ceil(row_tiles * ceil_div(b_rows, tile_b_rows) / workload.cores);
 
   const ChipRates chip = rates_of(platform);
   const CostRates& rates = config.chip == Chip::kAny ? chip.portable : config.rates;
@@ -77,8 +78,8 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
 }
 
 bool takes_all(const Config& config, const Workload& workload) {
-  return std::ranges::all_of(
-      workload.gemms, [&](const GemmDesc& desc) { return config.takes(desc.a, desc.b.format); });
+  return std::ranges::all_of(workload.gemms,
+                             [&](const GemmDesc& desc) { return config.takes(desc); });
 }
 
 [[noreturn]] void no_kernel_takes(const Workload& workload) {
@@ -146,6 +147,14 @@ int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_bloc
   if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
   if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
   return std::min(blocks, config.blocks_per_core);
+}
+
+// Only two row tiles of one expert share B. And a cluster's blocks wait for each other between work
+// tiles, which short ones do not repay.
+bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload) {
+  constexpr int32_t kFewestKBlocks = 16;
+  return config.clusters && k_blocks_in(desc.b_row_bytes()) >= kFewestKBlocks &&
+         2 * workload.expected_routes >= 3 * workload.experts * config.tile.rows;
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and

@@ -15,6 +15,7 @@ struct Workload {
   std::span<const GemmDesc> gemms;
   int64_t experts;
   int64_t expected_routes;
+  int32_t cores;  // Those that it may take.
 };
 
 // The cheapest of that chip's configurations that take the operands' formats.
@@ -31,12 +32,16 @@ struct SharedMemory {
 // With as many stages as fit. Each further block that shares the core takes off a quarter of them.
 SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks = 1);
 
-// For a transposed B, which goes through registers to one of at most two stages.
+// For a transposed B in a portable kernel, where it goes through registers to one of at most two
+// stages.
 SharedMemory lay_out_transposed(const Config& config, const Platform& platform);
 
 // How many persistent blocks should share a core, for this many work tiles of this many k-blocks.
 int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
                         const Platform& platform);
+
+// Whether blocks should work in clusters of two, which multicast B.
+bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload);
 
 // The cache hints with which TMA fetches B. The place of the tensor maps is left to the caller.
 TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform);

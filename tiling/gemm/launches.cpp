@@ -16,16 +16,23 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
   for (const GemmDesc& desc : workload.gemms)
     work_tiles = std::max(work_tiles, row_tiles * work_per_row_tile(desc));
 
+  // A GPU spreads blocks over all its cores before it gives any core a second. So a launch keeps to
+  // some of the cores only by having no more blocks than that.
+  const bool limited = workload.cores < platform.cores;
+  const auto blocks_for = [&](int32_t per_core) {
+    return std::min(platform.blocks_for(work_tiles, per_core),
+                    limited ? workload.cores : INT32_MAX);
+  };
   if (!config.warp_specialized()) {
     shared_ = lay_out(config, platform);
-    max_blocks_ = platform.blocks_for(work_tiles, config.blocks_per_core);
+    max_blocks_ = blocks_for(config.blocks_per_core);
     return;
   }
   // Persistent blocks prefetch from tile to tile, so there are only as many as are resident.
   const int32_t k_blocks = k_blocks_in(workload.gemms.back().b_row_bytes());
-  const int32_t resident = resident_blocks(config, work_tiles, k_blocks, platform);
+  const int32_t resident = limited ? 1 : resident_blocks(config, work_tiles, k_blocks, platform);
   shared_ = lay_out(config, platform, resident);
-  max_blocks_ = platform.blocks_for(work_tiles, resident);
+  max_blocks_ = blocks_for(resident);
 
   // Each GEMM has tensor maps of its own, as it writes them while the one before still runs.
   tma_ = tma_hints(config, workload, platform);
@@ -35,14 +42,17 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
 
 void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch) {
   const GemmDesc& desc = workload_.gemms[index];
-  const int64_t work_tiles = row_tiles_ * work_per_row_tile(desc);
+  const bool paired = max_blocks_ >= 2 && gains_from_clusters(config_, desc, workload_);
+  const int32_t cluster_blocks = paired ? 2 : 1;
+  const int32_t per_row_tile = ceil_div(work_per_row_tile(desc), cluster_blocks);
+  const int64_t work_tiles = row_tiles_ * per_row_tile;
   if (work_tiles > INT32_MAX / 2) {
     refuse(int64_t{schedule_.chunk_tokens} * schedule_.choices.value, " routes of ", desc.n,
            " columns are too many for one call");
   }
-  const SharedMemory shared =
-      desc.transposed ? lay_out_transposed(config_, plan_.platform) : shared_;
-  const Stage k_major_stage = desc.b.format.scaled() ? config_.scaled_stage : kGemm;
+  const SharedMemory shared = desc.transposed && !config_.warp_specialized()
+                                  ? lay_out_transposed(config_, plan_.platform)
+                                  : shared_;
   Tiling& tiling = plan_.make_tiling<Tiling>() = {
       .schedule = schedule_,
       .gemm =
@@ -53,8 +63,9 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
               .row_bytes = desc.b_row_bytes(),
               .k_blocks = k_blocks_in(desc.b_row_bytes()),
               .tile_columns = tile_columns(desc),
-              .work_per_row_tile = work_per_row_tile(desc),
+              .work_per_row_tile = per_row_tile,
               .prefetch = prefetch,
+              .paired = paired,
           },
       .shared = shared.layout,
       .tma = tma_,
@@ -64,11 +75,13 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
 
   // A block may have more threads than the twin offers to other ops.
   plan_.launches.push_back({
-      .stage = desc.transposed ? kGemmTransposed : k_major_stage,
-      .blocks = std::min(max_blocks_, static_cast<int32_t>(work_tiles)),
+      .stage = config_.stage_for(desc, d.format),
+      .blocks =
+          cluster_blocks * std::min(max_blocks_ / cluster_blocks, static_cast<int32_t>(work_tiles)),
       .threads = config_.waves() * plan_.platform.wave + config_.producer_threads,
       .shared_bytes = shared.bytes,
       .part = index,
+      .cluster_blocks = cluster_blocks,
   });
 }
 

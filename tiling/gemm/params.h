@@ -24,8 +24,9 @@ struct GemmParams {
   int32_t row_bytes;  // Of B, and of A as the MMAs take it.
   int32_t k_blocks;
   int32_t tile_columns;       // Of D.
-  int32_t work_per_row_tile;  // The tiles of columns, times the splits.
+  int32_t work_per_row_tile;  // The tiles of columns, times the splits; or if paired, their pairs.
   PdlPrefetch prefetch;
+  bool paired;  // Whether the blocks are in clusters of two, which share B.
 };
 
 // A block's unit of work: a row tile by a tile of columns, over one split of k.
@@ -33,13 +34,18 @@ struct WorkTile {
   RowTile tile;
   int32_t column;  // The first.
   int32_t split;
+  bool multicast;  // Whether the cluster's other block has the same B, so that each loads half.
+
+  // Whether it goes through the pipeline. A block with no rows still loads its half.
+  constexpr bool has_stages() const { return tile.rows > 0 || multicast; }
 };
 
 // What the epilogue needs to know of one row of D.
 struct OutputRow {
   std::byte* values;  // Null past the tile's last row.
   float* scales;
-  float weight;  // The route's.
+  float weight;   // The route's.
+  int32_t route;  // Only while the others are loaded.
 };
 
 // TMA and wgmma need a stage to start at a multiple of this, the period of the 128-byte swizzle.
@@ -50,7 +56,7 @@ inline constexpr int32_t kStageAlignment = 1024;
 inline constexpr int32_t kTileSlots = 2;
 
 // The mbarriers of a warp-specialised block, besides two for each stage.
-inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 2;
+inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 5;
 
 // A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
 // and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
@@ -67,6 +73,7 @@ struct SharedLayout {
   // Only if warp specialised.
   Region<WorkTile> work;      // [slots]
   Region<float> acc;          // [slots, rows, Config::acc_pitch()], if A and B are swapped
+  Region<int32_t> drawn;      // The next work tile's number, from a cluster's first block.
   Region<uint64_t> barriers;  // [kTileBarriers + 2 × stages]
 };
 

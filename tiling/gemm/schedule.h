@@ -39,6 +39,21 @@ struct alignas(16) RowTile {
   int32_t rows;
 };
 
+// All positions of one expert. Its row tiles have consecutive numbers, and all but the last are
+// full.
+struct alignas(16) Run {
+  int32_t expert;
+  int32_t first;
+  int32_t rows;  // 0 if the expert is not here.
+  int32_t first_tile;
+
+  // At most `count` rows, after the first `skipped`.
+  constexpr RowTile part(int32_t skipped, int32_t count) const {
+    const int32_t left = rows > skipped ? rows - skipped : 0;
+    return {expert, first + skipped, left < count ? left : count};
+  }
+};
+
 struct alignas(8) RouteWeight {
   float weight;
   bool routed;  // Whether the route's expert is here.
@@ -59,8 +74,8 @@ struct Schedule {
 
   // In the workspace.
   Region<int32_t> tile_count;
-  Region<int32_t> tile_counters;  // [gemms]: the work tiles that persistent blocks have drawn
-  Region<RowTile> tiles;
+  Region<int32_t> tile_counters;      // [gemms]: the work tiles that persistent blocks have drawn
+  Region<Run> runs;                   // By row tile.
   Region<int32_t> order;              // The route at each position, if there are ids.
   Region<RouteWeight> route_weights;  // By route, if there are ids.
 };

@@ -13,7 +13,7 @@ namespace tilemoe::gemm {
 template <int32_t kKey>
 class AsyncMainloop : TileOperands {
  public:
-  static constexpr bool kTakesScales = config_of(kKey).scaled_stage != kNoStage;
+  static constexpr bool kTakesScales = config_of(kKey).takes_scaled;
   static constexpr bool kStagesB = true;
 
   // A barrier must come before prologue().

@@ -14,7 +14,7 @@ namespace tilemoe::gemm {
 template <int32_t kKey>
 class BufferedMainloop : TileOperands {
  public:
-  static constexpr bool kTakesScales = config_of(kKey).scaled_stage != kNoStage;
+  static constexpr bool kTakesScales = config_of(kKey).takes_scaled;
   static constexpr bool kStagesB = config_of(kKey).stages_b(kAbilities);
 
   // A barrier must come before prologue().

@@ -7,76 +7,109 @@
 
 namespace tilemoe::gemm {
 
+template <bool kTransposedB = false>
 class NarrowConsumer {
  public:
+  static constexpr bool kTransposed = kTransposedB;
   using Pipe = Pipeline<kHopperNarrow>;
 
-  __device__ NarrowConsumer(const GemmParams& params, const Pipe& pipeline, int rows)
-      : params_(params), pipeline_(pipeline), rows_(rows) {}
+  __device__ NarrowConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
+      : args_(args), params_(params), pipeline_(pipeline) {}
 
-  __device__ void accumulate(PipelineState& stage) {
-    const DType dtype = params_.desc.b.format.dtype;
-    if (dtype == DType::kBFloat16) {
-      mainloop<BFloat16>(stage);
-    } else if (dtype == DType::kFloat16) {
-      mainloop<Half>(stage);
-    } else {
-      mainloop<Float8Fn>(stage);
-    }
-  }
-
-  // The accumulators are transposed through the slot's shared memory. That is free: to pass the
-  // previous tile's barrier, every consumer had finished the epilogue of the tile before it.
-  __device__ void store(const EpilogueParams& epilogue_params, int slot) const {
-    float* staged = block::shared(pipeline_.layout().acc) + slot * Pipe::kRows * kPitch;
+  __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) {
+    const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
     TILEMOE_UNROLL
-    for (int i = 0; i < kAccumulators; ++i)
-      staged[matrix::column(i) * kPitch + wave::index() * matrix::kRows + matrix::row(i)] =
-          acc_[0][i];
-    pipeline_.consumers().arrive();
-    pipeline_.consumers().wait(slot);
-
-    const Epilogue epilogue(params_, epilogue_params, pipeline_.work(slot).column);
-    const int vector_bits = lowest_bit(static_cast<uint32_t>(params_.tile_columns / kVector));
-    const int vectors = round_up(rows_ << vector_bits, wave::kSize);
-    for (const int i : Stride<int>{block::thread(), vectors, Pipe::kConsumerThreads}) {
-      const int row = i >> vector_bits;
-      epilogue.store(staged + row * kPitch, row, i - (row << vector_bits));
-    }
+    for (float& sum : acc_[0]) sum = 0;
+    if (rows > 0) accumulate(stage);
+    pipeline_.prepared(slot.index).wait(slot.phase);
+    store(loaded, rows, slot.index);
   }
+
+  __device__ static void flush() {}
 
  private:
   static constexpr int kAccumulators = Pipe::kRows / 2;  // In a thread.
   static constexpr int kPitch = config_of(kHopperNarrow).acc_pitch();
   static_assert(kTileSlots == 2, "a slot's index is the phase of the consumers' barrier");
 
-  // In fp8 each k-block has accumulators of its own, which are scaled and promoted to acc_.
-  template <class T>
-  __device__ void mainloop(PipelineState& stage) {
-    hopper::Wgmma<T> wgmma;
-    float partial[1][kAccumulators] = {};
-    float(&target)[1][kAccumulators] = Float8<T> ? partial : acc_;
+  __device__ void accumulate(PipelineState& stage) {
+    const DType dtype = params_.desc.b.format.dtype;
+    if (dtype == DType::kBFloat16) {
+      mainloop<BFloat16>(stage);
+    } else if (kTransposed || dtype == DType::kFloat16) {
+      mainloop<Half>(stage);
+    } else if constexpr (!kTransposed) {
+      dtype == DType::kInt8 ? scaled_mainloop<int8_t>(stage) : scaled_mainloop<Float8Fn>(stage);
+    }
+  }
+
+  // The accumulators are transposed through the slot's shared memory. That is free: to pass the
+  // previous tile's barrier, every consumer had finished the epilogue of the tile before it.
+  __device__ void store(const EpilogueParams& epilogue_params, int rows, int slot) const {
+    float* staged = block::shared(pipeline_.layout().acc) + slot * Pipe::kRows * kPitch;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kAccumulators; ++i)
+      staged[matrix::column(i) * kPitch + b_row(i)] = acc_[0][i];
+    pipeline_.consumers().arrive();
+    pipeline_.consumers().wait(slot);
+
+    const Epilogue epilogue(params_, epilogue_params, pipeline_.work(slot).column);
+    const int vector_bits = lowest_bit(static_cast<uint32_t>(params_.tile_columns / kVector));
+    const int vectors = round_up(rows << vector_bits, wave::kSize);
+    for (const int i : Stride<int>{block::thread(), vectors, Pipe::kConsumerThreads}) {
+      const int row = i >> vector_bits;
+      epilogue.store(staged + row * kPitch, row, i - (row << vector_bits));
+    }
+  }
+
+  // The B row of an accumulator, counting the gates first.
+  __device__ int b_row(int i) const {
+    const int row = wave::index() * matrix::kRows + matrix::row(i);
+    const bool mixed = kTransposed && params_.desc.gate == Gate::kInterleaved;
+    return mixed ? row % 2 * (Pipe::kBRows / 2) + row / 2 : row;
+  }
+
+  // Calls `use()` once `acc` has each k-block's products.
+  template <class T, class Use>
+  __device__ void for_each_k_block(PipelineState& stage,
+                                   matrix::AccumulatorOf<T> (&acc)[1][kAccumulators], bool add,
+                                   Use use) const {
+    hopper::Wgmma<T, kTransposed> wgmma;
     for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
       pipeline_.full(stage.index).wait(stage.phase);
       hopper::fence_async_proxy();
-      wgmma.start(target, Pipe::operand(stage.index, Pipe::kRows), Pipe::operand(stage.index),
-                  !Float8<T>);
-      wgmma.template wait<0>(target);
-      if constexpr (Float8<T>) {
-        const float* scales = pipeline_.scales(stage.index);
-        const float b_scale = scales[Pipe::kRows + wave::index()];
-        TILEMOE_UNROLL
-        for (int i = 0; i < kAccumulators; ++i)
-          acc_[0][i] = fmaf(partial[0][i], scales[matrix::column(i)] * b_scale, acc_[0][i]);
-      }
+      wgmma.start(acc, Pipe::operand<kTransposed>(stage.index, Pipe::kRows),
+                  Pipe::operand(stage.index), add);
+      wgmma.template wait<0>(acc);
+      use();
       Pipe::arrive_as_warp(pipeline_.empty(stage.index));
       stage.advance();
     }
   }
 
+  template <class T>
+  __device__ void mainloop(PipelineState& stage) {
+    for_each_k_block<T>(stage, acc_, true, [] {});
+  }
+
+  // In 8 bits each k-block has accumulators of its own, which are scaled and promoted to acc_.
+  template <class T>
+  __device__ void scaled_mainloop(PipelineState& stage) {
+    matrix::AccumulatorOf<T> partial[1][kAccumulators] = {};
+    for_each_k_block<T>(stage, partial, false, [&] {
+      const float* scales = pipeline_.scales(stage.index);
+      const float b_scale = scales[Pipe::kRows + wave::index()];
+      TILEMOE_UNROLL
+      for (int i = 0; i < kAccumulators; ++i) {
+        acc_[0][i] = fmaf(static_cast<float>(partial[0][i]), scales[matrix::column(i)] * b_scale,
+                          acc_[0][i]);
+      }
+    });
+  }
+
+  const KernelArgs& args_;
   const GemmParams& params_;
   const Pipe& pipeline_;
-  const int rows_;
   float acc_[1][kAccumulators] = {};
 };
 

@@ -12,18 +12,18 @@
 namespace tilemoe::gemm {
 namespace {
 
-template <int32_t kKey>
+template <int32_t kKey, bool kTransposed>
 __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
                                const Pipeline<kKey>& pipeline) {
   const GemmParams& params = tiling.gemm;
-  TensorMaps<kKey>(args, params, tiling.tma).write(pipeline);
+  TensorMaps<kKey, kTransposed>(args, params, tiling.tma).write(pipeline);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
     const WorkTile work = pipeline.work(slot.index);
     if (work.tile.rows == kNoRows) break;
-    const EpilogueParams epilogue_params = pipeline.epilogue_params(args, params, slot.index);
-    for (const int i : wave::by_lane(work.tile.rows > 0 ? epilogue_params.count() : 0))
-      epilogue_params.load(args, params, work, i);
+    if (work.tile.rows > 0)
+      pipeline.epilogue_params(args, params, slot.index)
+          .template load_as_wave<Pipeline<kKey>::kRows>(args, params, work);
     pipeline.prepared(slot.index).arrive();
   }
   grid::await_previous();
@@ -35,15 +35,12 @@ __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
   grid::await_previous();
   args.write_route_weights(pipeline.kConsumerThreads);
   PipelineState stage{pipeline.stages()};
+  Consumer consumer(args, params, pipeline);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
-    const EpilogueParams epilogue_params = pipeline.epilogue_params(args, params, slot.index);
     pipeline.posted(slot.index).wait(slot.phase);
     const int rows = uniform(pipeline.work(slot.index).tile.rows);
-    if (rows == kNoRows) return;
-    Consumer consumer(params, pipeline, rows);
-    if (rows > 0) consumer.accumulate(stage);
-    pipeline.prepared(slot.index).wait(slot.phase);
-    consumer.store(epilogue_params, slot.index);
+    if (rows == kNoRows) return consumer.flush();
+    consumer.consume(rows, slot, stage);
     pipeline.arrive_as_warp(pipeline.done(slot.index));
   }
 }
@@ -56,19 +53,20 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   // In a block that has all of an SM's registers, the producers give theirs to the consumers'
   // accumulators (setmaxnreg).
   constexpr bool kMovesRegisters = config_of(kKey).min_blocks == 1;
+  constexpr bool kCanPair = config_of(kKey).clusters;
   constexpr int kAtLaunch = 168;
   const Pipeline<kKey> pipeline(tiling.shared);
-  pipeline.init();
+  pipeline.init(kCanPair && tiling.gemm.paired);
   const KernelArgs args(arguments, tiling.schedule, context);
   if (const int producer = uniform(wave::index()) - pipeline.kConsumerWarps; producer >= 0) {
     if constexpr (kMovesRegisters) hopper::keep_registers<56, kAtLaunch>();
     if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
     if (producer < kRowProducerWarps) {
-      RowProducer<kKey>(args, tiling.gemm, pipeline).run();
+      RowProducer<kKey, Consumer::kTransposed>(args, tiling.gemm, pipeline).run();
     } else if (producer == kRowProducerWarps) {
-      WeightProducer<kKey>(args, tiling.gemm, tiling.tma, pipeline).run();
+      WeightProducer<kKey, Consumer::kTransposed>(args, tiling.gemm, tiling.tma, pipeline).run();
     } else {
-      run_setup_warp(args, tiling, pipeline);
+      run_setup_warp<kKey, Consumer::kTransposed>(args, tiling, pipeline);
     }
   } else {
     if constexpr (kMovesRegisters) hopper::keep_registers<224, kAtLaunch>();
@@ -76,11 +74,30 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   }
 }
 
-const RegisterForKey kHopperNarrowKernel(
-    kHopperNarrow, {{kGemm, kernel_entry<gemm_sm90<kHopperNarrow, NarrowConsumer>>()}});
-const RegisterForKey kHopperWideKernels(
-    kHopperWide, {{kGemm, kernel_entry<gemm_sm90<kHopperWide, WideConsumer<false>>>()},
-                  {kGemmScaled, kernel_entry<gemm_sm90<kHopperWide, WideConsumer<true>>>()}});
+template <bool kTransposed>
+const void* narrow() {
+  return kernel_entry<gemm_sm90<kHopperNarrow, NarrowConsumer<kTransposed>>>();
+}
+
+template <class Scaled, Extras kExtras, bool kTransposed = false>
+const void* wide() {
+  return kernel_entry<gemm_sm90<kHopperWide, WideConsumer<Scaled, kExtras, kTransposed>>>();
+}
+
+const RegisterForKey kHopperNarrowKernels(kHopperNarrow, {{kGemm, narrow<false>()},
+                                                          {kGemmTransposed, narrow<true>()}});
+
+const RegisterForKey kHopperWideKernels(kHopperWide,
+                                        {
+                                            {kGemm, wide<void, Extras::kAll>()},
+                                            {kGemmSwiglu, wide<void, Extras::kSwiglu>()},
+                                            {kGemmTransposed, wide<void, Extras::kAll, true>()},
+                                            {kFirstFp8, wide<Float8Fn, Extras::kAll>()},
+                                            {kFirstFp8Swiglu, wide<Float8Fn, Extras::kSwiglu>()},
+                                            {kSecondFp8, wide<Float8Fn, Extras::kScales>()},
+                                            {kFirstInt8, wide<int8_t, Extras::kAll>()},
+                                            {kSecondInt8, wide<int8_t, Extras::kScales>()},
+                                        });
 
 }  // namespace
 }  // namespace tilemoe::gemm

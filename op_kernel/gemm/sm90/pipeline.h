@@ -24,6 +24,8 @@
 // The weight producer posts no other tile before it has made the PDL wait, unless params.prefetch
 // is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
 //
+// cluster.h adds what two blocks need to share their B.
+//
 // A block starts on the work tile of its own number, and draws each further one from an atomic
 // counter. Tiles then start in the scheduler's order however the blocks drift, which keeps the
 // operands that they share in L2.
@@ -46,12 +48,15 @@ __device__ T uniform(T value) {
   return wave::shuffle(value, 0);
 }
 
-// TMA and cp.async need rows that are aligned to 16 bytes. Planning sees no addresses, so the
-// kernel checks, and otherwise copies by bytes.
+// TMA and cp.async need rows that are aligned to 16 bytes, and the row producers count A's words in
+// 32 bits. Planning sees no addresses, so the kernel checks, and otherwise copies by bytes.
 __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& params) {
-  const uint64_t bits =
-      args.rows(params.a.values).alignment() | args.view(params.desc.b.values).alignment();
-  return uniform(static_cast<uint32_t>(bits)) % sizeof(Word) == 0;
+  const View a = args.rows(params.a.values);
+  const View b = args.view(params.desc.b.values);  // Its sizes are multiples of a word.
+  const uint64_t bits = a.alignment() | reinterpret_cast<uintptr_t>(b.data);
+  const Route last = args.last_route();
+  const uint64_t words = (a.at(last.token, last.choice) - a.at(0)) / sizeof(Word);
+  return uniform(bits % sizeof(Word) == 0 && words <= UINT32_MAX ? 1 : 0) != 0;
 }
 
 inline constexpr int32_t kNoRows = -1;
@@ -94,10 +99,10 @@ class Pipeline {
 
   // The whole block initialises the mbarriers. One warp's lanes would do so one after another, so
   // every warp takes some.
-  __device__ void init() const {
+  __device__ void init(bool paired) const {
     if (const int i = block::thread(); i < kSpans * stages())
       scales(i / kSpans)[kRows + i % kSpans] = 1;
-    if (wave::lane() == 0) {
+    if (hopper::elected()) {
       for (const int stage : block::by_wave(stages())) {
         full(stage).init(kRowProducerThreads + 1);
         empty(stage).init(kConsumerWarps);
@@ -109,10 +114,14 @@ class Pipeline {
       } else if (slot == kTileSlots) {
         mapped().init(1);
         consumers().init(kConsumerThreads);
+      } else if (paired && slot == kTileSlots + 1) {
+        met(0).init(1);
+        met(1).init(1);
+        drawn().init(1);
       }
       hopper::publish_barriers();
     }
-    block::sync();
+    paired ? hopper::cluster_sync() : block::sync();
   }
 
   __device__ hopper::Barrier posted(int slot) const { return barrier(slot); }
@@ -127,6 +136,10 @@ class Pipeline {
   // For the consumer threads to synchronise among themselves.
   __device__ hopper::Barrier consumers() const { return barrier(3 * kTileSlots); }
 
+  // Between the blocks of a cluster; see cluster.h.
+  __device__ hopper::Barrier met(int turn) const { return barrier(3 * kTileSlots + 2 + turn); }
+  __device__ hopper::Barrier drawn() const { return barrier(3 * kTileSlots + 4); }
+
   // A stage holds the tile's rows of A, and then its B rows.
   __device__ static std::byte* row(int stage, int row = 0) {
     auto* base = static_cast<std::byte*>(block::shared_base());
@@ -135,8 +148,9 @@ class Pipeline {
   }
 
   // The same place, as an operand of wgmma.
-  __device__ static hopper::Swizzled operand(int stage, int first_row = 0) {
-    return hopper::Swizzled::at(shared_address(row(0)))
+  template <bool kTransposed = false>
+  __device__ static hopper::Swizzled<kTransposed> operand(int stage, int first_row = 0) {
+    return hopper::Swizzled<kTransposed>::at(shared_address(row(0)))
         .from_row(stage * (kRows + kBRows) + first_row);
   }
 

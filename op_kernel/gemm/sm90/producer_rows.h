@@ -3,10 +3,11 @@
 
 #include "op_kernel/gemm/sm90/pipeline.h"
 #include "op_kernel/gemm/sm90/producer_single_token.h"
+#include "op_kernel/gemm/sm90/tma.h"
 
 namespace tilemoe::gemm {
 
-template <int32_t kKey>
+template <int32_t kKey, bool kTransposed>
 class RowProducer {
  public:
   __device__ RowProducer(const KernelArgs& args, const GemmParams& params,
@@ -20,7 +21,8 @@ class RowProducer {
       const WorkTile& work = pipeline_.work(slot.index);
       const int rows = uniform(work.tile.rows);
       if (rows == kNoRows) break;
-      if (rows > 0) quantises_ ? quantise(work, stage) : copy(work, rows, stage);
+      if (uniform(int{work.has_stages()}) != 0)
+        quantises_ ? quantise(work, stage) : copy(work, rows, stage);
       pipeline_.arrive_as_warp(pipeline_.done(slot.index));
     }
     grid::take_turn();
@@ -44,29 +46,31 @@ class RowProducer {
   __device__ const std::byte** sources() const { return block::shared(pipeline_.layout().sources); }
 
   // A warp looks up the rows that it gathers, so the two warps need no barrier between them.
-  __device__ static int row_to_look_up(int i) {
-    const unsigned own = i * wave::kSize + thread() % wave::kSize;
-    return own / kWarpSweep * kSweep + thread() / wave::kSize * kWarpSweep + own % kWarpSweep;
+  __device__ static int row_to_look_up(int i, unsigned thread) {
+    const unsigned own = i * wave::kSize + thread % wave::kSize;
+    return own / kWarpSweep * kSweep + thread / wave::kSize * kWarpSweep + own % kWarpSweep;
   }
 
   // Finds the tile's rows and scales in global memory. It reads only the schedule.
   __device__ void locate(const WorkTile& work) {
+    const unsigned own = hopper::fresh_thread() % kRowProducerThreads;
     Route routes[kLookups];
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i)
-      routes[i] = args_.route(work.tile, least(row_to_look_up(i), work.tile.rows - 1));
+      routes[i] = args_.route(work.tile,
+                              row_to_look_up(i, own) < work.tile.rows ? row_to_look_up(i, own) : 0);
     const View values = args_.rows(params_.a.values);
     const View scales = args_.rows(params_.a.scales);
     wave::sync();
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
-      const int row = row_to_look_up(i);
+      const int row = row_to_look_up(i, own);
       if (row < kRows) sources()[row] = values.at(routes[i].token, routes[i].choice);
       const bool scaled = scaled_ && row < work.tile.rows;
       a_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
-    if (b().format.scaled_along_row() && thread() < Pipeline<kKey>::kSpans) {
-      const int row = weight_row(params_, work, thread() * Pipeline<kKey>::kSpanRows);
+    if (b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
+      const int row = weight_row(params_, work, own * Pipeline<kKey>::kSpanRows);
       const View blocks = args_.view(b().scales);
       b_scales_ = blocks.at<float>(work.tile.expert, row / kGroupColumns);
     }
@@ -76,23 +80,27 @@ class RowProducer {
   // The previous launch writes A, so this and quantise() make the PDL wait before they read it.
   __device__ void copy(const WorkTile& work, int rows, PipelineState& stage) {
     locate(work);
-    grid::take_turn();
-    for (const int k_block : one_by_one(k_blocks_)) {
-      pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      if (scaled_) copy_scales(k_block, stage.index);
-      if (aligned_) {
-        gather(k_block, stage.index, rows);
-      } else {
-        copy_by_bytes(k_block, stage.index, work, 0);
+    const auto each_k_block = [&](auto copy_rows) {
+      grid::take_turn();
+      for (const int k_block : one_by_one(params_.k_blocks)) {
+        pipeline_.empty(stage.index).wait(stage.phase ^ 1);
+        if (scaled_) copy_scales(k_block, stage.index);
+        copy_rows(k_block);
+        stage.advance();
       }
-      stage.advance();
+    };
+    if (aligned_) [[likely]] {
+      const Offsets own = offsets();
+      each_k_block([&](int k_block) { gather(own, k_block, stage.index, rows); });
+    } else {
+      each_k_block([&](int k_block) { copy_by_bytes(k_block, stage.index, work, 0); });
     }
   }
 
   __device__ void quantise(const WorkTile& work, PipelineState& stage) const {
     SingleTokenRow<kKey> row(args_, params_, work);
     grid::take_turn();
-    for (const int k_block : one_by_one(k_blocks_)) {
+    for (const int k_block : one_by_one(params_.k_blocks)) {
       if (k_block % row.kKBlocks == 0) row.load(k_block);
       pipeline_.empty(stage.index).wait(stage.phase ^ 1);
       row.store(pipeline_, k_block, stage.index);
@@ -113,29 +121,51 @@ class RowProducer {
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
       if (a_scales_[i] != nullptr)
-        copy(row_to_look_up(i), a_scales_[i] + k_block * a_scale_stride_);
+        copy(row_to_look_up(i, thread()), a_scales_[i] + k_block * a_scale_stride_);
     }
     if (b_scales_ != nullptr) copy(kRows + thread(), b_scales_ + k_block);
   }
 
-  // The stage's rows past the tile's last keep whatever they held. The epilogue drops their
-  // accumulators.
-  __device__ void gather(int k_block, int stage, int rows) const {
-    constexpr int kAtOnce = least(kRows / kSweep, 8);  // As a producer's registers allow.
-    const unsigned word = thread() % kKBlockWords;
-    const int offset = k_block * kKBlockBytes + word * sizeof(Word);
-    const bool inside = offset < row_bytes_;
-    for (const int base : Stride<int>{0, rows, kAtOnce * kSweep}) {
-      const int first = base + thread() / kKBlockWords;
-      const std::byte* from[kAtOnce];
-      TILEMOE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        from[i] = sources()[first + i * kSweep] + (inside ? offset : 0);
-      Word* to = words(stage) + swizzled(first, word);
-      TILEMOE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kSweep >= rows) continue;
-        start_copy(to + i * kSweep * kKBlockWords, reinterpret_cast<const Word*>(from[i]), inside);
+  // Where the rows that this thread copies start, in words from A's first. Every instruction here
+  // takes a clock from the consumers' promotion, so a whole group needs just three for each copy.
+  struct Offsets {
+    const Word* base;  // The thread's word of a row's first k-block.
+    uint32_t words[kRows / kSweep];
+  };
+
+  __device__ Offsets offsets() const {
+    const unsigned own = hopper::fresh_thread() % kRowProducerThreads;
+    const std::byte* a = args_.rows(params_.a.values).at(0);
+    Offsets offsets{reinterpret_cast<const Word*>(a) + own % kKBlockWords};
+    TILEMOE_UNROLL
+    for (int i = 0; i < kRows / kSweep; ++i)
+      offsets.words[i] = (sources()[own / kKBlockWords + i * kSweep] - a) / sizeof(Word);
+    return offsets;
+  }
+
+  // A group is the rows of one wgmma. The epilogue drops the results for those past the tile's
+  // last. They are zeros all the same, which draw less power, and at the power limit that is speed.
+  __device__ void gather(const Offsets& offsets, int k_block, int stage, int rows) const {
+    constexpr int kGroup = least(kRows, 64);
+    const int own_row = thread() / kKBlockWords;
+    const int word = k_block * kKBlockWords + thread() % kKBlockWords;
+    const bool whole = (k_block + 1) * kKBlockBytes <= params_.row_bytes;
+    const bool inside = word * static_cast<int>(sizeof(Word)) < params_.row_bytes;
+    const Word* from = offsets.base + k_block * kKBlockWords;
+    const uint32_t to = shared_address(words(stage) + swizzled(own_row, thread() % kKBlockWords));
+    TILEMOE_UNROLL
+    for (int first = 0; first < kRows; first += kGroup) {
+      const auto copy = [&](auto wanted) {
+        TILEMOE_UNROLL
+        for (int row = first; row < first + kGroup; row += kSweep) {
+          hopper::gather_word(to + row * kKBlockBytes, from, offsets.words[row / kSweep],
+                              wanted(row));
+        }
+      };
+      if (whole && first + kGroup <= rows) {
+        copy([](int /*row*/) { return true; });
+      } else if (first < rows) {
+        copy([&](int row) { return inside && own_row + row < rows; });
       }
     }
     pipeline_.full(stage).arrive_after_copies();
@@ -147,16 +177,28 @@ class RowProducer {
     const int offset = k_block * kKBlockBytes + word * sizeof(Word);
     const int first = start + static_cast<int>(thread() / kKBlockWords);
     for (const int row : Stride<int>{first, kRows + Pipeline<kKey>::kBRows, kSweep}) {
+      if (kTransposed && row >= kRows) {
+        words(stage)[swizzled(row, word)] = read_transposed(k_block, work, row - kRows, word);
+        continue;
+      }
       const std::byte* from =
           row < kRows
               ? sources()[row]
               : args_.view(b().values).at(work.tile.expert, weight_row(params_, work, row - kRows));
-      words(stage)[swizzled(row, word)] = read_bytes(from + offset, row_bytes_ - offset);
+      words(stage)[swizzled(row, word)] = read_bytes(from + offset, params_.row_bytes - offset);
     }
     commit_copies();
     await_copies(0);
     hopper::fence_async_proxy();
     pipeline_.full(stage).arrive();
+  }
+
+  __device__ Word read_transposed(int k_block, const WorkTile& work, int row, unsigned word) const {
+    const View weights = args_.view(b().values);
+    const int64_t k = k_block * hopper::kBoxSide + row % hopper::kBoxSide;
+    const int offset = 2 * box_start(params_, work, row / hopper::kBoxSide) + word * sizeof(Word);
+    return read_bytes(weights.at(work.tile.expert) + k * weights.strides.column + offset,
+                      static_cast<int>(weights.strides.column) - offset);
   }
 
   __device__ static Word* words(int stage) {
@@ -169,8 +211,6 @@ class RowProducer {
   const bool aligned_;
   const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
   const bool quantises_ = kCanQuantise && scaled_ && !params_.a.format.scaled();
-  const int k_blocks_ = uniform(params_.k_blocks);
-  const int row_bytes_ = uniform(params_.row_bytes);
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 
   // The scales that this thread copies for the current work tile, at its first k-block.

@@ -35,8 +35,12 @@ class SingleTokenRow {
       using Pair = VectorPair<decltype(type)>;
       const Pair pair = Pair::load_anywhere(row_, k_block * kGroupColumns + word() * Pair::kColumns,
                                             params_.desc.k);
-      a_scale_ = scale_for<Float8Fn>(pair.group_peak());
-      word_ = pair.template quantised<Float8Fn>(a_scale_);
+      const float peak = pair.group_peak();
+      const auto quantise = [&](auto to) {
+        a_scale_ = scale_for<decltype(to)>(peak);
+        word_ = pair.template quantised<decltype(to)>(a_scale_);
+      };
+      params_.desc.a.dtype == DType::kInt8 ? quantise(int8_t{}) : quantise(Float8Fn{});
     });
   }
 

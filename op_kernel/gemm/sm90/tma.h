@@ -5,19 +5,32 @@
 
 namespace tilemoe::gemm {
 
+// The element of a transposed B's stored rows at which a box of the work tile's B rows starts.
+// Interleaved gates and ups stay so in the stage, and the consumers part their accumulators.
+__device__ inline int box_start(const GemmParams& params, const WorkTile& work, int box) {
+  const int b_row = box * hopper::kBoxSide;
+  if (params.desc.gate == Gate::kInterleaved) return 2 * work.column + b_row;
+  const int up = b_row >= params.tile_columns ? 1 : 0;
+  return work.column + b_row + up * (params.desc.n - params.tile_columns);
+}
+
 // To TMA, B is one 2D tensor of all experts' rows. With interleaved gates it is two: map 0 has the
-// gates and map 1 the ups.
-template <int32_t kKey>
+// gates and map 1 the ups. A transposed B is always one, with a row for each expert and k.
+template <int32_t kKey, bool kTransposed>
 class TensorMaps {
  public:
-  static constexpr int kBoxRows = Pipeline<kKey>::kBRows / 2;  // A stage's gates, or its ups.
+  // Unless transposed, a box is a stage's gates, or its ups.
+  static constexpr int kBoxRows = kTransposed ? hopper::kBoxSide : Pipeline<kKey>::kBRows / 2;
 
   __device__ TensorMaps(const KernelArgs& args, const GemmParams& params, const TmaParams& tma)
       : args_(args), params_(params), tma_(tma) {}
 
-  __device__ int count() const { return params_.desc.gate == Gate::kInterleaved ? 2 : 1; }
+  __device__ int count() const {
+    return !kTransposed && params_.desc.gate == Gate::kInterleaved ? 2 : 1;
+  }
 
   __device__ int rows_per_expert() const {
+    if constexpr (kTransposed) return params_.desc.k;
     return params_.desc.n * (params_.desc.gate == Gate::kHalves ? 2 : 1);
   }
 
@@ -34,11 +47,13 @@ class TensorMaps {
     for (const int index : one_by_one(is_aligned(args_, params_) ? count() : 0)) {
       std::byte* to = (*this)[index];
       const uint32_t blank = tma_.blank[wave::lane()];
-      const hopper::Rows rows{.data = b.at(0, index),
-                              .pitch = static_cast<uint64_t>(b.strides.inner * count()),
-                              .bytes = static_cast<uint32_t>(params_.row_bytes),
-                              .count = static_cast<uint32_t>(args_.experts() * rows_per_expert()),
-                              .box_rows = kBoxRows};
+      const hopper::Rows rows{
+          .data = b.at(0, index),
+          .pitch =
+              static_cast<uint64_t>(kTransposed ? b.strides.column : b.strides.inner * count()),
+          .bytes = static_cast<uint32_t>(kTransposed ? b.strides.column : params_.row_bytes),
+          .count = static_cast<uint32_t>(args_.experts() * rows_per_expert()),
+          .box_rows = kBoxRows};
       if (params_.prefetch == PdlPrefetch::kNothing) grid::await_previous();
       hopper::write_tensor_map(to, pipeline.tensor_map_scratch(), blank, rows);
     }

@@ -30,6 +30,15 @@ inline std::byte* swizzled_byte(uint32_t address) {
   return base + ((address ^ (address >> 3 & 0x70)) - shared_address(base));
 }
 
+// The same place in the shared memory of that block of the cluster.
+template <class T>
+T* in_block(int rank, T* own) {
+  const ptrdiff_t offset = reinterpret_cast<char*>(own) - static_cast<char*>(block::shared_base());
+  return reinterpret_cast<T*>(static_cast<char*>(twin::cluster_shared(rank)) + offset);
+}
+
+inline void cluster_sync() { twin::sync_cluster(); }
+
 class Barrier {
  public:
   explicit Barrier(uint64_t* word) : state_(reinterpret_cast<State*>(word)) {}
@@ -38,6 +47,16 @@ class Barrier {
   void arrive() const { count(1, 0); }
   void arrive_expecting(int bytes) const { count(1, bytes); }
   void receive(int bytes) const { count(0, -bytes); }
+
+  Barrier of_block(int rank) const {
+    return Barrier(reinterpret_cast<uint64_t*>(in_block(rank, state_)));
+  }
+  void arrive_in(int rank) const { of_block(rank).arrive(); }
+
+  void send(int rank, int32_t* to, int32_t value) const {
+    *in_block(rank, to) = value;
+    of_block(rank).receive(sizeof(value));
+  }
 
   void arrive_after_copies() const {
     commit_copies();
@@ -79,10 +98,17 @@ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t /*blank
   wave::sync();
 }
 
+inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool wanted) {
+  auto* base = static_cast<std::byte*>(block::shared_base());
+  twin::copy_late(base + (to - shared_address(base)), wanted ? from + index : nullptr,
+                  sizeof(Word));
+}
+
+inline unsigned fresh_thread() { return block::thread(); }
 inline bool elected() { return wave::lane() == 0; }
 
-inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
-                     bool /*evict_first*/) {
+inline void load_box(int rank, std::byte* to, const std::byte* map, int byte, int row,
+                     Barrier barrier) {
   Rows rows;
   std::memcpy(&rows, map, sizeof(rows));
   for (uint32_t at = 0; at < rows.box_rows * kRowBytes; at += sizeof(Word)) {
@@ -91,16 +117,30 @@ inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Bar
     Word word{};
     if (from_row < rows.count && from_byte < rows.bytes)
       std::memcpy(&word, rows.data + from_row * rows.pitch + from_byte, sizeof(word));
-    std::memcpy(swizzled_byte(shared_address(to) + at), &word, sizeof(word));
+    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at)), &word, sizeof(word));
   }
-  barrier.receive(static_cast<int>(rows.box_rows) * kRowBytes);
+  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows) * kRowBytes);
 }
 
-template <class T>
+inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
+                     bool /*evict_first*/) {
+  load_box(twin::cluster_rank(), to, map, byte, row, barrier);
+}
+
+inline void tma_multicast(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier) {
+  for (const int rank : {0, 1}) load_box(rank, to, map, byte, row, barrier);
+}
+
+template <class T, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
+  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
+
  public:
+  using Accumulator = matrix::AccumulatorOf<T>;
+
   template <int kParts, int kCount>
-  void start(float (&acc)[kParts][kCount], Swizzled a, Swizzled b, bool add) {
+  void start(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a, Swizzled<kTransposedB> b,
+             bool add) {
     assert(started_ < 2);
     groups_[started_++] = {&acc[0][0], kParts * kCount, a, b, add};
   }
@@ -118,23 +158,26 @@ class Wgmma {
   static constexpr int kK = kRowBytes / sizeof(T);
 
   struct Group {
-    float* acc;
+    Accumulator* acc;
     int count;
-    Swizzled a;
-    Swizzled b;
+    Swizzled<kTransposedA> a;
+    Swizzled<kTransposedB> b;
     bool add;
   };
 
   // Rows `first` on, as their descriptors lead to them.
-  template <int kRows>
-  static void read(Swizzled rows, int first, float (&values)[kK][kRows]) {
+  template <bool kTransposed, int kRows>
+  static void read(Swizzled<kTransposed> rows, int first, float (&values)[kK][kRows]) {
     for (int k = 0; k < kK; ++k) {
       const uint64_t descriptor = rows.describe(k / kPerMma);
       const uint32_t start = (descriptor & 0x3fff) << 4;
       const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
+      const uint32_t between_boxes = (descriptor >> 16 & 0x3fff) << 4;
       for (int row = first; row < first + kRows; ++row) {
-        const uint32_t at =
-            start + row / 8 * between_eights + row % 8 * kRowBytes + k % kPerMma * sizeof(T);
+        const int line = kTransposed ? k % kPerMma : row;
+        const int along = kTransposed ? row : k % kPerMma;
+        const uint32_t at = start + line / 8 * between_eights + line % 8 * kRowBytes +
+                            along / kK * between_boxes + along % kK * sizeof(T);
         values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at)));
       }
     }
@@ -152,8 +195,8 @@ class Wgmma {
       for (int i = 0; i < wave::kSize * matrix::kAccumulators; ++i) {
         const matrix::Cell cell =
             matrix::accumulator_at(i / matrix::kAccumulators, i % matrix::kAccumulators);
-        float& sum = of(i / matrix::kAccumulators).acc[first + i % matrix::kAccumulators];
-        sum = (of(0).add ? sum : 0) + tile[cell.row][cell.column];
+        Accumulator& sum = of(i / matrix::kAccumulators).acc[first + i % matrix::kAccumulators];
+        sum = (of(0).add ? sum : 0) + static_cast<Accumulator>(tile[cell.row][cell.column]);
       }
     }
   }

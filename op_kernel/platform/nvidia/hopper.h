@@ -47,11 +47,32 @@ class Barrier {
         : "memory");
   }
 
+  __device__ void arrive_in(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, at_))
+                 : "memory");
+  }
+
+  __device__ void send(int rank, int32_t* to, int32_t value) const {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     in_block(rank, shared_address(to))),
+                 "r"(value), "r"(in_block(rank, at_))
+                 : "memory");
+  }
+
   __device__ uint32_t address() const { return at_; }
 
  private:
+  __device__ static uint32_t in_block(int rank, uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  }
+
   uint32_t at_;
 };
+
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -106,6 +127,21 @@ __device__ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint3
   wave::sync();
 }
 
+__device__ inline unsigned fresh_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// In C++ the compiler would widen each index to a pointer ahead of time, at twice the registers.
+__device__ inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool wanted) {
+  asm volatile(
+      "{ .reg .b64 at; mad.wide.u32 at, %2, 16, %1;\n"
+      "  cp.async.cg.shared.global [%0], [at], 16, %3; }" ::"r"(to),
+      "l"(__cvta_generic_to_global(from)), "r"(index), "r"(wanted ? 16 : 0)
+      : "memory");
+}
+
 __device__ inline bool elected() {
   uint32_t chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
@@ -132,6 +168,16 @@ __device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, i
 #undef TILEMOE_TMA_LOAD
 }
 
+__device__ inline void tma_multicast(std::byte* to, const std::byte* map, int byte, int row,
+                                     Barrier barrier) {
+  constexpr uint16_t kBothBlocks = 0b11;
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(map), "r"(byte), "r"(row), "r"(barrier.address()), "h"(kBothBlocks)
+      : "memory");
+}
+
 // A wgmma in PTX lists every one of its accumulator registers.
 // clang-format off
 #define TILEMOE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -145,34 +191,53 @@ __device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, i
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106" \
   ", %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
   ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TILEMOE_ACC_4(s, i) "+f"((s)[i]), "+f"((s)[(i) + 1]), "+f"((s)[(i) + 2]), "+f"((s)[(i) + 3])
-#define TILEMOE_ACC_16(s, i) \
-  TILEMOE_ACC_4(s, i), TILEMOE_ACC_4(s, (i) + 4), TILEMOE_ACC_4(s, (i) + 8), TILEMOE_ACC_4(s, (i) + 12)
-#define TILEMOE_ACC_64(s) \
-  TILEMOE_ACC_16(s, 0), TILEMOE_ACC_16(s, 16), TILEMOE_ACC_16(s, 32), TILEMOE_ACC_16(s, 48)
+#define TILEMOE_ACC_4(c, s, i) c((s)[i]), c((s)[(i) + 1]), c((s)[(i) + 2]), c((s)[(i) + 3])
+#define TILEMOE_ACC_16(c, s, i) TILEMOE_ACC_4(c, s, i), TILEMOE_ACC_4(c, s, (i) + 4), \
+  TILEMOE_ACC_4(c, s, (i) + 8), TILEMOE_ACC_4(c, s, (i) + 12)
+#define TILEMOE_ACC_64(c, s) TILEMOE_ACC_16(c, s, 0), TILEMOE_ACC_16(c, s, 16), \
+  TILEMOE_ACC_16(c, s, 32), TILEMOE_ACC_16(c, s, 48)
+#define TILEMOE_ALL_8(c) TILEMOE_ACC_4(c, acc[0], 0), TILEMOE_ACC_4(c, acc[0], 4)
+#define TILEMOE_ALL_64(c) TILEMOE_ACC_64(c, acc[0])
+#define TILEMOE_ALL_128(c) TILEMOE_ACC_64(c, acc[0]), TILEMOE_ACC_64(c, acc[1])
 
-// The two ones are scale-a and scale-b. In 16 bits, two zeros say that neither operand is transposed.
-#define TILEMOE_WGMMA(form, ending, names, descriptors, flag, ...)                        \
+// In an ending, the two ones are scale-a and scale-b. In 16 bits two flags follow, for a transposed
+// A and B.
+#define TILEMOE_WGMMA(form, ending, constraint, count, descriptors, flag)                 \
   asm volatile("{ .reg .pred more; setp.ne.b32 more, " flag ", 0;\n"                      \
-               "wgmma.mma_async.sync.aligned." form " {" names "}, " descriptors          \
-               ", more, 1, 1" ending "; }"                                                \
-               : __VA_ARGS__ : "l"(a), "l"(b), "r"(add) : "memory")
+               "wgmma.mma_async.sync.aligned." form " {" TILEMOE_NAMES_##count "}, "      \
+               descriptors ", more" ending "; }"                                          \
+               : TILEMOE_ALL_##count(constraint) : "l"(a), "l"(b), "r"(add) : "memory")
+#define TILEMOE_WGMMA_16(form, ...)                                                       \
+  if constexpr (kTransposedA) {                                                           \
+    TILEMOE_WGMMA(form, ", 1, 1, 1, 0", "+f", __VA_ARGS__);                               \
+  } else if constexpr (kTransposedB) {                                                    \
+    TILEMOE_WGMMA(form, ", 1, 1, 0, 1", "+f", __VA_ARGS__);                               \
+  } else {                                                                                \
+    TILEMOE_WGMMA(form, ", 1, 1, 0, 0", "+f", __VA_ARGS__);                               \
+  }
 #define TILEMOE_WGMMA_OF_T(shape, ...)                                                    \
   if constexpr (std::is_same_v<T, BFloat16>) {                                            \
-    TILEMOE_WGMMA(shape "k16.f32.bf16.bf16", ", 0, 0", __VA_ARGS__);                      \
+    TILEMOE_WGMMA_16(shape "k16.f32.bf16.bf16", __VA_ARGS__)                              \
   } else if constexpr (std::is_same_v<T, Half>) {                                         \
-    TILEMOE_WGMMA(shape "k16.f32.f16.f16", ", 0, 0", __VA_ARGS__);                        \
+    TILEMOE_WGMMA_16(shape "k16.f32.f16.f16", __VA_ARGS__)                                \
+  } else if constexpr (std::is_same_v<T, Float8Fn>) {                                     \
+    TILEMOE_WGMMA(shape "k32.f32.e4m3.e4m3", ", 1, 1", "+f", __VA_ARGS__);                \
   } else {                                                                                \
-    static_assert(std::is_same_v<T, Float8Fn>);                                           \
-    TILEMOE_WGMMA(shape "k32.f32.e4m3.e4m3", "", __VA_ARGS__);                            \
+    static_assert(std::is_same_v<T, int8_t>);                                             \
+    TILEMOE_WGMMA(shape "k32.s32.s8.s8", "", "+r", __VA_ARGS__);                          \
   }
 // clang-format on
 
-template <class T>
+template <class T, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
+  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
+
  public:
+  using Accumulator = matrix::AccumulatorOf<T>;
+
   template <int kParts, int kCount>
-  __device__ void start(float (&acc)[kParts][kCount], Swizzled a, Swizzled b, bool add) {
+  __device__ void start(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a,
+                        Swizzled<kTransposedB> b, bool add) {
     pin(acc);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     TILEMOE_UNROLL
@@ -183,7 +248,7 @@ class Wgmma {
   }
 
   template <int kPending, int kParts, int kCount>
-  __device__ void wait(float (&acc)[kParts][kCount]) {
+  __device__ void wait(Accumulator (&acc)[kParts][kCount]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
     pin(acc);
   }
@@ -191,31 +256,38 @@ class Wgmma {
  private:
   // The compiler may not move a use of the accumulators across this.
   template <int kParts, int kCount>
-  __device__ static void pin(float (&acc)[kParts][kCount]) {
+  __device__ static void pin(Accumulator (&acc)[kParts][kCount]) {
     TILEMOE_UNROLL
-    for (int i = 0; i < kParts * kCount; ++i)
-      asm volatile("" : "+f"(acc[i / kCount][i % kCount])::"memory");
+    for (int i = 0; i < kParts * kCount; ++i) {
+      if constexpr (std::is_same_v<Accumulator, float>) {
+        asm volatile("" : "+f"(acc[i / kCount][i % kCount])::"memory");
+      } else {
+        asm volatile("" : "+r"(acc[i / kCount][i % kCount])::"memory");
+      }
+    }
   }
 
   // clang-format off
-  __device__ static void issue(float (&acc)[1][8], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n16", TILEMOE_NAMES_8, "%8, %9", "%10",
-                       TILEMOE_ACC_4(acc[0], 0), TILEMOE_ACC_4(acc[0], 4))
+  __device__ static void issue(Accumulator (&acc)[1][8], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n16", 8, "%8, %9", "%10")
   }
 
-  __device__ static void issue(float (&acc)[1][64], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n128", TILEMOE_NAMES_64, "%64, %65", "%66", TILEMOE_ACC_64(acc[0]))
+  __device__ static void issue(Accumulator (&acc)[1][64], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n128", 64, "%64, %65", "%66")
   }
 
-  __device__ static void issue(float (&acc)[2][64], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n256", TILEMOE_NAMES_128, "%128, %129", "%130",
-                       TILEMOE_ACC_64(acc[0]), TILEMOE_ACC_64(acc[1]))
+  __device__ static void issue(Accumulator (&acc)[2][64], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n256", 128, "%128, %129", "%130")
   }
   // clang-format on
 };
 
 #undef TILEMOE_WGMMA_OF_T
+#undef TILEMOE_WGMMA_16
 #undef TILEMOE_WGMMA
+#undef TILEMOE_ALL_128
+#undef TILEMOE_ALL_64
+#undef TILEMOE_ALL_8
 #undef TILEMOE_ACC_64
 #undef TILEMOE_ACC_16
 #undef TILEMOE_ACC_4

@@ -22,7 +22,7 @@ FORMS = {
 forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
-HOPPER_DTYPES = (torch.bfloat16, torch.float16, FP8)
+HOPPER_DTYPES = (torch.bfloat16, torch.float16, FP8, torch.int8)
 hopper_forms = pytest.mark.parametrize("dtype", HOPPER_DTYPES, ids=str)
 hopper_keys = pytest.mark.parametrize("key", [HOPPER_NARROW, HOPPER_WIDE])
 
@@ -74,6 +74,43 @@ def test_rows_are_accurate_and_the_same_under_any_key_batch_or_cap(device, form)
 def test_hoppers_kernels_on_a_shuffled_schedule(device, dtype, key, monkeypatch):
     monkeypatch.setenv("TILEMOE_TWIN_SEED", str(key))
     check_hopper(Experts(device, dtype, tokens=70, experts=2, hidden=384), key, repeats=0)
+
+
+@pytest.mark.parametrize(
+    ("counts", "hidden", "intermediate"),
+    [([385, 1], 1024, 264), ([257, 0, 3, 130], 520, 136), ([128 * 24 + 1], 64, 64)],
+    ids=["clusters", "blocks alone", "two bands"],
+)
+def test_hoppers_wide_tiles_cover_every_row_and_column(
+    device, counts, hidden, intermediate, monkeypatch
+):
+    monkeypatch.setenv("TILEMOE_TWIN_SEED", str(hidden))
+    sizes = {"experts": len(counts), "hidden": hidden, "intermediate": intermediate}
+    experts = Experts(device, tokens=sum(counts), topk=1, **sizes)
+    experts.ids[:, 0] = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    check_hopper(experts, HOPPER_WIDE, repeats=0)
+
+
+@hopper_keys
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, torch.int8], ids=str)
+def test_hoppers_keys_take_experts_with_no_gate(device, dtype, key):
+    check_hopper(Experts(device, dtype, hidden=128, intermediate=384, gated=False), key, repeats=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_int8_has_the_same_bits_under_hoppers_keys(device, tokens):
+    """Its k-blocks' sums are exact, however the matrix units order them."""
+    experts = Experts(device, torch.int8, BY_ROW, tokens=tokens)
+    y = experts.run(tiling_key=NARROW)
+    assert all(torch.equal(experts.run(tiling_key=key), y) for key in keys_that_fit(experts))
+
+
+@pytest.mark.parametrize("max_cores", [1, 3])
+def test_a_limit_on_cores_changes_no_bit(device, max_cores):
+    experts = Experts(device, tokens=140, experts=2, hidden=264, intermediate=64)
+    for key in keys_that_fit(experts):
+        y = experts.run(tiling_key=key)
+        assert torch.equal(experts.run(tiling_key=key, max_cores=max_cores), y)
 
 
 def test_the_closer_golden_tells_where_quantisation_happens():
@@ -269,6 +306,24 @@ def test_tiles_grow_with_the_batch_and_the_workspace_holds_only_h_and_y(run, pla
     keys = (HOPPER_NARROW, HOPPER_WIDE) if platform == "H100" else (NARROW, WIDE)
     assert (few["key"], many["key"]) == keys
     assert many["workspace_bytes"] < 1.01 * 8192 * topk * (hidden + intermediate) * 2
+
+
+@pytest.mark.parametrize("platform", ["A100", "H100"])
+@pytest.mark.parametrize("tokens", [1, 8192])
+def test_gemms_have_no_more_blocks_than_max_cores(run, platform, tokens):
+    words = f"T={tokens} E=128 K=8 D=2048 I=768 N=1536 max_cores=21".split()
+    plan = run("tiling", "fused_experts", *words, "--platform", platform, "--json")
+    first, second = (launch["blocks"] for launch in plan["launches"][-3:-1])
+    assert 20 <= first == second <= 21
+
+
+def test_blocks_are_paired_only_for_experts_of_several_tiles(run):
+    def clusters(tokens):
+        words = f"T={tokens} E=2 K=1 D=1024 I=264 N=528".split()
+        plan = run("tiling", "fused_experts", *words, "--platform", "H100", "--json")
+        return [launch["cluster_blocks"] for launch in plan["launches"][-3:-1]]
+
+    assert (clusters(386), clusters(256)) == ([2, 1], [1, 1])
 
 
 def test_bench_checks_and_times(run):

@@ -1,5 +1,7 @@
 """fused_topk_experts against the two ops that it stands for. tests/st has its golden."""
 
+import warnings
+
 import pytest
 import torch
 from experts_support import FP8, Experts
@@ -87,9 +89,13 @@ def test_padding_leaves_the_bits_of_the_other_rows(device, sizes, scoring):
 
 
 @pytest.mark.parametrize("constant", ["limit", "alpha"])
-def test_a_constant_that_silu_ignores_is_warned_of_at_every_call(device, constant):
+def test_a_constant_that_silu_ignores_is_warned_of_at_every_call(device, constant, capfd):
+    """Some versions of PyTorch print an op's warning, and others raise it in Python."""
     experts = Experts(device, tokens=2, hidden=8, intermediate=8)
     for _ in range(2):
-        with pytest.warns(UserWarning, match=f"fused_experts: {constant} is 0.5, but only"):
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always")
             y = experts.run(**{constant: 0.5})
+        said = capfd.readouterr().err + "".join(str(warning.message) for warning in raised)
+        assert f"fused_experts: {constant} is 0.5, but only" in said
     assert torch.equal(y, experts.run())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from experts_support import Experts
 
-from tilemoe import ops
+from tilemoe import devices, ops
 
 
 def transposed(weight, offset=0):
@@ -32,6 +32,24 @@ def test_the_bits_are_those_of_contiguous_weights(
     expected = run(w1, made.w2)
     assert expected.abs().sum() > 0
     assert torch.equal(run(transposed(w1, offset), transposed(made.w2, offset)), expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "gate"),
+    [(503, "interleaved"), (503, "none"), (504, "halves"), (504, "interleaved"), (504, "none")],
+)
+@pytest.mark.parametrize(("tokens", "intermediate", "offset"), [(1, 192, 0), (9, 64, 1), (130, 64, 0)])
+def test_so_are_they_under_hoppers_keys(device, key, gate, tokens, intermediate, offset):
+    if key not in devices.tiling_keys(device, "fused_experts"):
+        pytest.skip("this device is not Hopper")
+    sizes = {"tokens": tokens, "hidden": 128, "intermediate": intermediate}
+    made = Experts(device, experts=2, gated=gate != "none", **sizes)
+    bias = torch.randn(made.w1.shape[:2], device=device)
+    options = {"interleaved": gate == "interleaved", "w1_bias": bias, "tiling_key": key}
+    expected = made.run(**options)
+    assert expected.abs().sum() > 0
+    w1, w2 = transposed(made.w1, offset), transposed(made.w2, offset)
+    assert torch.equal(made.run(w1=w1, w2=w2, **options), expected)
 
 
 def test_either_weight_may_be_transposed_and_neither_is_copied(device):

@@ -87,8 +87,8 @@ class Experts:
         y = torch.zeros_like(x)
         for e in range(self.experts):
             tokens, choices = torch.where(self.ids == e)
-            gate, up = (x[tokens] @ self.real1[e].T).chunk(2, 1)
-            rows = through(self.dtype, silu(gate) * up) @ self.real2[e].T
+            gate, up = (x[tokens] @ self.real1[e].T).tensor_split([self.intermediate], 1)
+            rows = through(self.dtype, silu(gate) * (up if self.gated else 1)) @ self.real2[e].T
             y.index_add_(0, tokens, rows * self.weights[tokens, choices, None])
         return y
 

@@ -1,0 +1,70 @@
+// The tile scheduler for large batches: which work tile of a GEMM has which number, for a block
+// alone or for a cluster of two.
+#pragma once
+
+#include "op_kernel/gemm/args.h"
+#include "tiling/gemm/params.h"
+
+namespace tilemoe::gemm {
+
+// Like TileScheduler it goes down a band of row tiles for each tile of columns. But a band never
+// spans two experts, so all that read a tile of B do so at the same time.
+//
+// A cluster's number stands for a row tile by two tiles of columns. Row tiles 2i and 2i + 1 of an
+// expert trade halves, so that each number has two row tiles by one B, which is multicast:
+//
+//                 column 2j   column 2j + 1
+//   row tile 0        0             1
+//   row tile 1        0             1
+//   row tile 2        2             2          an expert's odd last tile shares nothing
+template <int kRows>
+class RunScheduler {
+ public:
+  // `rank` is the block's in its cluster.
+  __device__ RunScheduler(const KernelArgs& args, const GemmParams& params, int rank)
+      : args_(args), params_(params), rank_(rank), row_tiles_(args.tile_count()) {}
+
+  __device__ int count() const { return row_tiles_ * params_.work_per_row_tile; }
+
+  // `await` is as for KernelArgs::run.
+  template <class Await>
+  __device__ WorkTile at(unsigned index, Await await) const {
+    const unsigned per_row_tile = params_.work_per_row_tile;
+    const unsigned number = index / per_row_tile;
+    const Run run = args_.run(static_cast<int>(number), await);
+    if (run.rows == 0) return {};
+
+    // The last band is from half to one and a half times as high as the others.
+    constexpr unsigned kBand = 16;
+    const unsigned tiles = ceil_div(run.rows, kRows);
+    const unsigned last_top = (greatest(tiles, kBand) - kBand / 2) / kBand * kBand;
+    const unsigned top = least((number - run.first_tile) / kBand * kBand, last_top);
+    const unsigned height = top == last_top ? tiles - top : kBand;
+    const unsigned within = index - (run.first_tile + top) * per_row_tile;
+    const auto tile = static_cast<int32_t>(top + within % height);
+    const auto across = static_cast<int32_t>(within / height);
+
+    const auto work = [&](int32_t row_tile, int32_t column_tile, bool multicast) {
+      const int32_t column = column_tile * params_.tile_columns;
+      if (column >= params_.desc.n) return WorkTile{};
+      return WorkTile{run.part(row_tile * kRows, kRows), column, 0, multicast};
+    };
+    if (!params_.paired) return work(tile, across, false);
+    const bool alone = static_cast<unsigned>(tile | 1) == tiles;
+    if (!alone) return work(tile / 2 * 2 + rank_, 2 * across + tile % 2, true);
+    if ((2 * across + 1) * params_.tile_columns < params_.desc.n)
+      return work(tile, 2 * across + rank_, false);
+    // With only one tile of columns left, the second block merely loads its half of B.
+    WorkTile last = work(tile, 2 * across, true);
+    if (rank_ == 1) last.tile.rows = 0;
+    return last;
+  }
+
+ private:
+  const KernelArgs args_;
+  const GemmParams& params_;
+  const int rank_;
+  const int row_tiles_;
+};
+
+}  // namespace tilemoe::gemm
