@@ -23,7 +23,7 @@ __device__ inline streaming::Addend identity_addend(const KernelArgs& args, cons
 // Each token's rows, weighted, in the order of its choices. The route weights are older than the
 // previous launch, so they load before the PDL wait.
 template <class T, int kRows, bool kIdentity = false>
-TILEMOE_KERNEL(streaming::kSumResidents)
+TILEMOE_KERNEL(kIdentity ? 2 * streaming::kThreads : streaming::kSumResidents)
 void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
                 TILEMOE_IN Context context) {
   grid::acquire_earlier();
