@@ -38,7 +38,9 @@ def test_the_bits_are_those_of_contiguous_weights(
     ("key", "gate"),
     [(503, "interleaved"), (503, "none"), (504, "halves"), (504, "interleaved"), (504, "none")],
 )
-@pytest.mark.parametrize(("tokens", "intermediate", "offset"), [(1, 192, 0), (9, 64, 1), (130, 64, 0)])
+@pytest.mark.parametrize(
+    ("tokens", "intermediate", "offset"), [(1, 192, 0), (9, 64, 1), (130, 64, 0)]
+)
 def test_so_are_they_under_hoppers_keys(device, key, gate, tokens, intermediate, offset):
     if key not in devices.tiling_keys(device, "fused_experts"):
         pytest.skip("this device is not Hopper")
