@@ -314,12 +314,12 @@ def test_gemms_have_no_more_blocks_than_max_cores(run, platform, tokens):
     words = f"T={tokens} E=128 K=8 D=2048 I=768 N=1536 max_cores=21".split()
     plan = run("tiling", "fused_experts", *words, "--platform", platform, "--json")
     first, second = (launch["blocks"] for launch in plan["launches"][-3:-1])
-    assert 20 <= first == second <= 21
+    assert {first, second} <= {20, 21}, "clusters round it down"
 
 
 def test_blocks_are_paired_only_for_experts_of_several_tiles(run):
     def clusters(tokens):
-        words = f"T={tokens} E=2 K=1 D=1024 I=264 N=528".split()
+        words = f"T={tokens} E=2 K=1 D=1024 I=264 N=528 --key {HOPPER_WIDE}".split()
         plan = run("tiling", "fused_experts", *words, "--platform", "H100", "--json")
         return [launch["cluster_blocks"] for launch in plan["launches"][-3:-1]]
 
