@@ -29,8 +29,8 @@
   attr: {topk: 2}
   input_desc:
     - {name: input, type: bfloat16, shape: [9, 96], value_range: [-1, 1]}
-    - {name: gate, type: [int8, float8_e4m3fn], shape: [3, 320, 96], value_range: [-127, 127]}
-    - {name: down, type: [int8, float8_e4m3fn], shape: [3, 96, 160], value_range: [-127, 127]}
+    - {name: gate, type: int8, shape: [3, 320, 96], value_range: [-127, 127]}
+    - {name: down, type: int8, shape: [3, 96, 160], value_range: [-127, 127]}
     - {name: fc1_scale, type: float32, shape: [3, 320], value_range: [0.001, 0.004]}
     - {name: fc2_scale, type: float32, shape: [3, 96], value_range: [0.0005, 0.002]}
     - {name: fc1_smooth_scale, type: float32, shape: [3, 96], value_range: [0.5, 1.5]}

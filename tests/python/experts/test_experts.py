@@ -319,7 +319,7 @@ def test_gemms_have_no_more_blocks_than_max_cores(run, platform, tokens):
 
 def test_blocks_are_paired_only_for_experts_of_several_tiles(run):
     def clusters(tokens):
-        words = f"T={tokens} E=2 K=1 D=1024 I=264 N=528 --key {HOPPER_WIDE}".split()
+        words = f"T={tokens} E=2 K=1 D=1024 I=264 N=528 --tiling-key {HOPPER_WIDE}".split()
         plan = run("tiling", "fused_experts", *words, "--platform", "H100", "--json")
         return [launch["cluster_blocks"] for launch in plan["launches"][-3:-1]]
 

@@ -25,14 +25,15 @@ def far_and_near(device, **more):
 
 
 def outcome(group, call):
-    """What the call raises, or the check after it. The two kinds of group count calls apart."""
+    """What the call raises, or the check after it. The two kinds of group count calls apart, and
+    divide a shared GPU's blocks among the ranks of a node."""
     try:
         call(group)
         if group.device.type != "cpu":
             torch.cuda.synchronize()
         group.check()
     except tilemoe.Error as error:
-        return type(error), re.sub(r"call \d+", "call", str(error))
+        return type(error), re.sub(r"(call|keep 1 to) \d+", r"\1", str(error))
     return None, ""
 
 

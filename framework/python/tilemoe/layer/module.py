@@ -263,7 +263,7 @@ class MoELayer(torch.nn.Module):
     def _compute(
         self, stack: Experts, dtype: torch.dtype, biases: Any = (None, None), shared: bool = False
     ) -> routed.Compute:
-        activation, texts = self._gates[shared]
+        activation, texts = self._gates[1 if shared else 0]
         constants = {name: float(text) for name, text in texts.items()}
         return routed.Compute(stack, activation, self.invariant, dtype, constants, biases)
 
