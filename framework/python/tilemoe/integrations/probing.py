@@ -1,6 +1,7 @@
 """What the probes of gates and routers share."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,14 +16,19 @@ def origin(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', thing)}"
 
 
+def _attribute_names(address: int) -> tuple[str, ...]:
+    """Of the module at `address`. PyTorch 2.11 cannot trace a loop over a module's attributes."""
+    held = vars(ctypes.cast(address, ctypes.py_object).value)
+    return tuple(n for n, v in held.items() if n not in _OF_EVERY_MODULE and type(v) in _SCALARS)
+
+
+_attribute_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def settings_of(module: Any) -> tuple[Any, ...]:
     """The plain attributes of a module and of its children, and the children's classes. What a
     probe found holds until these change."""
-    found = [
-        value
-        for name, value in module.__dict__.items()
-        if name not in _OF_EVERY_MODULE and type(value) in _SCALARS
-    ]
+    found = [getattr(module, name) for name in _attribute_names(id(module))]
     for name, child in module._modules.items():
         if child is not None and name != "parametrizations":  # peft adds those during a call.
             found += [type(child).__name__, *settings_of(child)]
