@@ -103,7 +103,8 @@ class KernelArgs {
   __device__ Run run(int tile, Await await = {}) const {
     if (listed()) return scratch(schedule_.runs)[tile];
     if (is_single_token()) return single_token_run(tile, await);
-    return {0, 0, schedule_.chunk_tokens, 0};
+    // Clang would merge a bare load with the list's, into one flat load on AMD.
+    return {0, 0, least(schedule_.chunk_tokens, schedule_.tokens), 0};
   }
 
   template <class Await = NoWait>
