@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "tiling/gemm/format.h"
+#include "tiling/gemm/packed.h"
 
 namespace tilemoe::gemm {
 
@@ -42,6 +43,9 @@ struct GemmDesc {
   int32_t k;
   bool shuffled = false;    // Whether B went through AITER's shuffle_weight.
   bool transposed = false;  // Whether B is n-major. Only in 16 bits.
+
+  // If B is packed, b.values are its bytes, and b.format is what it is widened to: A's.
+  Packing packing;
 
   // The epilogue, in order.
   Operand bias;           // [expert, B row]
