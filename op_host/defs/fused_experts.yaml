@@ -2,11 +2,11 @@ op: fused_experts
 summary: Runs each token through its experts, and sums the weighted results.
 doc: >
   For each route, h = act(gate) × up with [gate, up] = w1[e] · x, and the token gains
-  weight × (w2[e] · h). With 8-bit weights both products run in 8 bits: a 16-bit x is quantised by
-  row, or beside block scales by 128 columns, and h always by 128 columns. A route whose id is out of
-  range adds nothing. y may be x.
+  weight × (w2[e] · h). With plain 8-bit weights both products run in 8 bits: a 16-bit x is
+  quantised by row, or beside block scales by 128 columns, and h always by 128 columns. With packed
+  weights they run in 16. A route whose id is out of range adds nothing. y may be x.
 
-include: [common/experts.yaml]
+include: [common/packed.yaml, common/experts.yaml]
 
 types:
   Id: [int32, int64]
@@ -14,8 +14,8 @@ types:
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
-  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
+  w1: {type: "Weight[E, N, Dw]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate. Unless packed, Dw = D."}
+  w2: {type: "Weight[E, D, Iw]", transposable: true, doc: "The down projections. Unless packed, Iw = I."}
   topk_ids: {type: "Id[T, K]", strided: any, doc: The experts of each token.}
   topk_weights: {type: "Factor[T, K]", strided: any, doc: The weight of each route.}
   w1_scale:
@@ -53,10 +53,17 @@ attrs:
   up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
   identity_experts: {type: int, default: 0, since: 2, doc: "This many ids after the experts' own, or after expert_map's, add weight × x."}
   max_cores: {type: int, default: 0, since: 2, doc: "The most multiprocessors that the GEMMs take, or 0 for all."}
+  weight_format:
+    choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8]
+    default: plain
+    since: 2
+    doc: "Unless plain, w1 and w2 come from pack_weights, and are widened to the dtype of x."
+  group_size: {type: int, default: 0, since: 2, doc: As pack_weights was given.}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
   - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
+  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
   - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
   - that: not has(expert_map) or E <= G <= 65536

@@ -6,12 +6,12 @@ doc: >
   G = 1, and each expert's rows follow those of the one before. Other rows are neither read nor
   written, and a count is held to the rows that there are. y may be x.
 
-include: [common/experts.yaml]
+include: [common/packed.yaml, common/experts.yaml]
 
 inputs:
   x: {type: "Row[G, C, D]", strided: rows, doc: The rows.}
-  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
+  w1: {type: "Weight[E, N, Dw]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate. Unless packed, Dw = D."}
+  w2: {type: "Weight[E, D, Iw]", transposable: true, doc: "The down projections. Unless packed, Iw = I."}
   count: {type: "int32[E]", doc: The rows of each expert.}
   w1_scale:
     type: float32[E, N1, D1]
@@ -40,10 +40,17 @@ attrs:
   gate_cap: {type: float, default: 0.0, since: 2, doc: "For swiglu_softcap. 0 is no cap."}
   up_cap: {type: float, default: 0.0, since: 2, doc: Likewise.}
   max_cores: {type: int, default: 0, since: 2, doc: As in fused_experts.}
+  weight_format:
+    choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8]
+    default: plain
+    since: 2
+    doc: As in fused_experts.
+  group_size: {type: int, default: 0, since: 2, doc: Likewise.}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
   - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
+  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
   - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
   - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}

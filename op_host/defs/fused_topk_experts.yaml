@@ -4,12 +4,12 @@ doc: >
   It gives the bits of topk_route followed by fused_experts. For a few tokens, one launch both
   chooses the routes and sorts them. A row that gets no experts is zero in y. y may be x.
 
-include: [common/experts.yaml, common/router.yaml]
+include: [common/packed.yaml, common/experts.yaml, common/router.yaml]
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
-  w1: {type: "Weight[E, N, D]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate."}
-  w2: {type: "Weight[E, D, I]", transposable: true, doc: The down projections.}
+  w1: {type: "Weight[E, N, Dw]", transposable: true, doc: "Each expert's gate rows, then its up rows; or N = I, for no gate. Unless packed, Dw = D."}
+  w2: {type: "Weight[E, D, Iw]", transposable: true, doc: "The down projections. Unless packed, Iw = I."}
   logits: {type: "Logit[T, R]", strided: rows, doc: The router's logits.}
   w1_scale:
     type: float32[E, N1, D1]
@@ -54,6 +54,12 @@ attrs:
   bias_on_logits: {type: bool, default: false, since: 2}
   logit_cap: {type: float, default: 0.0, since: 2}
   max_cores: {type: int, default: 0, since: 2, doc: As in fused_experts.}
+  weight_format:
+    choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8]
+    default: plain
+    since: 2
+    doc: As in fused_experts.
+  group_size: {type: int, default: 0, since: 2, doc: Likewise.}
 
 require:
   - {that: E >= 1, else: w1 has no experts}
@@ -64,8 +70,8 @@ require:
 
 let:
   R: max(E, G) + identity_experts
-  group_size: R // num_expert_group
-  small_groups: 1 < num_expert_group <= 8 and group_size <= 32 and topk_group <= 4
+  group_experts: R // num_expert_group
+  small_groups: 1 < num_expert_group <= 8 and group_experts <= 32 and topk_group <= 4
   groups_by_two: group_best == 2 or (group_best == 0 and has(correction_bias))
   general_router: >-
     Logit != float32 or scoring_func == 'sqrt_softplus' or bias_on_logits or

@@ -39,8 +39,8 @@ attrs:
   id_dtype: {choices: [int32, int64], default: int32, doc: That of topk_ids.}
 
 let:
-  group_size: R // num_expert_group
-  small_groups: 1 < num_expert_group <= 8 and group_size <= 32 and topk_group <= 4
+  group_experts: R // num_expert_group
+  small_groups: 1 < num_expert_group <= 8 and group_experts <= 32 and topk_group <= 4
   groups_by_two: group_best == 2 or (group_best == 0 and has(correction_bias))
   Id: int64 if id_dtype == 'int64' else int32
 

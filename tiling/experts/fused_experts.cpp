@@ -5,6 +5,7 @@
 #include "generated/fused_topk_experts.h"
 #include "generated/linear.h"
 #include "tiling/experts/activation.h"
+#include "tiling/experts/packing.h"
 #include "tiling/experts/problem.h"
 #include "tiling/gemm/split_k.h"
 
@@ -40,14 +41,16 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
   const auto hidden = static_cast<int32_t>(call.D);
   const auto intermediate = static_cast<int32_t>(call.I);
   const Gate gated = call.interleaved ? Gate::kInterleaved : Gate::kHalves;
-  const Matrix w1 = Matrix::scaled(
-      argument(&Tensors::w1, call.Weight, weight_strides(call.N, call.D, call.w1_transposed)),
+  const Packing packing = experts::packing_of(call);
+  Matrix w1 = Matrix::scaled(
+      argument(&Tensors::w1, call.Weight, weight_strides(call.N, call.Dw, call.w1_transposed)),
       argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
       weight_scales(call.has_w1_scale, call.w1_blocks));
-  const Matrix w2 = Matrix::scaled(
-      argument(&Tensors::w2, call.Weight, weight_strides(call.D, call.I, call.w2_transposed)),
+  Matrix w2 = Matrix::scaled(
+      argument(&Tensors::w2, call.Weight, weight_strides(call.D, call.Iw, call.w2_transposed)),
       argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
       weight_scales(call.has_w2_scale, call.w2_blocks));
+  if (packing.packed()) w1.format = w2.format = Format::of(call.Row);
   return {
       .experts = call.E,
       .first =
@@ -57,6 +60,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .k = hidden,
               .shuffled = shuffled,
               .transposed = call.w1_transposed,
+              .packing = packing,
               .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
               .gate = call.N == call.I ? Gate::kNone : gated,
               .activation = experts::activation_of(call, plan),
@@ -68,6 +72,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .k = intermediate,
               .shuffled = shuffled,
               .transposed = call.w2_transposed,
+              .packing = packing,
               .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
           },
       .fits_hopper = call.fits_hopper != 0,

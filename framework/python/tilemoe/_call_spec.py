@@ -1,5 +1,6 @@
 """A call of an op, made from words such as `T=4096`, `Row=float16` and `x=int8[128,7168]`."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -61,11 +62,15 @@ class CallSpec:
             flags = {"true": True, "false": False, "1": True, "0": False}
             parsers = {"int": _integer, "float": float, "bool": lambda t: _one_of(t.lower(), flags)}
             self._values[name] = parsers.get(attrs[name]["type"], str)(text)  # type: ignore[operator]
-        elif name in sizes or name in symbols:
+        elif name in sizes or name in symbols or name in self._stands_for_size():
             self._values[name] = _integer(text, 32 if name in symbols else 64)
         else:
-            known = [*sizes, *self.op.types, *attrs, *symbols, *self._inputs]
+            known = [*sizes, *self._stands_for_size(), *self.op.types, *attrs, *symbols, *self._inputs]
             raise ValueError(f"{name} is unknown; {suggest(name, known)}")
+
+    def _stands_for_size(self) -> list[str]:
+        """A `let` that is spelt as a size may be given in place of the size that it comes from."""
+        return [name for name in self.op.let if name.isupper()]
 
     def _read_tensor(self, tensor: dict[str, Any], text: str) -> None:
         if text == "none" and tensor["optional"]:
@@ -131,13 +136,19 @@ class CallSpec:
             inputs = ", ".join(f"{name} is {self._inputs[name]['type']}" for name in given)
             wanted = " ".join(f"{name}=…" for name in missing)
             raise InvalidArgumentError(f"{op.name} also needs {wanted}; {inputs}")
+        for name in self._named.intersection(self._stands_for_size()):
+            with contextlib.suppress(NameError, ArithmeticError):
+                if (value := evaluate(op.let[name], self._names())) != values[name]:
+                    raise InvalidArgumentError(
+                        f"{op.name}: {name} is {values[name]}, but the other sizes make it {value}"
+                    )
 
     def _names(self) -> dict[str, Any]:
         """Every name of the definition that can be known so far."""
         names = {name: self._given.get(name) for name in self._inputs} | self._values
         for name, expression in self.op.let.items():
             try:
-                names[name] = evaluate(expression, names)
+                names.setdefault(name, evaluate(expression, names))
             except (NameError, ArithmeticError):
                 continue
         return names

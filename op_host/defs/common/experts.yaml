@@ -1,12 +1,24 @@
-# What fused_experts and its two other forms share. An op that includes this has their weights,
-# scales, activation attributes and max_cores, and defines fits_hopper.
+# What fused_experts and its two other forms share. An op that includes this, after packed.yaml,
+# has their weights, scales, activation attributes and max_cores, and defines fits_hopper.
 types:
   Row: [bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz, int8]
-  Weight: [bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz, int8]
+  Weight: [bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz, int8, uint8]
   Bias: [bfloat16, float16, float32]
 
 require:
   - {that: 1 <= D <= 1048576, else: "the hidden size is {D}, outside 1 to 1048576"}
+  - that: packed == (Weight == uint8)
+    else: "weight_format is {weight_format}, but the weights are {Weight}: every format but plain takes the uint8 that pack_weights gives"
+  - {that: packed or group_size == 0, else: "group_size is {group_size}, but the weights are plain"}
+  - {that: not packed or itemsize(Row) == 2, else: "x is {Row}, but {weight_format} weights need bfloat16 or float16"}
+  - that: not packed or not (has(w1_scale) or has(w2_scale))
+    else: "packed {weight_format} weights hold their scales, so there can be no w1_scale or w2_scale"
+  - {that: not packed or D % 32 == 0, else: "the hidden size is {D}, but packed weights need a multiple of 32"}
+  - {that: packed or Dw == D, else: "w1 has {Dw} columns, but x has {D}"}
+  - that: Dw == w1_width
+    else: "w1 has {Dw} bytes a row, but pack_weights gives {w1_width} for {D} columns of {weight_format} with group_size {group_size}"
+  - that: Iw == w2_width
+    else: "w2 has {Iw} bytes a row, which pack_weights never gives for {weight_format} with group_size {group_size}"
   - {that: 1 <= I <= 1048576, else: "the intermediate size is {I}, outside 1 to 1048576"}
   - that: N == I or N == 2 * I
     else: "w1 has {N} rows an expert, but w2 has {I} columns, so it needs {2 * I}, or {I} with no gate"
@@ -16,7 +28,7 @@ require:
     else: "{activation} needs a gate, but w1 has only {N} rows an expert"
   - that: Row == Weight or itemsize(Row) > itemsize(Weight)
     else: "x is {Row}, but the weights are {Weight}"
-  - that: has(w1_scale) == has(w2_scale) == (itemsize(Weight) == 1)
+  - that: packed or has(w1_scale) == has(w2_scale) == (itemsize(Weight) == 1)
     else: "the weights are {Weight}, and w1_scale and w2_scale go with 8-bit weights: both, or else neither"
   - that: has(x_scale) == (itemsize(Row) == 1)
     else: "x is {Row}, and x_scale goes with an 8-bit x and no other"
@@ -31,6 +43,11 @@ require:
   - {that: max_cores >= 0, else: "max_cores is {max_cores}, but cannot be negative"}
 
 let:
+  packed: weight_format != 'plain'
+  w2_records: max((Iw - 5) * 32 // record_bytes, 1)
+  I: 64 * w2_records - (0 if Iw == ceil_div(w2_records * record_bytes, 32) + 5 else 32) if packed else Iw
+  w1_width: ceil_div(ceil_div(D, 64) * record_bytes, 32) + 5 + D % 64 // 32 if packed else D
+  w2_width: ceil_div(ceil_div(I, 64) * record_bytes, 32) + 5 + I % 64 // 32 if packed else I
   Out: float16 if out_dtype == 'float16' or (out_dtype == 'auto' and Row == float16) else bfloat16
   w1_blocks: N1 == ceil_div(N, 128) and D1 == ceil_div(D, 128) and N1 * D1 > 1
   w2_blocks: D2 == ceil_div(D, 128) and I2 == ceil_div(I, 128) and D2 * I2 > 1
@@ -42,8 +59,8 @@ let:
   gates_fit_one_box: not w1_transposed or interleaved or N == I
 
 tiling_keys:
-  500: {name: narrow, kernels: experts, doc: "Tiles of 16 rows, which stream the weights."}
-  501: {name: medium, kernels: experts, doc: Tiles of 64 rows.}
+  500: {name: narrow, kernels: experts, when: not packed, doc: "Tiles of 16 rows, which stream the weights."}
+  501: {name: medium, kernels: experts, when: not packed, doc: Tiles of 64 rows.}
   502: {name: wide, kernels: experts, when: itemsize(Weight) == 2, doc: Tiles of 128 rows.}
-  503: {name: hopper_narrow, kernels: experts, when: fits_hopper and gates_fit_one_box, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
-  504: {name: hopper_wide, kernels: experts, when: fits_hopper, doc: Tiles of 128 rows on wgmma.}
+  503: {name: hopper_narrow, kernels: experts, when: not packed and fits_hopper and gates_fit_one_box, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
+  504: {name: hopper_wide, kernels: experts, when: not packed and fits_hopper, doc: Tiles of 128 rows on wgmma.}

@@ -1,5 +1,5 @@
 # What topk_route and fused_topk_experts share. An op that includes this has the router's inputs and
-# attributes, its logits are [T, R], and it defines group_size, small_groups and groups_by_two.
+# attributes, its logits are [T, R], and it defines group_experts, small_groups and groups_by_two.
 types:
   Logit: [float32, float16, bfloat16]
   Given: [int32, int64]
@@ -13,8 +13,8 @@ require:
     else: num_expert_group is {num_expert_group}, which does not divide {R} experts
   - that: 1 <= topk_group <= num_expert_group
     else: topk_group is {topk_group}, outside 1 to num_expert_group = {num_expert_group}
-  - that: topk <= topk_group * group_size
-    else: topk is {topk}, but a token has {topk_group * group_size} experts to choose from
+  - that: topk <= topk_group * group_experts
+    else: topk is {topk}, but a token has {topk_group * group_experts} experts to choose from
   - {that: 0 <= group_best <= 2, else: "group_best is {group_best}, outside 0 to 2"}
   - that: has(correction_bias) or not bias_on_logits
     else: bias_on_logits needs a correction_bias

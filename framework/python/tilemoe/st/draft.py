@@ -171,9 +171,10 @@ def _cases(op: Definition) -> Iterator[tuple[str, dict[str, Any]]]:
         if choice := _solve(op, key["when"]):
             solved.append(_bind(op, choice))
             yield key["name"], _case(op, choice) | {"tiling_key": key["key"]}
+    some_key = " or ".join(f"({key['when'] or True})" for key in op.keys)
     for variable, dtypes in op.types.items():
         for dtype in dtypes:
-            goal = f"{variable} == {dtype}"
+            goal = f"{variable} == {dtype} and ({some_key})"
             if not any(evaluate(goal, names) for names in solved) and (choice := _solve(op, goal)):
                 solved.append(_bind(op, choice))
                 yield f"{variable}_{dtype}", _case(op, choice)
