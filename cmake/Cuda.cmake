@@ -6,8 +6,9 @@ find_program(TILEMOE_NVCC nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/b
 # takes 100. So sm_89 needs code of its own to multiply fp8.
 set(TILEMOE_DEFAULT_CUDA_ARCHS 80 89 90a 100 120)
 
+set(TILEMOE_CUDA_CHIP "([89][0-9]|[1-9][0-9][0-9])")  # Those that the kernels run on.
 set(TILEMOE_CUDA_CARDS ${TILEMOE_CARDS})
-list(FILTER TILEMOE_CUDA_CARDS INCLUDE REGEX "^sm_([89][0-9]|[1-9][0-9][0-9])$")
+list(FILTER TILEMOE_CUDA_CARDS INCLUDE REGEX "^sm_${TILEMOE_CUDA_CHIP}$")
 list(TRANSFORM TILEMOE_CUDA_CARDS REPLACE "^sm_" "")
 list(TRANSFORM TILEMOE_CUDA_CARDS REPLACE "^90$" "90a")
 
@@ -15,6 +16,9 @@ function(tilemoe_nvcc_knows arch result)
   execute_process(COMMAND ${TILEMOE_NVCC} -arch=sm_${arch} --dryrun -x cu -c /dev/null
                   RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
   string(COMPARE EQUAL "${failed}" 0 known)
+  if(NOT arch MATCHES "^${TILEMOE_CUDA_CHIP}[af]?$")
+    set(known OFF)
+  endif()
   set(${result} ${known} PARENT_SCOPE)
 endfunction()
 

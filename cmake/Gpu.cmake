@@ -37,9 +37,17 @@ endfunction()
 
 # Sets `out` to the architectures to build: `setting` if that is a list of them. For auto they are
 # `cards`, if the function `knows(arch result)` says that the compiler has them all, and otherwise
-# those of `defaults` that it has.
+# those of `defaults` that it has. A listed one that it lacks is an error.
 function(tilemoe_choose_archs out setting cards defaults knows)
   if(NOT setting STREQUAL "auto")
+    foreach(arch IN LISTS setting)
+      cmake_language(CALL ${knows} ${arch} has_it)
+      if(NOT has_it)
+        list(JOIN defaults "," defaults)
+        message(FATAL_ERROR "Cannot build for '${arch}': the GPU compiler lacks it, or the kernels do "
+                            "not run on it. Architectures are written as in ${defaults}")
+      endif()
+    endforeach()
     set(${out} ${setting} PARENT_SCOPE)
     return()
   endif()

@@ -19,14 +19,18 @@ endif()
 
 set(TILEMOE_DEFAULT_ROCM_ARCHS gfx90a gfx942 gfx950)
 
+set(TILEMOE_ROCM_CHIP "gfx9(0a|[4-9].)")  # Those that the kernels run on.
 set(TILEMOE_ROCM_CARDS ${TILEMOE_CARDS})
-list(FILTER TILEMOE_ROCM_CARDS INCLUDE REGEX "^gfx9(0a|[4-9].)$")
+list(FILTER TILEMOE_ROCM_CARDS INCLUDE REGEX "^${TILEMOE_ROCM_CHIP}$")
 
 function(tilemoe_clang_knows arch result)
   execute_process(COMMAND ${TILEMOE_HIP_COMPILER} --target=amdgcn-amd-amdhsa -mcpu=${arch} -nogpulib
                           -x c++ -E /dev/null
                   RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
   string(COMPARE EQUAL "${failed}" 0 known)
+  if(NOT arch MATCHES "^${TILEMOE_ROCM_CHIP}(:|$)")
+    set(known OFF)
+  endif()
   set(${result} ${known} PARENT_SCOPE)
 endfunction()
 

@@ -20,10 +20,10 @@ class EpilogueParams {
   // A work tile needs load() for each i below this.
   __device__ int count() const { return affine_ || smoothed_ ? b_rows_ : rows_; }
 
-  // Loads those of row i and of B row i, if the tile has so many.
+  // Loads those of row i and of B row i, if the tile has so many. The B row's go to `place`.
   __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
-                       int i) const {
-    load(args, params, work, i, [&] { return args.route(work.tile, i); });
+                       int i, int place) const {
+    load(args, params, work, i, place, [&] { return args.route(work.tile, i); });
   }
 
   // Loads all of them with one wave, whose lookups of the kRows routes are in flight together.
@@ -34,7 +34,7 @@ class EpilogueParams {
         wave::by_lane(work.tile.rows), [&](int i) { return args.route(work.tile, i).index; },
         [&](int i, int32_t route) { row(i).route = route; });
     for (const int i : wave::by_lane(count()))
-      load(args, params, work, i, [&] { return args.route(row(i).route); });
+      load(args, params, work, i, i, [&] { return args.route(row(i).route); });
   }
 
   __device__ OutputRow& row(int i) const { return block::shared(layout_.rows)[slot_ * rows_ + i]; }
@@ -51,7 +51,7 @@ class EpilogueParams {
  private:
   template <class RouteOfRow>
   __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
-                       int i, RouteOfRow route_of_row) const {
+                       int i, int place, RouteOfRow route_of_row) const {
     const GemmDesc& desc = params.desc;
     if (i < rows_) {
       OutputRow out{};
@@ -69,10 +69,10 @@ class EpilogueParams {
       const int expert = work.tile.expert;
       const int row = weight_row(params, work, i);
       const int column = least(work.column + i, desc.n - 1);
-      factors()[i] =
+      factors()[place] =
           desc.b.format.scaled_along_row() ? 1 : args.view(desc.b.scales).value(expert, row, 1);
-      biases()[i] = args.view(desc.bias).value(expert, row, 0);
-      smooth()[i] = args.view(desc.smooth).value(expert, column, 1);
+      biases()[place] = args.view(desc.bias).value(expert, row, 0);
+      smooth()[place] = args.view(desc.smooth).value(expert, column, 1);
     }
   }
 

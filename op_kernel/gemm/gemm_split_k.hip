@@ -1,6 +1,7 @@
 // linear by split-K within a block. A block has one 16 × 16 tile of y. Its waves take the k-blocks
 // in turns, straight from global memory into MMA fragments, and their accumulators are then added
 // in order.
+#include "op_kernel/gemm/accumulator_swizzle.h"
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/loops.h"
 #include "op_kernel/platform/matrix.h"
@@ -203,14 +204,17 @@ void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
                                                 ? accumulate<true>(x, w, tiling.k)
                                                 : accumulate<false>(x, w, tiling.k);
     TILEMOE_UNROLL
-    for (int i = 0; i < matrix::kAccumulators; ++i)
-      partials[(wave::index() * kTile + matrix::row(i)) * kTile + matrix::column(i)] =
-          acc.values[i];
+    for (int i = 0; i < matrix::kAccumulators; i += matrix::kRun) {
+      float* run = partials + (wave::index() * kTile + matrix::row(i)) * kTile +
+                   gemm::place_in_tile(matrix::row(i), matrix::column(i));
+      *reinterpret_cast<matrix::Run*>(run) = matrix::run_from(acc, i);
+    }
     block::sync();
 
     for (const int cell : block::by_thread(kTile * kTile)) {
       const int row = first_row + cell / kTile;
-      const int column = first_column + cell % kTile;
+      const int column =
+          first_column + static_cast<int>(gemm::place_in_tile(cell / kTile, cell % kTile));
       if (row >= tiling.m || column >= tiling.n) continue;
       float sum = bias_of(t.bias, tiling.bias, column);
       load_ahead<8>(

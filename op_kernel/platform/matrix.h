@@ -41,6 +41,18 @@ namespace tilemoe::matrix {
 __device__ inline int row(int i) { return accumulator_at(wave::lane(), i).row; }
 __device__ inline int column(int i) { return accumulator_at(wave::lane(), i).column; }
 
+// Accumulators that are neighbours in a row, for one store.
+struct alignas(kRun * sizeof(float)) Run {
+  float values[kRun];
+};
+
+__device__ inline Run run_from(const Accumulators<float>& acc, int first) {
+  Run run;
+  TILEMOE_UNROLL
+  for (int i = 0; i < kRun; ++i) run.values[i] = acc.values[first + i];
+  return run;
+}
+
 // One half of an fp8 fragment's k, as a fragment of float16.
 template <class T>
 __device__ Word widened(const Word& fragment, int half) {

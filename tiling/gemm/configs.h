@@ -84,15 +84,12 @@ struct Config {
     return tile.rows + (stages_b(abilities) ? tile.b_rows : 0);
   }
 
-  // Of a row of accumulators in shared memory, padded against bank conflicts. The lanes that write
-  // together cover 8 columns of each row in a wave of 32, and 4 in a wave of 64.
-  constexpr int32_t acc_pitch(int32_t wave = 32) const {
-    return tile.b_rows + (wave == 32 ? 8 : 4);
-  }
+  // With swaps_ab: of a row of accumulators in shared memory, padded against bank conflicts.
+  constexpr int32_t acc_pitch() const { return tile.b_rows + 8; }
 
   // What a pass of the portable epilogue puts where the stages were: 16 rows from each wave.
-  constexpr int32_t pass_bytes(int32_t wave) const {
-    return tile.rows / wave_tile.rows * 16 * acc_pitch(wave) * int32_t{sizeof(float)};
+  constexpr int32_t pass_bytes() const {
+    return tile.rows / wave_tile.rows * 16 * tile.b_rows * int32_t{sizeof(float)};
   }
 
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {

@@ -18,7 +18,7 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
   const int32_t staged_rows = transposed ? rows + b_rows : config.staged_rows(platform.abilities());
   const int32_t staged = stages * staged_rows * kKBlockBytes;
   shared.add<std::byte>(specialized ? staged + kStageAlignment + kTensorMapBytes
-                                    : std::max(staged, config.pass_bytes(platform.wave)));
+                                    : std::max(staged, config.pass_bytes()));
   const SharedLayout layout{
       .stages = stages,
       .scales = shared.add<float>(stages * config.stage_scales()),

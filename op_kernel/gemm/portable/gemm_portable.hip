@@ -3,6 +3,7 @@
 //
 // An accumulator runs along k in one order, whatever the tile's shape and whichever rows share it.
 // So a row's bits do not depend on the batch.
+#include "op_kernel/gemm/accumulator_swizzle.h"
 #include "op_kernel/gemm/epilogue.h"
 #include "op_kernel/gemm/portable/mainloop_async.h"
 #include "op_kernel/gemm/portable/mainloop_buffered.h"
@@ -42,7 +43,7 @@ class WaveTile {
     auto* staged = static_cast<float*>(block::shared_base());
     const int vector_bits = lowest_bit(static_cast<uint32_t>(params.tile_columns / kVector));
     for (const int pass : one_by_one(least(kM, ceil_div(rows, matrix::kRows)))) {
-      to_shared(acc_[0], staged + band() * matrix::kRows * kPitch + b_row());
+      to_shared(acc_[0], staged + band() * matrix::kRows * kPitch);
       // The next rows move up, since indexing registers by the pass would put them in memory.
       TILEMOE_UNROLL
       for (int i = kN; i < kM * kN; ++i) acc_[i / kN - 1][i % kN] = acc_[i / kN][i % kN];
@@ -50,7 +51,7 @@ class WaveTile {
       for (const int i : block::by_thread(kBands * matrix::kRows << vector_bits)) {
         const unsigned line = i >> vector_bits;
         const int row = (line / matrix::kRows * kM + pass) * matrix::kRows + line % matrix::kRows;
-        epilogue.store(staged + line * kPitch, row, i - (line << vector_bits));
+        epilogue.store(staged + line * kPitch, row, i - (line << vector_bits), Swizzle());
       }
       block::sync();
     }
@@ -61,9 +62,9 @@ class WaveTile {
   static constexpr int kM = config_of(kKey).wave_tile.rows / matrix::kRows;
   static constexpr int kN = config_of(kKey).wave_tile.b_rows / matrix::kRows;
   static constexpr int kBands = kRows / (kM * matrix::kRows);  // Of waves that share rows of A.
-  static constexpr int kPitch = config_of(kKey).acc_pitch(wave::kSize);
-  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) ==
-                config_of(kKey).pass_bytes(wave::kSize));
+  static constexpr int kPitch = config_of(kKey).tile.b_rows;
+  using Swizzle = AccumulatorSwizzle<kPitch>;
+  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) == config_of(kKey).pass_bytes());
 
   // Without scales there are registers for a second set of fragments.
   static constexpr bool kDoubleBuffered = !Mainloop::kTakesScales && Mainloop::kStagesB &&
@@ -171,18 +172,16 @@ class WaveTile {
   }
 
   __device__ static void to_shared(const matrix::Accumulators<float> (&acc)[kN], float* to) {
-    struct alignas(matrix::kRun * sizeof(float)) Run {
-      float values[matrix::kRun];
-    };
+    int lane = wave::lane();
+    keep_rolled(lane);  // Or the places would stay in registers through the mainloop.
     TILEMOE_UNROLL
     for (int n = 0; n < kN; ++n) {
       TILEMOE_UNROLL
       for (int i = 0; i < matrix::kAccumulators; i += matrix::kRun) {
-        Run run;
-        TILEMOE_UNROLL
-        for (int j = 0; j < matrix::kRun; ++j) run.values[j] = acc[n].values[i + j];
-        float* at = to + matrix::row(i) * kPitch + n * matrix::kRows + matrix::column(i);
-        *reinterpret_cast<Run*>(at) = run;
+        const auto [row, column] = matrix::accumulator_at(lane, i);
+        float* at =
+            to + row * kPitch + Swizzle::place_of(row, b_row() + n * matrix::kRows + column);
+        *reinterpret_cast<matrix::Run*>(at) = matrix::run_from(acc[n], i);
       }
     }
   }
@@ -198,7 +197,8 @@ __device__ void compute(const Arguments& arguments, const Tiling& tiling, const 
   constexpr TileShape kTile = config_of(kKey).tile;
   Mainloop mainloop(args, params, tiling.shared, work);
   const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
-  epilogue_params.load(args, params, work, block::thread());
+  epilogue_params.load(args, params, work, block::thread(),
+                       AccumulatorSwizzle<kTile.b_rows>::place_of(0, block::thread()));
   block::sync();
   mainloop.prologue();
   WaveTile<kKey, Mainloop> tile;

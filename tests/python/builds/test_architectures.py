@@ -33,6 +33,31 @@ def test_auto_builds_for_the_cards_that_are_present(setting, cards, chosen, tmp_
     assert subprocess.check_output(["cmake", "-P", script], text=True) == f"-- {chosen}\n"
 
 
+@pytest.mark.parametrize(
+    ("platform", "knows", "good", "bad"),
+    [
+        ("cuda", "tilemoe_nvcc_knows", "80", ["sm_80", "8.0", "75", "990"]),
+        ("rocm", "tilemoe_clang_knows", "gfx90a:xnack-", ["942", "gfx908", "gfx1100", "gfx99z"]),
+    ],
+)
+def test_an_architecture_that_cannot_be_built_is_refused(platform, knows, good, bad, tmp_path):
+    if not built_archs(platform):
+        pytest.skip(f"the kernels for {platform} were not built")
+    compiler = "TILEMOE_NVCC" if platform == "cuda" else "TILEMOE_HIP_COMPILER"
+    script = tmp_path / "choose.cmake"
+    for arch in bad:
+        script.write_text(f"""
+            cmake_minimum_required(VERSION 3.22)
+            set(TILEMOE_SM90_SOURCE sm90)
+            set({compiler} {cmake_setting(compiler)})
+            include({ROOT}/cmake/Gpu.cmake)
+            tilemoe_choose_archs(archs "{good};{arch}" "" "{good}" {knows})
+        """)
+        result = subprocess.run(["cmake", "-P", script], capture_output=True, text=True)
+        assert result.returncode != 0
+        assert f"Cannot build for '{arch}'" in result.stderr
+
+
 def test_the_drivers_cards_are_read(tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '9.0\\n12.0\\n9.0\\n'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
