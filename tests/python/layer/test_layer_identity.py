@@ -27,16 +27,45 @@ def assert_all_are_told(ranks, call, message):
 
 
 @in_every_exchange
-@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("routed", ["by_itself", "with_layer_id", "on_another_rank"])
 def test_a_rank_that_is_a_layer_ahead_is_caught_by_all(routed, bound, invariant, device):
     """It has no tokens, so its peers' rows are all that could go wrong."""
     with group_of(3, PLAIN, device, ll_max_tokens=4) as ranks:
         layers = [MoELayer.from_seed(PLAIN, g.rank // 2, g, invariant=invariant) for g in ranks]
         x = tokens(5, PLAIN, device).split([2, 3, 0])
-        routing = [layers[0].route(part) if routed else None for part in x]
+        given = [{} for _ in ranks]
+        if routed == "on_another_rank":
+            given[0]["routing"] = layers[0].route(x[0])
+        for layer, part, options in zip(layers, x, given, strict=True):
+            if routed == "with_layer_id":
+                options |= {"routing": layers[0].route(part), "layer_id": layer.router}
         assert_all_are_told(
-            ranks, lambda g: layers[g.rank](x[g.rank], bound, routing=routing[g.rank]), "layer"
+            ranks, lambda g: layers[g.rank](x[g.rank], bound, **given[g.rank]), "layer"
         )
+
+
+@in_every_exchange
+@pytest.mark.parametrize("subclass", [False, True])
+def test_routers_that_are_not_used_may_differ(subclass, bound, invariant, device):
+    first = MoELayer.from_seed(PLAIN, device=device)
+
+    class Routed(MoELayer):
+        def route(self, x):
+            return first.route(x)
+
+    with group_of(3, PLAIN, device, ll_max_tokens=4) as ranks:
+        kind, x = Routed if subclass else MoELayer, tokens(6, PLAIN, device).chunk(3)
+        layers = [kind.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
+        routing = [None if subclass else first.route(part) for part in x]
+
+        def call(group):
+            return layers[group.rank](x[group.rank], bound, routing=routing[group.rank])
+
+        with_equal_routers = torch.cat(ranks.each(call))
+        for rank, layer in enumerate(layers):
+            layer.router.data.fill_(rank)
+        assert torch.equal(torch.cat(ranks.each(call)), with_equal_routers)
+        ranks.check()
 
 
 @in_every_exchange

@@ -189,6 +189,7 @@ class MoELayer(torch.nn.Module):
         input_ids: torch.Tensor | None = None,
         padding: torch.Tensor | None = None,
         num_tokens: torch.Tensor | None = None,
+        layer_id: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Takes tokens [..., hidden], and returns as many. On a group, every rank calls.
 
@@ -196,21 +197,26 @@ class MoELayer(torch.nn.Module):
         group's `ll_max_tokens` it selects the low-latency exchange. Default: the group's own.
         `routing` replaces what `route` would give. A hash layer routes by `input_ids`. Rows where
         `padding` is true, and those from the int32 `num_tokens` on, get no experts and become zero.
+
+        Ranks compare `layer_id`, a matrix that they hold alike for this layer. By default it is the
+        router's weights; but where `routing` or a subclass replaces the router, there is none.
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
             max_tokens = _integer(max_tokens)
         weights = self._checked_weights()
         rows, experts, stack = self._rows(x), weights.experts, weights.shared
         marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        if layer_id is not None:
+            require_tensor("layer", "layer_id", layer_id)
         if stack is None:
-            y = self._routed(experts, rows, max_tokens, routing, marks)
+            y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
         elif self.group is None and branch.pays(rows):
             shared = rows.new_empty(rows.shape)
             with branch.beside(rows.device, lambda: self._shared(stack, rows, marks, shared)):
-                y = self._routed(experts, rows, max_tokens, routing, marks)
+                y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
             y = y + shared
         else:
-            y = self._routed(experts, rows, max_tokens, routing, marks)
+            y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
             shared = self._shared(stack, rows, marks)
             # ONNX Runtime cannot add in bfloat16.
             y = (y.float() + shared.float()).to(x.dtype) if onnx.is_exporting() else y + shared
@@ -268,7 +274,13 @@ class MoELayer(torch.nn.Module):
         return routed.Compute(stack, activation, self.invariant, dtype, constants, biases)
 
     def _routed(
-        self, experts: Experts, x: torch.Tensor, max_tokens: Any, routing: Any, marks: _Marks
+        self,
+        experts: Experts,
+        x: torch.Tensor,
+        max_tokens: Any,
+        routing: Any,
+        marks: _Marks,
+        layer_id: torch.Tensor | None,
     ) -> torch.Tensor:
         config, held = self.config, self._parameters
         compute = self._compute(experts, x.dtype, (held.get("w1_bias"), held.get("w2_bias")))
@@ -289,7 +301,9 @@ class MoELayer(torch.nn.Module):
             choice = self._choice(**marks)
             y = routed.from_logits(compute, rows, self._router_logits(x), **choice, **options)
         else:
-            run = self._runner(compute, max_tokens, options)
+            if layer_id is None and own_route:
+                layer_id = self.router
+            run = self._runner(compute, max_tokens, layer_id, options)
             if weighs:
                 run = routed.with_weighted_input(run)
             if adds:
@@ -300,12 +314,14 @@ class MoELayer(torch.nn.Module):
                 y = run(rows, *self._unpadded(_weights_and_ids(routing), marks))
         return self._linear(y, held["latent_up"], out="auto") if config.latent else y
 
-    def _runner(self, compute: routed.Compute, max_tokens: Any, options: Any) -> routed.Run:
+    def _runner(
+        self, compute: routed.Compute, max_tokens: Any, layer_id: torch.Tensor | None, options: Any
+    ) -> routed.Run:
         if (group := self.group) is None:
             return lambda *routes: routed.on_one_rank(compute, *routes, **options)
         bound = group.settings.max_tokens if max_tokens is None else max_tokens
         return lambda x, weights, ids: routed.on_group(
-            compute, group, bound, x, weights, ids, self.router
+            compute, group, bound, x, weights, ids, layer_id
         )
 
     def _shared(
