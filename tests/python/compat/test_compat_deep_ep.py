@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -308,9 +309,34 @@ def _zero_copy_and_statistics(rank, device):
     dist.barrier()
 
 
+def _changing_bounds(rank, device):
+    buffer, tokens, windows = low_latency_buffer(), batch(6, (2, 0, 1)), []
+    x, ids, weights = tokens.of(rank, device)
+    for most in 2, MOST, 3, MOST + 2, 2:  # The fourth is more than num_rdma_bytes holds.
+        rows, count, handle, _, _ = buffer.low_latency_dispatch(
+            x, ids, most, EXPERTS, use_fp8=False
+        )
+        check_by_expert(tokens, rank, rows, count, handle, most)
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(experts_by_expert(rows, rank))
+        y, _, _ = buffer.low_latency_combine(rows, ids, weights, handle, zero_copy=True)
+        assert same(y, layer_output(tokens, rank))
+        windows.append((handle.group.name, weakref.ref(handle.group._window)))
+    names = [name for name, _ in windows]
+    assert [names.index(name) for name in names] == [0, 0, 0, 3, 3]
+    assert windows[0][1]() is None
+    dist.barrier()
+
+
 @pytest.mark.parametrize(
     "calls",
-    [_vllm_high_throughput, _vllm_low_latency, _sglang, _training, _zero_copy_and_statistics],
+    [
+        _vllm_high_throughput,
+        _vllm_low_latency,
+        _sglang,
+        _training,
+        _zero_copy_and_statistics,
+        _changing_bounds,
+    ],
     ids=lambda calls: calls.__name__[1:],
 )
 def test_the_calls_of(calls, device, tmp_path):

@@ -87,7 +87,7 @@ def test_a_failed_rank(calls, device, tmp_path):
     assert exit_codes(calls, RANKS, device, tmp_path) == [0] * RANKS
 
 
-def _one_rank_errs(rank, device):
+def _one_rank_errs(rank, device, alone):
     """It is refused with nothing sent, and so is still in step when it calls again."""
     buffer, tokens = low_latency_buffer(), batch(0, [3] * RANKS)
     x, ids, weights = tokens.of(rank, device)
@@ -113,17 +113,18 @@ def _one_rank_errs(rank, device):
     rows, _, handle, _, _ = decode(MOST + 1, EXPERTS)  # All may change their bound,
     y, _, _ = buffer.low_latency_combine(experts_by_expert(rows, rank), ids, weights, handle)
     assert same(y, layer_output(tokens, rank))
-    with refused(r"disagree on max_tokens: .* has [89], .* has [89]", MismatchError):
+    with refused(rf"disagree on max_tokens: .* has {alone}\b", MismatchError):
         for _ in range(2):  # but not one alone. A call may return before its fault is known.
-            decode(MOST + 1 + (rank == 1), EXPERTS)
+            decode(alone if rank == 1 else MOST + 1, EXPERTS)
             torch.get_device_module(device).synchronize()
     dist.barrier()
 
 
 def _on_one_node_and_several(rank, device):
     for size in RANKS, 1:
-        with in_nodes_of(size):
-            _one_rank_errs(rank, device)
+        for alone in MOST + 2, MOST:  # A new bound, and an earlier one.
+            with in_nodes_of(size):
+                _one_rank_errs(rank, device, alone)
 
 
 def test_one_rank_errs(device, tmp_path):
@@ -152,7 +153,7 @@ def _alone(rank, device):
         "no other link": lambda: Buffer(dist.group.WORLD, 0, 1, True, 1, False),
         "use_ue8m0 needs round_scale": lambda: dispatch(*decode, use_ue8m0=True),
         "async_finish excludes": lambda: combine(*back, async_finish=True, return_recv_hook=True),
-        "x has 4 tokens, but the group's ll_max_tokens is 3": lambda: dispatch(x, ids, 3, EXPERTS),
+        "x has 4 tokens, but num_max_dispatch_tokens.* is 3": lambda: dispatch(x, ids, 3, EXPERTS),
         r"topk_idx is \[3, 3\], but must be \[4, 3\]": lambda: combine(
             by_expert, ids[1:], *back[2:]
         ),

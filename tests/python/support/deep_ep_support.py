@@ -45,10 +45,10 @@ def check_by_rank(tokens, rank, x, ids, weights, counts, alignment=1):
     assert counts == [-(-count // alignment) * alignment for count in routes]
 
 
-def check_by_expert(tokens, rank, x, count, handle):
+def check_by_expert(tokens, rank, x, count, handle, most=MOST):
     src_info, layout_range, *sizes = handle
-    assert sizes == [MOST, tokens.x.shape[1], EXPERTS]
-    assert x.shape == (LOCAL, RANKS * MOST, tokens.x.shape[1])
+    assert sizes == [most, tokens.x.shape[1], EXPERTS]
+    assert x.shape == (LOCAL, RANKS * most, tokens.x.shape[1])
     assert (count.dtype, src_info.dtype, layout_range.dtype) == (*[torch.int32] * 2, torch.int64)
     for e in range(LOCAL):
         begin = 0

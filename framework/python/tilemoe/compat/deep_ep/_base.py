@@ -48,7 +48,8 @@ class Base:
                 "low_latency_mode": bool(low_latency_mode),
                 "enable_shrink": bool(enable_shrink),
             }
-            require_equal("Buffer", rendezvous.gather(shared, timeout_of(None)))
+            by_rank = rendezvous.gather((shared, num_rdma_bytes), timeout_of(None))
+            require_equal("Buffer", [settings for settings, _ in by_rank])
         self.group = group
         self.rank: int = dist.get_rank(group)
         self.group_size: int = dist.get_world_size(group)
@@ -61,6 +62,8 @@ class Base:
         self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._normal_groups: dict[tuple[Any, ...], Group] = {}
         self._low_latency_groups: dict[tuple[Any, ...], Group] = {}
+        self._low_latency_bytes: int = min(theirs for _, theirs in by_rank)
+        self._outgrown: list[Group] = []  # Low-latency groups that a graph may still use.
         self._sound_forms: set[tuple[Any, ...]] = set()  # Of dispatch's arguments.
         self._streams: dict[torch.device, SideStream] = {}
         self._hook: Hook | None = None  # The latest.
@@ -85,6 +88,9 @@ class Base:
         require(call, not is_capturing(device), "run these sizes once before capturing them")
         failed = sorted(self._failed_ranks())
         require(call, not failed, f"new sizes need all ranks, but {failed} have failed")
+
+    def _all_low_latency_groups(self) -> list[Group]:
+        return [*self._low_latency_groups.values(), *self._outgrown]
 
     def _failed_ranks(self) -> set[int]:
         return {rank for group in self._low_latency_groups.values() for rank in group.failed_ranks}

@@ -28,7 +28,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
 
     @exclusive
     def destroy(self) -> None:
-        groups = [*self._normal_groups.values(), *self._low_latency_groups.values()]
+        groups = [*self._normal_groups.values(), *self._all_low_latency_groups()]
         try:
             self._receive()
         finally:
@@ -38,6 +38,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
                 group.close()
             self._normal_groups.clear()
             self._low_latency_groups.clear()
+            self._outgrown.clear()
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:

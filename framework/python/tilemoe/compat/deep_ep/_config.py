@@ -6,6 +6,7 @@ from tilemoe.errors import InvalidArgumentError
 
 _MAX_TOKENS = 1 << 20  # A group's own limit.
 _MAX_TOPK = 32
+_DECODE_TOKENS = 4096  # More than any engine gives the low-latency mode by default.
 _MAILBOX_BYTES = 4 << 20  # With the flags, on any number of ranks.
 _HINT_ROWS = 32768  # 4,096 tokens from each of 8 ranks.
 
@@ -40,6 +41,12 @@ def low_latency_window_bytes(tokens: int, row_bytes: int, ranks: int, experts: i
     combined = -(-experts // ranks) * ranks + 2 * max(ranks, _MAX_TOPK)
     per_token = (ranks + 2) * _received_bytes(row_bytes) + combined * row_bytes
     return normal_window_bytes(1, row_bytes, ranks) + tokens * per_token
+
+
+def low_latency_tokens_in(window_bytes: int, row_bytes: int, ranks: int, experts: int) -> int:
+    """The inverse, up to a limit: each call clears a table with an entry for every token."""
+    fixed, with_one = (low_latency_window_bytes(n, row_bytes, ranks, experts) for n in (0, 1))
+    return min((window_bytes - fixed) // (with_one - fixed), _DECODE_TOKENS)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilemoe.compat.deep_ep import _low_latency
+from tilemoe.compat.deep_ep import _config, _low_latency
 from tilemoe.compat.deep_ep._base import Base, Rows, as_given, synchronize
 from tilemoe.compat.deep_ep._checks import check_device, check_shape, known, refuse, require
 from tilemoe.compat.deep_ep._low_latency import Hook
@@ -57,6 +57,10 @@ class LowLatencyCalls(Base):
         )
         require(call, round_scale or not (use_fp8 and use_ue8m0), "use_ue8m0 needs round_scale")
         check_shape(call, "x", x, "T", "H")
+        if most < max(len(x), 1):
+            raise InvalidArgumentError(
+                f"{call}: x has {len(x)} tokens, but num_max_dispatch_tokens_per_rank is {most}"
+            )
         if stats is not None:
             local = -(-num_experts // self.group_size)
             check_shape(call, "cumulative_local_expert_recv_stats", stats, local)
@@ -71,12 +75,13 @@ class LowLatencyCalls(Base):
             layout="padded",
             quantize=fp8 if use_fp8 else None,
             transpose_scales=use_fp8,
+            capacity=self.group_size * most,
             defer=return_recv_hook,
-            max_tokens=most if len(x) <= most else None,  # Or the op names ll_max_tokens.
+            max_tokens=most,
         )
 
         def then() -> None:
-            got.src.remainder_(most)  # DeepEP gives the token alone.
+            got.src.remainder_(_room(group))  # DeepEP gives the token alone.
             if stats is not None:
                 stats.add_(got.count)
 
@@ -169,7 +174,7 @@ class LowLatencyCalls(Base):
     def _settled_groups(self, call: str) -> list[Group]:
         require(call, self.enable_shrink, "the Buffer was made without enable_shrink")
         require(call, not is_capturing(current_device()), "it cannot be captured in a graph")
-        groups = list(self._low_latency_groups.values())
+        groups = self._all_low_latency_groups()
         synchronize(groups)
         if self._hook is not None and any(group.status().poisoned for group in groups):
             self._hook.cancel()
@@ -181,7 +186,7 @@ class LowLatencyCalls(Base):
         require(call, self.low_latency_mode, "the Buffer was made without low_latency_mode")
         require(call, not (async_finish and hook), "async_finish excludes return_recv_hook")
         self._begin(call)
-        self._captured |= self.enable_shrink and is_capturing(x.device)
+        self._captured = self._captured or is_capturing(x.device)
 
     def _end(
         self, group: Group, async_finish: bool, hook: bool, then: Callable[[], None] | None = None
@@ -192,27 +197,41 @@ class LowLatencyCalls(Base):
         return EventOverlap(EventHandle(group.device) if async_finish else None), self._hook
 
     def _low_latency_group(self, x: Tensor, tokens: int, experts: int) -> Group:
-        key = x.device, experts, x.shape[1], x.dtype, tokens
-        if key not in self._low_latency_groups:
-            self._admit_new_sizes(x.device)
-            if latest := next(reversed(self._low_latency_groups.values()), None):
-                _compare_bounds(latest, tokens)
-            self._low_latency_groups[key] = Group(
-                self.group,
-                device=x.device,
-                num_experts=experts,
-                hidden=x.shape[1],
-                dtype=x.dtype,
-                max_tokens=1,
-                ll_max_tokens=tokens,
-                ll_combine_rows=-(-experts // self.group_size) * self.group_size * tokens,
-            )
-        return self._low_latency_groups[key]
+        """One window serves every bound that fits num_rdma_bytes. A larger bound replaces it."""
+        key, ranks = (x.device, experts, x.shape[1], x.dtype), self.group_size
+        held = self._low_latency_groups.get(key)
+        if held is not None and tokens <= _room(held):
+            return held
+        self._admit_new_sizes(x.device)
+        if latest := held or next(reversed(self._low_latency_groups.values()), None):
+            _compare_bounds(latest, tokens)
+        row_bytes = x.shape[1] * x.itemsize
+        room = max(
+            tokens,
+            _config.low_latency_tokens_in(self._low_latency_bytes, row_bytes, ranks, experts),
+        )
+        group = self._low_latency_groups[key] = Group(
+            self.group,
+            device=x.device,
+            num_experts=experts,
+            hidden=x.shape[1],
+            dtype=x.dtype,
+            max_tokens=1,
+            ll_max_tokens=room,
+            ll_combine_rows=-(-experts // ranks) * ranks * room,
+        )
+        if held is not None and self._captured:  # Otherwise it goes with its last handle.
+            self._outgrown.append(held)
+        return group
+
+
+def _room(group: Group) -> int:
+    return group.settings.ll_max_tokens or 0
 
 
 def _compare_bounds(group: Group, tokens: int) -> None:
     """Peers that have kept this group's bound are in its kernels, and hear only of a call there."""
-    if group.status().poisoned or tokens < 1:
+    if group.status().poisoned:
         return
     x = torch.empty(0, group.settings.hidden, dtype=group.settings.dtype, device=group.device)
     group.ll_dispatch(x, x.new_empty(0, 1, dtype=torch.int32), max_tokens=tokens)
