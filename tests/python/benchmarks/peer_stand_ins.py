@@ -28,7 +28,14 @@ def convert_float(data, source, target, rounding):
     return values.to(dtypes[target.name]).view(bits).view(data.shape).numpy()
 
 
+def patch_tensor(tensor, scope, own=interpreter._patch_lang_tensor):
+    """Triton 3.6 takes int() of an array of one element, which NumPy refuses since 2.4."""
+    own(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
 interpreter._convert_float = convert_float
+interpreter._patch_lang_tensor = patch_tensor
 
 
 def real(values, scales=None):

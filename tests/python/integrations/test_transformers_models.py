@@ -113,12 +113,14 @@ def test_llama_4_runs_from_loading_until_another_backend_is_chosen(tmp_path, mon
     )
     calls, op = [], tilemoe.ops.fused_topk_experts
     monkeypatch.setattr(tilemoe.ops, op.__name__, lambda *a, **k: calls.append(1) or op(*a, **k))
-    ours = model(TOKENS, output_router_logits=True)
+    logits = []  # transformers 5.17 gives Llama 4's output no router_logits.
+    block_of(model, 0).router.register_forward_hook(lambda *call: logits.append(call[-1][1]))
+    ours = model(TOKENS)
     model.set_experts_implementation("eager")
-    theirs = model(TOKENS, output_router_logits=True)
+    theirs = model(TOKENS)
     assert len(calls) == 2
     assert row_errors(ours.logits, theirs.logits).median() < 0.02
-    assert torch.equal(ours.router_logits[0], theirs.router_logits[0])
+    assert torch.equal(*logits)
 
     model.float().set_experts_implementation("tilemoe")
     with pytest.warns(UserWarning, match="no effect on Llama4TextMoe"):
