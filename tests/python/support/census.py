@@ -53,18 +53,31 @@ class Call:
         return YES if error <= TOLERANCE else f"WRONG by {error:.1%}"
 
 
+class Branch(torch.nn.Module):
+    """As a block, the router and experts that Gemma 4 keeps on its decoder layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.router, self.experts = layer.router, layer.experts
+
+    def forward(self, x):
+        _, weights, ids = self.router(x)
+        return self.experts(x, ids, weights)
+
+
 class Subject:
     def __init__(self, model_type):
         self.model, seen = tiny_model(model_type), []
         blocks = {n: m for n, m in self.model.named_modules() if "experts" in m._modules}
-        # Gemma 4 keeps its experts on the decoder layer, so only they are compared.
-        self.bare = any(hasattr(block, "self_attn") for block in blocks.values())
-        hooks = [
-            (block.experts if self.bare else block).register_forward_pre_hook(
-                lambda *call, name=name: seen.append((name, *call)), with_kwargs=True
+
+        def watch(name, block):
+            bare = hasattr(block, "self_attn")
+            entry, whole = (block.router, Branch(block)) if bare else (block, block)
+            return entry.register_forward_pre_hook(
+                lambda _, *call: seen.append((name, whole, *call)), with_kwargs=True
             )
-            for name, block in blocks.items()
-        ]
+
+        hooks = [watch(name, block) for name, block in blocks.items()]
         self.model(**inputs(self.model))
         for hook in hooks:
             hook.remove()
@@ -100,16 +113,14 @@ class Subject:
 
     def layer(self):
         verdicts = []
-        for as_published, call in zip((True, False), self.calls or [None] * 2, strict=False):
+        for place, name in enumerate([name for name, *_ in self.seen] or ["0"]):
             with tempfile.TemporaryDirectory() as folder:
-                self.model.save_pretrained(folder, save_original_format=as_published)
-                number = int(re.search(r"\d+", call.name)[0]) if call else 0
+                self.model.save_pretrained(folder, save_original_format=place == 0)
+                number = int(re.search(r"\d+", name)[0])
                 layer = tilemoe.MoELayer.from_pretrained(folder, number, device="cpu")
-            x, *rest = call.args or [call.kwargs["hidden_states"]]
-            options = {"routing": rest[::-1]} if self.bare else {}
-            verdicts.append(
-                call.verdict(layer(x, input_ids=call.kwargs.get("input_ids"), **options))
-            )
+            call = self._calls()[place]
+            x = call.args[0] if call.args else call.kwargs["hidden_states"]
+            verdicts.append(call.verdict(layer(x, input_ids=call.kwargs.get("input_ids"))))
         return verdicts
 
 

@@ -16,10 +16,14 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.integrations.probing import plainly
+from tilemoe.layer.router import normed
 
 _ROWS = 128
 _LARGE_ROWS = 16  # The last rows reach any limit. Their scores saturate and tie, so may choose any.
+_SMALL_ROWS = 2  # Of those, so many are small instead, which shows a norm's epsilon.
 _WRAPPERS = ("forward", "_old_forward", "_hf_hook")
+
+_Way = tuple[str | None, dict[str, Any]]  # The name of a vector, and other arguments of `top_k`.
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,15 @@ class Recipe:
     """A tensor is named by its path in the router, or is an argument of the router's forward."""
 
     matrix: str
+    norm: tuple[str, float] | None  # The scale and epsilon with which the tokens are `normed`.
     logit_bias: str | None
     correction_bias: str | None
+    expert_scale: str | None
     table: str | None  # Of a hash router, whose one argument is the token ids.
     arguments: tuple[str, ...]  # After the tokens.
     logits: str  # "auto": in the tokens' dtype. "widened": those as float32. "float32": exact.
     logit_cap: float
+    gives_softmax: bool  # Whether the router returns that of its logits in their place.
     choice: dict[str, Any]  # For `router.top_k`.
     order: tuple[int, ...]  # Where each of the router's results is in (logits, weights, ids).
 
@@ -60,6 +67,7 @@ class _Probe:
         self.tensors = {name: self._like(name, tensor) for name, tensor in self.held.items()}
         self.x = torch.randn(_ROWS + _LARGE_ROWS, hidden, **self.random) * 1.5
         self.x[_ROWS:] *= 8
+        self.x[-_SMALL_ROWS:] /= 8192
 
         tables = [name for name, t in self.tensors.items() if not t.is_floating_point()]
         self.table = tables[0] if tables else None
@@ -77,6 +85,8 @@ class _Probe:
         shape = tuple(tensor.shape)
         if name == self.matrix:
             return torch.randn(shape, **self.random).mul_(shape[1] ** -0.5)
+        if shape == self.held[self.matrix].shape[1:] != (self.experts,):
+            return (self._bias(shape) + 1) * shape[0] ** 0.5  # It may scale tokens of length 1.
         if tensor.is_floating_point():
             return self._bias(shape)
         return torch.rand(_ROWS, self.experts, **self.random).topk(shape[-1]).indices
@@ -106,28 +116,47 @@ class _Probe:
         results = self._theirs(self.tensors, self.x)
         if not isinstance(results, tuple) or [type(r) for r in results] != [Tensor] * 3:
             return None
-        bias = self.tensors.get(self.logit_bias or "")
-        plain = torch.nn.functional.linear(self.x, self.tensors[self.matrix], bias)
-        caps = [0.0, *self._numbers(float), *self._numbers(int, "cap")]
-        for cap, order in itertools.product(caps, itertools.permutations(range(3))):
-            logits, weights, ids = (results[order.index(role)] for role in range(3))
-            ours = cap * (plain / cap).tanh() if cap else plain
-            fits = logits.shape == ours.shape and logits.is_floating_point()
-            fits = fits and weights.shape == ids.shape and not ids.is_floating_point()
-            if fits and torch.allclose(logits.float(), ours, rtol=1e-4, atol=1e-4):
-                found = self._choice(logits.float(), weights.float(), ids)
+        orders = itertools.permutations(range(3))
+        for (norm, cap, ours), order in itertools.product(self._ways_to_logits(), orders):
+            given, weights, ids = (results[order.index(role)] for role in range(3))
+            fits = given.shape == ours.shape and given.is_floating_point()
+            if not fits or weights.shape != ids.shape or ids.is_floating_point():
+                continue
+            is_softmax = torch.allclose(given.float(), ours.softmax(1), rtol=1e-3, atol=1e-7)
+            if is_softmax or torch.allclose(given.float(), ours, rtol=1e-4, atol=1e-4):
+                found = self._choice(ours if is_softmax else given.float(), weights.float(), ids)
                 return found and Recipe(
-                    self.matrix,
-                    self.logit_bias,
-                    found[0],
-                    self.table,
-                    tuple(self.arguments),
-                    self._precision(order.index(0)),
-                    float(cap),
-                    found[1],
-                    order,
+                    matrix=self.matrix,
+                    norm=norm,
+                    logit_bias=self.logit_bias,
+                    correction_bias=found[0],
+                    expert_scale=found[1],
+                    table=self.table,
+                    arguments=tuple(self.arguments),
+                    logits=self._precision(order.index(0)),
+                    logit_cap=float(cap),
+                    gives_softmax=is_softmax,
+                    choice=found[2],
+                    order=order,
                 )
         return None
+
+    def _vectors(self, size: int) -> list[str]:
+        held = {**self.tensors, **self.arguments}
+        return [name for name, t in held.items() if t.numel() == size and name != self.logit_bias]
+
+    def _vector(self, name: str | None) -> Tensor | None:
+        return None if name is None else {**self.tensors, **self.arguments}[name].flatten()
+
+    def _ways_to_logits(self) -> Iterator[tuple[tuple[str, float] | None, float, Tensor]]:
+        """Each is a norm, a cap, and the logits that they give."""
+        bias, scales = self.tensors.get(self.logit_bias or ""), self._vectors(self.x.shape[1])
+        epsilons = [v for m in self.router.modules() for k, v in vars(m).items() if "eps" in k]
+        for norm in None, *itertools.product(self.tensors.keys() & scales, set(epsilons)):
+            x = self.x if norm is None else normed(self.x, self.tensors[norm[0]], norm[1])
+            plain = torch.nn.functional.linear(x, self.tensors[self.matrix], bias)
+            for cap in 0.0, *self._numbers(float), *self._numbers(int, "cap"):
+                yield norm, cap, cap * (plain / cap).tanh() if cap else plain
 
     def _precision(self, place: int) -> str:
         """Logits that the router rounds are rounded by us too, so that the same experts tie."""
@@ -139,24 +168,23 @@ class _Probe:
             return "auto"
         return "widened" if torch.equal(logits, logits.to(dtype).float()) else "float32"
 
-    def _weighings(self, logits: Tensor, weights: Tensor, ids: Tensor) -> Iterator[dict[str, Any]]:
-        """The ways that give the router's weights to the router's experts."""
-        scorings = "softmax", "sigmoid", "sqrt_softplus"
-        for scoring, renormalize in itertools.product(scorings, (True, False)):
+    def _weighings(self, logits: Tensor, weights: Tensor, ids: Tensor) -> Iterator[_Way]:
+        """The ways that give the router's weights to its experts. Each may have their scales."""
+        scales, scorings = self._vectors(self.experts), ("softmax", "sigmoid", "sqrt_softplus")
+        for name, scoring, renormalize in itertools.product(
+            [None, *scales], scorings, (True, False)
+        ):
             way = {"topk": ids.shape[1], "renormalize": renormalize, "scoring_func": scoring}
-            ours = self._ours(logits, given_ids=ids, **way)[0]
+            ours = self._ours(logits, given_ids=ids, expert_scale=self._vector(name), **way)[0]
             ratio = float(weights.double().sum() / ours.double().sum())
             near = (n for n in (1.0, *self._numbers(float)) if abs(n - ratio) < 1e-5 * n)
             scale = next(near, float(f"{ratio:.6g}"))
             if torch.allclose(weights, ours * scale, rtol=2e-4, atol=1e-5 * abs(scale)):
-                yield way | {"routed_scaling_factor": scale}
+                yield name, way | {"routed_scaling_factor": scale}
 
-    def _ways_to_choose(self, topk: int) -> Iterator[tuple[str | None, dict[str, Any]]]:
-        """Each is the name of a bias, and more arguments."""
-        vectors = {**self.tensors, **self.arguments}
-        biases = [
-            n for n, t in vectors.items() if t.numel() == self.experts and n != self.logit_bias
-        ]
+    def _ways_to_choose(self, topk: int) -> Iterator[_Way]:
+        """Each may have a bias."""
+        biases = self._vectors(self.experts)
         groupings = [
             (groups, kept)
             for groups, kept in itertools.permutations(self._numbers(int, "group"), 2)
@@ -174,23 +202,23 @@ class _Probe:
 
     def _choice(
         self, logits: Tensor, weights: Tensor, ids: Tensor
-    ) -> tuple[str | None, dict[str, Any]] | None:
+    ) -> tuple[str | None, str | None, dict[str, Any]] | None:
+        """The names of a bias and of the experts' scales, and the other arguments."""
         nearly = None  # Rounding may turn a near tie in one row.
-        for weighing in self._weighings(logits, weights, ids):
+        for scales, weighing in self._weighings(logits, weights, ids):
             if self.table is not None:
                 looked_up = [self.tensors[self.table][rows] for rows in self.arguments.values()]
                 hashed = len(looked_up) == 1 and torch.equal(looked_up[0], ids.long())
-                return (
-                    (None, weighing | {"num_expert_group": 1, "topk_group": 1}) if hashed else None
-                )
+                ungrouped = {"num_expert_group": 1, "topk_group": 1}
+                return (None, scales, weighing | ungrouped) if hashed else None
             for name, way in self._ways_to_choose(ids.shape[1]):
-                bias = name and {**self.tensors, **self.arguments}[name].flatten()
+                bias = self._vector(name)
                 ours = self._ours(logits[:_ROWS], correction_bias=bias, **weighing, **way)[1]
                 wrong = int((ours.sort().values != ids[:_ROWS].sort().values).any(1).sum())
                 if wrong == 0:
-                    return name, weighing | way
+                    return name, scales, weighing | way
                 if wrong == 1:
-                    nearly = nearly or (name, weighing | way)
+                    nearly = nearly or (name, scales, weighing | way)
         return nearly
 
 

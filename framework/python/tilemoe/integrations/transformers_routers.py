@@ -14,7 +14,7 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.integrations.probing import origin, settings_of
 from tilemoe.integrations.transformers_models import forward_name, is_llama4_block
 from tilemoe.integrations.transformers_recipes import Recipe, probe_router
-from tilemoe.layer.router import top_k
+from tilemoe.layer.router import normed, top_k
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> Tensor:
@@ -59,19 +59,23 @@ class _Forward:
                 return given.get(name or "")
             return operator.attrgetter(name)(self.router)
 
+        if recipe.norm is not None:
+            x = normed(x.reshape(-1, x.shape[-1]), tensor(recipe.norm[0]), recipe.norm[1])
         logits = _logits(x, tensor(recipe.matrix), tensor(recipe.logit_bias), recipe.logits)
         if recipe.logit_cap:
             logits = (logits.float() / recipe.logit_cap).tanh() * recipe.logit_cap
         choice = dict(recipe.choice)
-        if (bias := tensor(recipe.correction_bias)) is not None:
-            choice["correction_bias"] = bias if bias.dim() == 1 else bias.flatten()
+        for name in "correction_bias", "expert_scale":
+            if (vector := tensor(getattr(recipe, name))) is not None:
+                choice[name] = vector if vector.dim() == 1 else vector.flatten()
         if recipe.table is not None:
             choice["given_ids"] = tensor(recipe.table)
             choice["token_ids"] = tensor(recipe.arguments[0]).reshape(-1)
         if "forward" in self.experts.__dict__:  # Expert parallelism wraps it, and indexes by ids.
             choice["id_dtype"] = "int64"
         routes = top_k(logits, choice)
-        results = logits.float() if recipe.logits == "widened" else logits, *routes
+        logits = logits.float() if recipe.logits == "widened" else logits
+        results = logits.softmax(1) if recipe.gives_softmax else logits, *routes
         return tuple([results[role] for role in recipe.order])
 
 
