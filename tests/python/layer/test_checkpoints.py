@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from small_models import FAMILIES, block_of, make, row_errors, shared, transformers
+from tiny_models import tiny_model
 
 import tilemoe
 from tilemoe import MoELayer
@@ -284,6 +285,14 @@ def test_run_notices_a_dropped_route_and_five_percent_in_fp8(run, tmp_path, monk
     for wrong in dropping_the_last, lambda layer, x, **_: 1.05 * forward(layer, x):
         monkeypatch.setattr(MoELayer, "forward", wrong)
         assert "tokens left the layer wrong" in run(*command, code=1)
+
+
+@pytest.mark.parametrize("options", [(), ("--nodes", 2)])
+def test_run_takes_a_hash_layer(options, run, tmp_path):
+    tiny_model("deepseek_v4").save_pretrained(tmp_path)
+    assert run("run", "--model", tmp_path, "--ranks", 2, *options, "--device", "cpu", "--json")[
+        "ok"
+    ]
 
 
 def test_run_takes_a_model(run, tmp_path):

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from small_models import block_of, make, shared
+from small_models import block_of, make, row_errors, shared
 from test_checkpoints import BLOCK, INDEX, WHOLE, adding, edit_config, edit_tensors, errors_against
-from tiny_models import moe_configs, tiny_config, tiny_model
+from tiny_models import moe_configs, tiny_config
 
 import tilemoe
 from tilemoe import MoELayer
@@ -100,18 +100,67 @@ def test_a_user_describes_what_cannot_be_proved(tmp_path, monkeypatch):
         load(tmp_path, family=family.but(top_k=2))
 
 
-@torch.no_grad()
-def test_gemma_4s_router_is_the_models(tmp_path):
-    """The census cannot see it, as it takes other rows than the experts do."""
-    model = tiny_model("gemma4_text")
-    model.save_pretrained(tmp_path)
-    x = (5 * torch.randn(20, 64)).bfloat16()
-    scores, *theirs = model.model.layers[1].router.float()(x.float())
-    ours, theirs = (
-        torch.zeros_like(scores).scatter(1, ids.long(), weights)
-        for weights, ids in (load(tmp_path).route(x), theirs)
+@pytest.mark.parametrize(("norm", "up_cap"), [(True, 2.5), (False, None)])
+def test_kimi_k3(norm, up_cap, tmp_path, device):
+    """transformers lacks it, so its block is written out here."""
+    text = {
+        "model_type": "kimi_linear",
+        "hidden_size": 48,
+        "routed_expert_hidden_size": 32,
+        "moe_intermediate_size": 16,
+        "num_experts": 6,
+        "num_experts_per_token": 3,
+        "num_shared_experts": 2,
+        "num_expert_group": 1,
+        "topk_group": 1,
+        "moe_renormalize": True,
+        "moe_router_activation_func": "sigmoid",
+        "routed_scaling_factor": 1.5,
+        "hidden_act": "situ",
+        "activation_situ_beta": 1.25,
+        "activation_situ_linear_beta": up_cap,
+        "latent_moe_use_norm": norm,
+        "rms_norm_eps": 0.5,
+    }
+    shapes = {
+        "gate.weight": (6, 48),
+        "gate.e_score_correction_bias": (6,),
+        "routed_expert_down_proj.weight": (32, 48),
+        "routed_expert_up_proj.weight": (48, 32),
+        **({"routed_expert_norm.weight": (32,)} if norm else {}),
+        **{f"experts.{e}.w{i}.weight": (16, 32) for e in range(6) for i in (1, 3)},
+        **{f"experts.{e}.w2.weight": (32, 16) for e in range(6)},
+        **{f"shared_experts.{name}_proj.weight": (32, 48) for name in ("gate", "up")},
+        "shared_experts.down_proj.weight": (48, 32),
+    }
+    torch.manual_seed(0)
+    stored = {name: (0.3 * torch.randn(shape)).bfloat16() for name, shape in shapes.items()}
+    block = "language_model.model.layers.1.block_sparse_moe."
+    save_file({block + name: tensor for name, tensor in stored.items()}, tmp_path / WHOLE)
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "kimi_k3", "text_config": text})
     )
-    assert (ours - theirs).norm(dim=1).quantile(0.8) < 0.01
+    held = {name.removesuffix(".weight"): tensor.float() for name, tensor in stored.items()}
+
+    def expert(x, *names):
+        gate, up, down = (held[name] for name in names)
+        a, b = x @ gate.T, x @ up.T
+        b = up_cap * (b / up_cap).tanh() if up_cap else b
+        return (1.25 * (a / 1.25).tanh() * a.sigmoid() * b) @ down.T
+
+    def own(x):
+        scores = (x @ held["gate"].T).sigmoid()
+        ids = (scores + held["gate.e_score_correction_bias"]).topk(3).indices
+        narrow = x @ held["routed_expert_down_proj"].T
+        rows = [expert(narrow, *(f"experts.{e}.w{i}" for i in (1, 3, 2))) for e in ids]
+        y = 1.5 * scores[ids] / scores[ids].sum() @ torch.stack(rows)
+        if norm:
+            y = y * (y.square().mean() + 0.5).rsqrt() * held["routed_expert_norm"]
+        names = (f"shared_experts.{name}_proj" for name in ("gate", "up", "down"))
+        return y @ held["routed_expert_up_proj"].T + expert(x, *names)
+
+    x, layer = torch.randn(9, 48).bfloat16(), load(tmp_path, device=device)
+    assert row_errors(layer(x.to(device)), torch.stack([*map(own, x.float())])).max() < 0.01
 
 
 def test_stacks_may_be_transposed_even_where_only_one_shape_tells(tmp_path):

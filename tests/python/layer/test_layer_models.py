@@ -30,6 +30,7 @@ LIKE = {
     "llama-4": {"scoring": "sigmoid", "weight_on_input": True, "shared_intermediate": 8},
     "longcat": {"identity_experts": 5, "correction_bias": True, "routed_scale": 3.0},
     "nemotron": {"latent": 16, "gated": False, "activation": "relu2", "shared_intermediate": 8},
+    "kimi-k3": {"latent": 16, "latent_norm": 1e-5, "shared_intermediate": 8},
     "gemma": {"router_norm": 1e-6, "expert_scale": True, "renormalize": True},
     "capped": {
         "activation": "swiglu_softcap",

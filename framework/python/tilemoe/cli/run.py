@@ -18,6 +18,7 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer
 from tilemoe.layer.checkpoint import Checkpoint
+from tilemoe.layer.sources import source_of
 from tilemoe.run import launch, nodes, sizes
 from tilemoe.run.exchange import Job, Report
 from tilemoe.run.layer import LayerJob
@@ -34,7 +35,7 @@ _MOST_SLOTS = 131_072
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    one_of("--model", type=Path, metavar="FOLDER", help="a Hugging Face checkpoint")
+    one_of("--model", help="a Hugging Face checkpoint: a folder, or a name on the hub")
     one_of("--preset", choices=list(PRESETS), help="that model's shape, with seeded weights")
     add("--layer", type=int, metavar="N", help="of the model, of the routing file, or of both")
     add(
@@ -141,7 +142,7 @@ def main(args: argparse.Namespace) -> int:
     device = devices.resolve(args.device)
     on_twin = device.type == "cpu"
 
-    checkpoint = Checkpoint(args.model) if args.model else None
+    checkpoint = Checkpoint(source_of(args.model)) if args.model else None
     named = checkpoint.config if checkpoint else PRESETS.get(args.preset)
     if named and named.identity_experts:
         raise InvalidArgumentError("run checks an exchange of all routes, so no identity experts")

@@ -57,6 +57,15 @@ def _cohere_scale(model: Any) -> float:
     return float(model.value(scales)) if model.setting(int, "num_shared_experts") else 1.0
 
 
+def _if_situ(cap: Key) -> Rule:
+    return lambda m: m.value(cap, float) if m.setting(str, "hidden_act") == "situ" else None
+
+
+def _latent_norm(model: Any) -> float | None:
+    normed = model.setting(bool, "latent_moe_use_norm", null=False)
+    return float(model.setting(float, "rms_norm_eps")) if normed else None
+
+
 def _sizes(hidden: int, layers: int, topk: int | None, **own: Any) -> dict[str, Any]:
     return {"hidden_size": hidden, "num_hidden_layers": layers, "num_experts_per_tok": topk} | own
 
@@ -140,6 +149,19 @@ _KIMI_LINEAR = V3.but(
     groups=Key("num_expert_group", "n_group"),
     renormalize=Key("moe_renormalize", "norm_topk_prob", null=False),
     shared_intermediate=_shared("num_shared_experts", "n_shared_experts"),
+)
+_KIMI_K3 = _KIMI_LINEAR.but(
+    activation=Key("hidden_act", meanings=ACTIVATIONS | {"situ": "swiglu_softcap"}),
+    gate_cap=_if_situ(Key("activation_situ_beta")),
+    up_cap=_if_situ(Key("activation_situ_linear_beta", null=0.0)),
+    latent=Key("routed_expert_hidden_size", null=0),
+    latent_norm=_latent_norm,
+    defaults={
+        "activation_situ_linear_beta": 0.0,
+        "routed_expert_hidden_size": 0,
+        "latent_moe_use_norm": False,
+    },
+    fixed={"moe_router_activation_func": ("sigmoid",)},
 )
 _HY_V4 = _V3_LIMITED.but(
     shared_activation="silu",
@@ -279,7 +301,8 @@ FAMILIES: dict[str, Family] = {
     "inkling2_loop_text": _INKLING2,
     "inkling2_text": _INKLING2,
     "jamba": _OLMOE.but(renormalize=False),
-    "kimi_linear": _KIMI_LINEAR,
+    "kimi_k3_text": _KIMI_K3,
+    "kimi_linear": _KIMI_K3,  # K3's text_config has this model_type.
     "kolibri1": _KOLIBRI,
     "kolibri1_1": _KOLIBRI,
     "laguna": _SIGMOID.but(

@@ -36,6 +36,7 @@ class LayerConfig:
     weight_on_input: bool = False  # Whether a route's weight multiplies the token, not the result.
     identity_experts: int = 0  # So many ids after the others' give the token back.
     latent: int = 0  # If set, routed experts take rows this wide, between two projections.
+    latent_norm: float | None = None  # If set, the epsilon of an RMS norm before the second.
 
     # The router. `topk_route` says more.
     scoring: str = "softmax"  # Or "sigmoid", or "sqrt_softplus".
@@ -90,7 +91,7 @@ class LayerConfig:
             require(hasattr(value, "__index__"), f"{name} is {value!r}, not an integer")
             require(value >= 1 or name not in sizes, f"{name} is {value}, not positive")
             require(value >= 0, f"{name} is {value}, a negative number")
-        optional = (*GATE_CONSTANTS, "shared_limit", "router_norm")
+        optional = (*GATE_CONSTANTS, "shared_limit", "router_norm", "latent_norm")
         for name in ("routed_scale", "shared_scale", "logit_cap", *optional):
             if (value := getattr(self, name)) is not None or name not in optional:
                 require(
@@ -108,6 +109,7 @@ class LayerConfig:
         for name, needed in (
             ("shared_gate", "shared_intermediate"),
             ("shared_limit", "shared_activation"),
+            ("latent_norm", "latent"),
             ("bias_on_logits", "correction_bias"),
         ):
             require(getattr(self, needed) or not getattr(self, name), f"{name} needs a {needed}")

@@ -69,8 +69,9 @@ class Names:
     router_scale: tuple[str, ...] = ("router.scale",)
     expert_scale: tuple[str, ...] = ("router.per_expert_scale",)
     token_experts: tuple[str, ...] = ("gate.tid2eid",)
-    latent_down: tuple[str, ...] = ("fc1_latent_proj.weight",)
-    latent_up: tuple[str, ...] = ("fc2_latent_proj.weight",)
+    latent_down: tuple[str, ...] = ("fc1_latent_proj.weight", "routed_expert_down_proj.weight")
+    latent_up: tuple[str, ...] = ("fc2_latent_proj.weight", "routed_expert_up_proj.weight")
+    latent_scale: tuple[str, ...] = ("routed_expert_norm.weight",)
 
     def also(self, **spellings: Any) -> "Names":
         """With one more spelling of some tensors, which is tried first."""

@@ -30,7 +30,7 @@ from tilemoe.layer.weights import (
 )
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
-_NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm")  # Of a LayerConfig.
+_NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm", "latent_norm")
 
 _Routes = tuple[torch.Tensor, torch.Tensor]  # Weights and ids.
 _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
@@ -124,6 +124,7 @@ class MoELayer(torch.nn.Module):
         `dtype` is that of the tokens: by default bfloat16, unless the model is in float16. `device`
         is by default the group's, or else the best there is.
         """
+        layer = _integer("layer", layer)
         checkpoint = Checkpoint(source_of(folder, revision), family)
         config, dtype = checkpoint.config_of(layer), dtype or checkpoint.dtype
         held = local_experts(config, group)
@@ -202,7 +203,7 @@ class MoELayer(torch.nn.Module):
         router's weights; but where `routing` or a subclass replaces the router, there is none.
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
-            max_tokens = _integer(max_tokens)
+            max_tokens = _integer("max_tokens", max_tokens)
         weights = self._checked_weights()
         rows, experts, stack = self._rows(x), weights.experts, weights.shared
         marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
@@ -282,7 +283,8 @@ class MoELayer(torch.nn.Module):
         marks: _Marks,
         layer_id: torch.Tensor | None,
     ) -> torch.Tensor:
-        config, held = self.config, self._parameters
+        config = self.config
+        held: Any = self._parameters
         compute = self._compute(experts, x.dtype, (held.get("w1_bias"), held.get("w2_bias")))
         rows = self._linear(x, held["latent_down"], out="auto") if config.latent else x
 
@@ -312,6 +314,8 @@ class MoELayer(torch.nn.Module):
                 y = run(rows, *self.route(x, **marks))
             else:
                 y = run(rows, *self._unpadded(_weights_and_ids(routing), marks))
+        if "latent_scale" in held:
+            y = router.rms_norm(y, held["latent_scale"], float(self._numbers["latent_norm"]))
         return self._linear(y, held["latent_up"], out="auto") if config.latent else y
 
     def _runner(
@@ -424,12 +428,12 @@ class MoELayer(torch.nn.Module):
         return f"{self.config}, experts {held.start} to {held.stop - 1}, invariant={self.invariant}"
 
 
-def _integer(max_tokens: Any) -> int:
+def _integer(name: str, value: Any) -> int:
     try:
-        return operator.index(max_tokens)
+        return operator.index(value)
     except TypeError:
         raise InvalidArgumentError(
-            f"layer: max_tokens is a {type(max_tokens).__name__}, not an integer"
+            f"layer: {name} is a {type(value).__name__}, not an integer"
         ) from None
 
 

@@ -166,10 +166,12 @@ def forward(
     x: torch.Tensor,
     routing: Sequence[torch.Tensor],
     extras: Sequence[Extras] = (),
+    summed: Callable[[torch.Tensor], torch.Tensor] = lambda part: part,
 ) -> Expected:
-    """`ranks` are the weights of every rank, in order, and `extras` go with them."""
+    """`ranks` are the weights of every rank, in order, and `extras` go with them. If other
+    processes have the other experts, `summed` adds their parts of the routed experts' result."""
     with torch.autocast(x.device.type, enabled=False):
-        return _forward(config, ranks, x, routing, extras or [NO_EXTRAS] * len(ranks))
+        return _forward(config, ranks, x, routing, extras or [NO_EXTRAS] * len(ranks), summed)
 
 
 def _routed(
@@ -202,15 +204,19 @@ def _forward(
     x: torch.Tensor,
     routing: Sequence[torch.Tensor],
     extras: Sequence[Extras],
+    summed: Callable[[torch.Tensor], torch.Tensor],
 ) -> Expected:
     limits, exact = torch.finfo(x.dtype), x.float()
     stacks = [(rank.experts, own) for rank, own in zip(ranks, extras, strict=True)]
     down, up = extras[0].latent_down, extras[0].latent_up
-    if down is None or up is None:
-        y, squares = _routed(config, stacks, x, routing)
-    else:
-        y, squares = _routed(config, stacks, (exact @ down.float().T).to(x.dtype), routing)
+    narrow = x if down is None else (exact @ down.float().T).to(x.dtype)
+    y, squares = (summed(part).to(x.device) for part in _routed(config, stacks, narrow, routing))
+    if up is not None:
         squares += (limits.eps * y.norm(dim=1)).double().square()
+        if (scale := extras[0].latent_scale) is not None and config.latent_norm is not None:
+            factors = (y.square().mean(1, keepdim=True) + config.latent_norm).rsqrt() * scale
+            y, squares = y * factors, squares * factors.double().square().mean(1)
+            squares += (limits.eps * y.norm(dim=1)).double().square()
         y, squares = y @ up.float().T, squares * up.double().square().sum() / config.latent
     if (shared := ranks[0].shared) is not None:
         gate = ranks[0].shared_gate

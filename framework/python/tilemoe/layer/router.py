@@ -36,8 +36,11 @@ def top_k(logits: Tensor, choice: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return top[0], top[1]
 
 
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    y: Tensor = torch.nn.functional.rms_norm(x.float(), [x.shape[1]], scale.float(), epsilon)
+    return y.to(x.dtype)
+
+
 def normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     """Gemma 4's input to its router: a token of length 1, times a scale for each column."""
-    hidden = x.shape[1]
-    unit: Tensor = torch.nn.functional.rms_norm(x.float(), [hidden], eps=epsilon) * hidden**-0.5
-    return (unit * scale.float()).to(x.dtype)
+    return rms_norm(x, scale.float() * x.shape[1] ** -0.5, epsilon)

@@ -44,7 +44,9 @@ class Hub(Folder):
         except Exception as error:  # Its own classes, its HTTP library's and the system's.
             if not needed and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
                 return None
-            cause = f"is no folder, and the hub gave no {file}: {' '.join(str(error).split())}"
+            # It tells of any failure as one of the connection, a 403 too.
+            why = " ".join(str(error.__cause__ or error).split())
+            cause = f"is no folder, and the hub gave no {file}: {why}"
             raise FileError(self.path, None, cause) from error
 
 

@@ -42,6 +42,7 @@ class Extras(NamedTuple):
     token_experts: torch.Tensor | None = None  # int32 or int64 [vocabulary, top-k]
     latent_down: torch.Tensor | None = None  # [latent, hidden], in the dtype of the tokens.
     latent_up: torch.Tensor | None = None  # [hidden, latent], likewise.
+    latent_scale: torch.Tensor | None = None  # [latent]: multiplies the experts' normed sum.
 
 
 NO_EXTRAS = Extras()
@@ -58,6 +59,7 @@ def extra_shapes(config: LayerConfig, experts: int) -> dict[str, tuple[int, ...]
         "token_experts": (config.vocabulary, (config.vocabulary, config.topk)),
         "latent_down": (config.latent, (config.latent, config.hidden)),
         "latent_up": (config.latent, (config.hidden, config.latent)),
+        "latent_scale": (config.latent_norm is not None, (config.latent,)),
     }
     return {name: shape for name, (present, shape) in shapes.items() if present}
 

@@ -52,6 +52,11 @@ def seeded_tokens(tokens: int, like: torch.Tensor, seed: int) -> torch.Tensor:
     return (_SKEW * normal(hidden) + normal(tokens, hidden)).to(like)
 
 
+def token_ids(tokens: int, layer: MoELayer) -> torch.Tensor:
+    """Only a hash layer reads them."""
+    return torch.arange(tokens, device=layer.router.device) % (layer.config.vocabulary or 1)
+
+
 class LayerJob:
     """`tokens` is their number, or a routing that stands in for the router."""
 
@@ -62,10 +67,12 @@ class LayerJob:
         self.uses_router = isinstance(tokens, int)
         count = tokens if isinstance(tokens, int) else len(tokens.topk_ids)
         self.x = seeded_tokens(count, layers[0].router, seed).to(layers[0].dtype)
+        self.input_ids = token_ids(count, layers[0]).tensor_split(len(ranks))
         if isinstance(tokens, int):
             # Rank by rank, as the layer will.
-            routes = [layers[0].route(x) for x in self.x.tensor_split(len(ranks))]
-            weights, ids = (torch.cat(parts).cpu() for parts in zip(*routes, strict=True))
+            parts = zip(self.x.tensor_split(len(ranks)), self.input_ids, strict=True)
+            routes = [layers[0].route(x, input_ids=ids) for x, ids in parts]
+            weights, ids = (torch.cat(pieces).cpu() for pieces in zip(*routes, strict=True))
             tokens = Routing(ids, weights, self.config.num_experts)
         self.routing = tokens
 
@@ -76,8 +83,9 @@ class LayerJob:
         x, weights, ids = (t.tensor_split(len(ranks)) for t in (self.x, *routes))
 
         def call(group: Group) -> torch.Tensor:
-            given = None if self.uses_router else (weights[group.rank], ids[group.rank])
-            return self.layers[group.rank].forward(x[group.rank], routing=given)
+            rank = group.rank
+            given = None if self.uses_router else (weights[rank], ids[rank])
+            return self.layers[rank].forward(x[rank], routing=given, input_ids=self.input_ids[rank])
 
         start = time.perf_counter()
         outputs = ranks.each(call)

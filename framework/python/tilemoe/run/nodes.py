@@ -17,7 +17,7 @@ from tilemoe.layer import MoELayer, reference
 from tilemoe.routing import Routing
 from tilemoe.run.exchange import Report, Stage
 from tilemoe.run.flat import FlatExchange
-from tilemoe.run.layer import LayerReport, seeded_tokens
+from tilemoe.run.layer import LayerReport, seeded_tokens, token_ids
 
 T = TypeVar("T")
 
@@ -78,8 +78,10 @@ class _Job:
         self.group, self.layer, self.uses_router = group, layer, isinstance(tokens, int)
         count = tokens if isinstance(tokens, int) else len(tokens.topk_ids)
         self.x = seeded_tokens(count, layer.router, seed).to(layer.dtype)
+        self.input_ids = self._own(token_ids(count, layer))
         if isinstance(tokens, int):
-            routes = _gathered([t.cpu() for t in layer.route(self._own(self.x))])
+            own = layer.route(self._own(self.x), input_ids=self.input_ids)
+            routes = _gathered([t.cpu() for t in own])
             weights, ids = map(torch.cat, zip(*routes, strict=True))
         else:
             weights, ids = tokens.topk_weights, tokens.topk_ids
@@ -170,18 +172,18 @@ class _Job:
         outputs = []
 
         def call() -> None:
-            outputs.append(layer(x, routing=None if self.uses_router else routes))
+            given = None if self.uses_router else routes
+            outputs.append(layer(x, routing=given, input_ids=self.input_ids))
 
         us = self._time_us(call, 1 if group.device.type == "cpu" else 5)
 
-        # Each rank adds the part of its own experts, and the first that of the shared ones.
-        held = layer.weights if group.rank == 0 else layer.weights._replace(shared=None)
         routing = self.weights, self.ids - layer.local_experts.start
-        part = reference.forward(layer.config, [held], self.x, routing, [layer.extras])
-        expected = reference.Expected(_summed(part.y), _summed(part.slack.square()).sqrt())
-        y = torch.zeros_like(part.y)
+        expected = reference.forward(
+            layer.config, [layer.weights], self.x, routing, [layer.extras], _summed
+        )
+        y = torch.zeros_like(expected.y)
         self._own(y).copy_(outputs[-1])
-        y = _summed(y)
+        y = _summed(y).to(y.device)
         self._expect(not self._own(expected.wrong(y)).any(), "has tokens that left the layer wrong")
         if self.uses_router:
             wrong = reference.misrouted(layer.config, layer.weights, x, routes, layer.extras)
