@@ -9,9 +9,15 @@ namespace tilemoe::gemm {
 
 class EpilogueParams {
  public:
+  // With `biases_only` there is no room for factors or smoothing.
   __device__ EpilogueParams(const KernelArgs& args, const GemmParams& params,
-                            const SharedLayout& layout, TileShape tile, int slot = 0)
-      : layout_(layout), rows_(tile.rows), b_rows_(tile.b_rows), slot_(slot) {
+                            const SharedLayout& layout, TileShape tile, int slot = 0,
+                            bool biases_only = false)
+      : layout_(layout),
+        rows_(tile.rows),
+        b_rows_(tile.b_rows),
+        slot_(slot),
+        biases_only_(biases_only) {
     const GemmDesc& desc = params.desc;
     affine_ = (desc.b.format.scaled() && !desc.b.format.scaled_along_row()) || args.view(desc.bias);
     smoothed_ = static_cast<bool>(args.view(desc.smooth));
@@ -69,10 +75,12 @@ class EpilogueParams {
       const int expert = work.tile.expert;
       const int row = weight_row(params, work, i);
       const int column = least(work.column + i, desc.n - 1);
-      factors()[place] =
-          desc.b.format.scaled_along_row() ? 1 : args.view(desc.b.scales).value(expert, row, 1);
+      if (!biases_only_) {
+        factors()[place] =
+            desc.b.format.scaled_along_row() ? 1 : args.view(desc.b.scales).value(expert, row, 1);
+      }
       biases()[place] = args.view(desc.bias).value(expert, row, 0);
-      smooth()[place] = args.view(desc.smooth).value(expert, column, 1);
+      if (!biases_only_) smooth()[place] = args.view(desc.smooth).value(expert, column, 1);
     }
   }
 
@@ -80,6 +88,7 @@ class EpilogueParams {
   const int rows_;
   const int b_rows_;
   const int slot_;
+  const bool biases_only_;
   bool affine_;
   bool smoothed_;
 };

@@ -19,23 +19,34 @@
 //   gather_word(to, from, index, wanted)   cp.async of from[index], or zeros, to a shared address
 //   fresh_thread()                 block::thread(), read again. What is computed from it is not
 //                                  hoisted, and so holds no register through a mainloop.
+//   keep_here(value)               what is computed from it stays in this branch
 //   elected()                      true in one lane of the warp, always the same
-//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
+//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes, or 64, of each of the box's
+//   rows,
 //                                  swizzled; zeros where the tensor has none
 //   tma_multicast(to, map, byte, row, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.
+//   bulk_load(to, from, bytes, barrier, evict_first)   a run of whole aligned words, by TMA
 //   Swizzled                       rows in shared memory, as wgmma takes them
 //   Wgmma<T, kTransposedA, kTransposedB>   a warpgroup's asynchronous MMAs
 //     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a
 //                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
 //                                    accumulator_at says. Without `add`, acc is overwritten.
 //     wait<kPending>(acc)            for all but the latest kPending groups
+//   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers and n chosen at run
+//   time
+//     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
+//     until
+//                                    the wait. n is 8, or a multiple of 16. It always adds.
+//     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 
 #include "op_kernel/platform/has_hopper.h"
 
 #if defined(__CUDACC__)
 #include "op_kernel/platform/nvidia/hopper.h"
+#include "op_kernel/platform/nvidia/wgmma.h"
 #elif TILEMOE_HAS_HOPPER
 #include "op_kernel/platform/cpu/hopper.h"
+#include "op_kernel/platform/cpu/wgmma.h"
 #endif

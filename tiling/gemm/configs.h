@@ -9,7 +9,17 @@
 namespace tilemoe::gemm {
 
 // An op has those of them that its definition lists with `kernels: experts`.
-enum Key : int32_t { kNarrow = 500, kMedium, kWide, kHopperNarrow, kHopperWide };
+enum Key : int32_t {
+  kNarrow = 500,
+  kMedium,
+  kWide,
+  kHopperNarrow,
+  kHopperWide,
+
+  // For packed weights.
+  kHopperPackedNarrow = 507,
+  kHopperPackedWide,
+};
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
 enum Stage : int32_t {
@@ -23,6 +33,10 @@ enum Stage : int32_t {
   kSecondFp8,
   kFirstInt8,
   kSecondInt8,
+
+  // For packed weights, by the dtype that they are widened to.
+  kPackedBf16,
+  kPackedFp16,
 };
 
 // kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
@@ -45,6 +59,7 @@ struct TileShape {
 struct CostRates {
   double multiply_adds;   // In 16 bits.
   double fragment_bytes;  // From shared memory to registers; 0 if the MMAs read it themselves.
+  double widened = 0;     // Packed weights.
 };
 
 struct Config {
@@ -52,7 +67,9 @@ struct Config {
   Chip chip;
   TileShape tile;
   TileShape wave_tile;
+  int32_t row_step = tile.rows;  // The MMAs cover a tile's rows in steps of this many.
   int32_t max_stages;
+  int32_t stage_k_blocks = 1;
   int32_t register_stages = 1;  // Without asynchronous copies: the k-blocks in flight to registers.
 
   // Threads that only load, beside the consumer waves of the tile. A kernel that has them is warp
@@ -62,6 +79,7 @@ struct Config {
   int32_t blocks_per_core;  // The most that a launch has.
   int32_t min_blocks = 1;   // As in __launch_bounds__: those that a core must have registers for.
 
+  bool packed = false;  // Whether it takes packed weights, and no others.
   bool takes_scaled = true;
   bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
@@ -95,6 +113,7 @@ struct Config {
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
     const Format& b = desc.b.format;
     if (desc.transposed) return kGemmTransposed;
+    if (packed && kernel_per_format) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
     if (!kernel_per_format) return kGemm;
     if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
     if (b.dtype == DType::kInt8) return d.scaled() ? kFirstInt8 : kSecondInt8;
@@ -107,7 +126,7 @@ struct Config {
   constexpr bool takes(const GemmDesc& desc) const {
     const Format& a = desc.a;
     const Format& b = desc.b.format;
-    if (swaps_ab && desc.transposed && desc.gate == Gate::kHalves) return false;
+    if (packed != desc.packing.packed()) return false;
     const auto one_scale_a_k_block = [](const Format& format) {
       return !format.scaled_along_row() ||
              format.scale_block.columns == format.elements_in(kKBlockBytes);
@@ -121,7 +140,7 @@ struct Config {
 };
 
 // Round figures that put the keys in their measured order on an H100.
-inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0};
+inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0, .widened = 36};
 
 // clang-format off
 inline constexpr Config kConfigs[] = {
@@ -143,6 +162,15 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
      .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
      .clusters = true, .rates = kWgmmaRates},
+
+    {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
+     .max_stages = 4, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
+     .min_blocks = 4, .packed = true, .kernel_per_format = true, .swaps_ab = true,
+     .rates = kWgmmaRates},
+
+    {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
+     .row_step = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
+     .packed = true, .kernel_per_format = true, .swaps_ab = true, .rates = kWgmmaRates},
 };
 // clang-format on
 

@@ -35,6 +35,24 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
   return {layout, shared.size()};
 }
 
+SharedMemory with_panels(const Config& config, const Packing& packing, int32_t stages) {
+  const auto [rows, b_rows] = config.tile;
+  const int32_t pitch = config.stage_k_blocks * packing.record_bytes() + kTrailerBytes;
+  Arena shared(16);
+  shared.add<std::byte>(stages * config.stage_k_blocks * rows * kKBlockBytes + kStageAlignment);
+  const SharedLayout layout{
+      .stages = stages,
+      .sources = shared.add<const std::byte*>(rows),
+      .rows = shared.add<OutputRow>(kTileSlots * rows),
+      .biases = shared.add<float>(kTileSlots * b_rows),
+      .work = shared.add<WorkTile>(kTileSlots),
+      .barriers = shared.add<uint64_t>(kTileBarriers + 2 * stages),
+      .panels = shared.add<std::byte>(stages * b_rows / kPanelRows * pitch),
+      .panel_pitch = pitch,
+  };
+  return {layout, shared.size()};
+}
+
 int32_t max_stages(const Config& config, int32_t resident_blocks) {
   return config.max_stages * (5 - resident_blocks) / 4;
 }
@@ -63,8 +81,14 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
 
   const ChipRates chip = rates_of(platform);
   const CostRates& rates = config.chip == Chip::kAny ? chip.portable : config.rates;
-  double k_block = std::max(tile_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
-                            config.stage_bytes() / chip.l2_bytes);
+  const double rows = round_up(std::llround(routes / row_tiles + 0.5), config.row_step);
+  const double used_rows = std::min<double>(rows, tile_rows);
+  const double b_bytes =
+      config.packed ? desc.packing.record_bytes() / double{kPanelRows} : kKBlockBytes;
+  double k_block = std::max(used_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
+                            (used_rows * kKBlockBytes + tile_b_rows * b_bytes) / chip.l2_bytes);
+  if (config.packed && rates.widened > 0)
+    k_block = std::max(k_block, tile_b_rows * kRecordColumns / rates.widened);
   if (rates.fragment_bytes > 0) {
     k_block += config.waves() * (config.wave_tile.rows + config.wave_tile.b_rows) * kKBlockBytes /
                rates.fragment_bytes;
@@ -73,7 +97,8 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double b_rows_a_core =
       (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
   return std::max(
-      (b_rows_a_core + kTail * tile_b_rows) * row_bytes / chip.memory_bytes,
+      (b_rows_a_core + kTail * tile_b_rows) * row_bytes * b_bytes / kKBlockBytes /
+          chip.memory_bytes,
       tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
 }
 
@@ -99,7 +124,9 @@ const Config& best_config(const Workload& workload, Chip chip, const Platform& p
   double least = 0;
   for (const Config& config : kConfigs) {
     if (config.chip != chip || !takes_all(config, workload)) continue;
-    double total = lay_out(config, platform).bytes > platform.shared_bytes ? HUGE_VAL : 0;
+    const bool fits =
+        config.warp_specialized() || lay_out(config, platform).bytes <= platform.shared_bytes;
+    double total = fits ? 0 : HUGE_VAL;
     for (const GemmDesc& desc : workload.gemms) total += cost(config, desc, workload, platform);
     if (best == nullptr || total < least) {
       best = &config;
@@ -129,6 +156,17 @@ SharedMemory lay_out(const Config& config, const Platform& platform, int32_t res
   for (int32_t stages = most;; --stages) {
     const SharedMemory shared = with_stages(config, platform, stages);
     if (stages <= fewest || shared.bytes <= platform.shared_bytes) return shared;
+  }
+}
+
+SharedMemory lay_out_panels(const Config& config, const Packing& packing,
+                            const Platform& platform) {
+  constexpr int32_t kReservedBytes = 1024;  // By the driver, for each block.
+  const int32_t share =
+      (platform.shared_bytes + kReservedBytes) / config.blocks_per_core - kReservedBytes;
+  for (int32_t stages = config.max_stages;; --stages) {
+    const SharedMemory shared = with_panels(config, packing, stages);
+    if (stages <= 2 || shared.bytes <= share) return shared;
   }
 }
 

@@ -29,13 +29,18 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
     return;
   }
   // Persistent blocks prefetch from tile to tile, so there are only as many as are resident.
+  tma_ = tma_hints(config, workload, platform);
+  if (config.packed) {
+    shared_ = lay_out_panels(config, workload.gemms.front().packing, platform);
+    max_blocks_ = blocks_for(config.blocks_per_core);
+    return;
+  }
   const int32_t k_blocks = k_blocks_in(workload.gemms.back().b_row_bytes());
   const int32_t resident = limited ? 1 : resident_blocks(config, work_tiles, k_blocks, platform);
   shared_ = lay_out(config, platform, resident);
   max_blocks_ = blocks_for(resident);
 
   // Each GEMM has tensor maps of its own, as it writes them while the one before still runs.
-  tma_ = tma_hints(config, workload, platform);
   tma_.maps = plan.workspace.add<std::byte>(std::ssize(workload.gemms) * map_bytes_per_gemm() +
                                             kTensorMapBytes);
 }

@@ -63,9 +63,7 @@ struct Packing {
   constexpr int32_t bits() const { return format >= WeightFormat::kInt8 ? 8 : 4; }
 
   // Of one row in one record. A group that spans several records is repeated in each.
-  constexpr int32_t groups() const {
-    return group == 0 || group >= kRecordColumns ? 1 : kRecordColumns / group;
-  }
+  constexpr int32_t groups() const { return group == 16 ? 4 : group == 32 ? 2 : 1; }
   constexpr int32_t scale_bytes() const {
     const bool halves = format >= WeightFormat::kInt4 && format <= WeightFormat::kFp8;
     return group == 0 ? 0 : groups() * (halves ? 2 : 1);
@@ -116,5 +114,8 @@ struct alignas(8) PanelTag {
 
   constexpr bool operator==(const PanelTag&) const = default;
 };
+
+// What follows a panel's records, in whole words: the factors and the tag.
+inline constexpr int32_t kTrailerBytes = kPanelRows * sizeof(float) + 16;
 
 }  // namespace tilemoe::gemm

@@ -60,7 +60,7 @@ inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 5;
 
 // A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
 // and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
-// which it builds a tensor map.
+// which it builds a tensor map. If its B is packed, its stages hold only A, and B is in `panels`.
 struct SharedLayout {
   int32_t stages;
   Region<float> scales;              // [stages, Config::stage_scales()]
@@ -75,6 +75,8 @@ struct SharedLayout {
   Region<float> acc;          // [slots, rows, Config::acc_pitch()], if A and B are swapped
   Region<int32_t> drawn;      // The next work tile's number, from a cluster's first block.
   Region<uint64_t> barriers;  // [kTileBarriers + 2 × stages]
+  Region<std::byte> panels;   // [stages, B rows / kPanelRows, panel_pitch]
+  int32_t panel_pitch;        // A stage's records, and a trailer.
 };
 
 // The size and the alignment of a tensor map, and how many a block has: for gates and for ups.

@@ -11,6 +11,7 @@ template <bool kTransposedB = false>
 class NarrowConsumer {
  public:
   static constexpr bool kTransposed = kTransposedB;
+  static constexpr Registers kRegisters{.at_launch = 64};
   using Pipe = Pipeline<kHopperNarrow>;
 
   __device__ NarrowConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
@@ -78,8 +79,9 @@ class NarrowConsumer {
     for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
       pipeline_.full(stage.index).wait(stage.phase);
       hopper::fence_async_proxy();
-      wgmma.start(acc, Pipe::operand<kTransposed>(stage.index, Pipe::kRows),
-                  Pipe::operand(stage.index), add);
+      auto weights = Pipe::operand<kTransposed>(stage.index, Pipe::kRows);
+      if constexpr (kTransposed) weights.half_width = Pipe::half_boxes(params_.desc);
+      wgmma.start(acc, weights, Pipe::operand(stage.index), add);
       wgmma.template wait<0>(acc);
       use();
       Pipe::arrive_as_warp(pipeline_.empty(stage.index));

@@ -14,6 +14,7 @@ template <class Scaled, Extras kExtras, bool kTransposedB = false>
 class WideConsumer : WideLayout {
  public:
   static constexpr bool kTransposed = kTransposedB;
+  static constexpr Registers kRegisters{.at_launch = 168, .producer = 56, .consumer = 224};
   using Pipe = Pipeline<kHopperWide>;
 
   __device__ WideConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
@@ -25,7 +26,8 @@ class WideConsumer : WideLayout {
     if (idle || too_short || !aligned_) [[unlikely]]
       deferred_.flush(aligned_);
     if (idle) {
-      if (uniform(int{pipeline_.work(slot.index).has_stages()}) != 0) skip_stages(stage);
+      if (uniform(int{pipeline_.work(slot.index).has_stages()}) != 0)
+        pipeline_.skip_stages(params_.k_blocks, stage);
       pipeline_.prepared(slot.index).wait(slot.phase);
       return;
     }
@@ -47,7 +49,6 @@ class WideConsumer : WideLayout {
  private:
   static constexpr bool kScaled = !std::is_void_v<Scaled>;
   static constexpr bool kQuantises = kScaled && kExtras != Extras::kScales;
-  static constexpr int kStageRows = Pipe::kRows + Pipe::kBRows;
 
   // In 8 bits only the first k-block leaves registers for rows, and it hides the stores of a half.
   using Deferred = DeferredRows<kScaled ? 1 : 2>;
@@ -72,16 +73,6 @@ class WideConsumer : WideLayout {
       }
     });
     return rows;
-  }
-
-  // A warpgroup that has no routes only releases the stages, and leaves the tensor cores to the
-  // other.
-  __device__ void skip_stages(PipelineState& stage) const {
-    for ([[maybe_unused]] const int k_block : one_by_one(params_.k_blocks)) {
-      pipeline_.full(stage.index).wait(stage.phase);
-      Pipe::arrive_as_warp(pipeline_.empty(stage.index));
-      stage.advance();
-    }
   }
 
   // One k-block's wgmmas are always in flight, so a stage is released one k-block late.
@@ -166,7 +157,7 @@ class WideConsumer : WideLayout {
     };
     await_stage();
     const hopper::Swizzled<> first_stage = uniform(Pipe::operand(0));
-    hopper::Swizzled<> operands = first_stage.from_row(stage.index * kStageRows);
+    hopper::Swizzled<> operands = first_stage.from_row(stage.index * Pipe::kStageRows);
     for (const int k_block : Stride<int>{1, k_blocks, 1}) {
       const int current = stage.index;
       TILEMOE_UNROLL
@@ -181,7 +172,7 @@ class WideConsumer : WideLayout {
           next = scales_of(current, own_row, 1);
         } else {
           stage.advance();
-          operands = stage.index == 0 ? first_stage : operands.from_row(kStageRows);
+          operands = stage.index == 0 ? first_stage : operands.from_row(Pipe::kStageRows);
           if (k_block + 1 < k_blocks) await_stage();
         }
         wgmma.template wait<0>(partial);

@@ -24,6 +24,7 @@
 // The weight producer posts no other tile before it has made the PDL wait, unless params.prefetch
 // is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
 //
+// Packed weights need no tensor maps, and their stages may have several k-blocks; see panels.h.
 // cluster.h adds what two blocks need to share their B.
 //
 // A block starts on the work tile of its own number, and draws each further one from an atomic
@@ -61,6 +62,13 @@ __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& para
 
 inline constexpr int32_t kNoRows = -1;
 
+// Of each thread. The producers may give some of theirs to the consumers (setmaxnreg).
+struct Registers {
+  int at_launch;
+  int producer = at_launch;
+  int consumer = at_launch;
+};
+
 // A position among `count` stages or slots, and the phase of their mbarriers.
 struct PipelineState {
   int count;
@@ -80,6 +88,9 @@ class Pipeline {
  public:
   static constexpr int kRows = config_of(kKey).tile.rows;
   static constexpr int kBRows = config_of(kKey).tile.b_rows;
+  static constexpr bool kPacked = config_of(kKey).packed;
+  static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
+  static constexpr int kStageRows = kPacked ? kStageKBlocks * kRows : kRows + kBRows;
   static constexpr int kConsumerWarps = config_of(kKey).waves();
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
   static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
@@ -94,13 +105,13 @@ class Pipeline {
   __device__ int stages() const {
     constexpr int kAll = config_of(kKey).max_stages;
     constexpr bool kAlone = config_of(kKey).blocks_per_core == 1;
-    return kAlone ? kAll : layout_.stages;
+    return kAlone && !kPacked ? kAll : layout_.stages;
   }
 
   // The whole block initialises the mbarriers. One warp's lanes would do so one after another, so
   // every warp takes some.
   __device__ void init(bool paired) const {
-    if (const int i = block::thread(); i < kSpans * stages())
+    if (const int i = block::thread(); !kPacked && i < kSpans * stages())
       scales(i / kSpans)[kRows + i % kSpans] = 1;
     if (hopper::elected()) {
       for (const int stage : block::by_wave(stages())) {
@@ -140,18 +151,31 @@ class Pipeline {
   __device__ hopper::Barrier met(int turn) const { return barrier(3 * kTileSlots + 2 + turn); }
   __device__ hopper::Barrier drawn() const { return barrier(3 * kTileSlots + 4); }
 
-  // A stage holds the tile's rows of A, and then its B rows.
+  // A stage holds the tile's rows of A, and then its B rows, or if those are packed its further
+  // k-blocks of A.
   __device__ static std::byte* row(int stage, int row = 0) {
     auto* base = static_cast<std::byte*>(block::shared_base());
     const uint32_t slack = -shared_address(base) % kStageAlignment;
-    return base + slack + (stage * (kRows + kBRows) + row) * kKBlockBytes;
+    return base + slack + (stage * kStageRows + row) * kKBlockBytes;
   }
 
   // The same place, as an operand of wgmma.
   template <bool kTransposed = false>
   __device__ static hopper::Swizzled<kTransposed> operand(int stage, int first_row = 0) {
-    return hopper::Swizzled<kTransposed>::at(shared_address(row(0)))
-        .from_row(stage * (kRows + kBRows) + first_row);
+    return {
+        hopper::Swizzled<>::at(shared_address(row(0))).from_row(stage * kStageRows + first_row)};
+  }
+
+  // A stage's records of one panel of packed weights.
+  __device__ std::byte* panel(int stage, int panel) const {
+    return block::shared(layout_.panels) +
+           (stage * (kBRows / kPanelRows) + panel) * layout_.panel_pitch;
+  }
+
+  // Whether a transposed B comes in boxes of half the width, as a whole one would be more than the
+  // tile's gates.
+  __device__ static bool half_boxes(const GemmDesc& desc) {
+    return kBRows == hopper::kBoxSide && desc.gate == Gate::kHalves;
   }
 
   __device__ std::byte* tensor_map_scratch() const { return row(stages()); }
@@ -166,13 +190,23 @@ class Pipeline {
 
   __device__ EpilogueParams epilogue_params(const KernelArgs& args, const GemmParams& params,
                                             int slot) const {
-    return {args, params, layout_, {kRows, kBRows}, slot};
+    return {args, params, layout_, {kRows, kBRows}, slot, kPacked};
   }
 
   // One arrival for the whole warp, once all its lanes are here.
   __device__ static void arrive_as_warp(hopper::Barrier barrier) {
     wave::sync();
     if (hopper::elected()) barrier.arrive();
+  }
+
+  // A consumer warpgroup that has no part in a work tile only releases its stages, and leaves the
+  // tensor cores to the other.
+  __device__ void skip_stages(int count, PipelineState& stage) const {
+    for ([[maybe_unused]] const int i : one_by_one(count)) {
+      full(stage.index).wait(stage.phase);
+      arrive_as_warp(empty(stage.index));
+      stage.advance();
+    }
   }
 
  private:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "op_kernel/gemm/args.h"
+#include "tiling/gemm/configs.h"
 #include "tiling/gemm/params.h"
 
 namespace tilemoe::gemm {
@@ -17,7 +18,7 @@ namespace tilemoe::gemm {
 //   row tile 0        0             1
 //   row tile 1        0             1
 //   row tile 2        2             2          an expert's odd last tile shares nothing
-template <int kRows>
+template <int32_t kKey>
 class RunScheduler {
  public:
   // `rank` is the block's in its cluster.
@@ -47,9 +48,9 @@ class RunScheduler {
     const auto work = [&](int32_t row_tile, int32_t column_tile, bool multicast) {
       const int32_t column = column_tile * params_.tile_columns;
       if (column >= params_.desc.n) return WorkTile{};
-      return WorkTile{run.part(row_tile * kRows, kRows), column, 0, multicast};
+      return WorkTile{part_of(run, row_tile, tiles), column, 0, multicast};
     };
-    if (!params_.paired) return work(tile, across, false);
+    if (!kCanPair || !params_.paired) return work(tile, across, false);
     const bool alone = static_cast<unsigned>(tile | 1) == tiles;
     if (!alone) return work(tile / 2 * 2 + rank_, 2 * across + tile % 2, true);
     if ((2 * across + 1) * params_.tile_columns < params_.desc.n)
@@ -61,6 +62,20 @@ class RunScheduler {
   }
 
  private:
+  static constexpr int kRows = config_of(kKey).tile.rows;
+  static constexpr int kStep = config_of(kKey).row_step;
+  static constexpr bool kCanPair = config_of(kKey).clusters;
+
+  // Where a tile's time follows its rows, a run is shared out evenly, and leaves no thin last tile.
+  __device__ static RowTile part_of(const Run& run, int32_t tile, unsigned tiles) {
+    if constexpr (kStep == kRows) return run.part(tile * kRows, kRows);
+    const unsigned steps = ceil_div(run.rows, kStep);
+    const auto each = static_cast<int32_t>(steps / tiles);
+    const auto longer = static_cast<int32_t>(steps % tiles);
+    return run.part((tile * each + least(tile, longer)) * kStep,
+                    (each + (tile < longer ? 1 : 0)) * kStep);
+  }
+
   const KernelArgs args_;
   const GemmParams& params_;
   const int rank_;

@@ -1,5 +1,5 @@
-// A model of hopper.h on the CPU twin, after the PTX manual. TMA loads land at once, and a wgmma
-// reads its operands only when it is waited for, so a stage that is released too soon shows.
+// A model of hopper.h on the CPU twin, after the PTX manual. TMA loads land at once, so a stage
+// that is released too soon shows. wgmma.h has the rest.
 #pragma once
 
 #include <cassert>
@@ -24,10 +24,11 @@ void keep_registers() {}
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 
-// The 128-byte swizzle of an address: bits 4 to 6 are flipped by bits 7 to 9.
-inline std::byte* swizzled_byte(uint32_t address) {
+// The swizzle of an address, in rows of 128 bytes or of 64: bits from 4 on are flipped by those
+// from 7 on.
+inline std::byte* swizzled_byte(uint32_t address, uint32_t row_bytes) {
   auto* base = static_cast<std::byte*>(block::shared_base());
-  return base + ((address ^ (address >> 3 & 0x70)) - shared_address(base));
+  return base + ((address ^ (address >> 3 & (row_bytes - 16))) - shared_address(base));
 }
 
 // The same place in the shared memory of that block of the cluster.
@@ -105,21 +106,23 @@ inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool want
 }
 
 inline unsigned fresh_thread() { return block::thread(); }
+inline void keep_here(float& /*value*/) {}
 inline bool elected() { return wave::lane() == 0; }
 
 inline void load_box(int rank, std::byte* to, const std::byte* map, int byte, int row,
                      Barrier barrier) {
   Rows rows;
   std::memcpy(&rows, map, sizeof(rows));
-  for (uint32_t at = 0; at < rows.box_rows * kRowBytes; at += sizeof(Word)) {
-    const uint32_t from_row = row + at / kRowBytes;
-    const uint32_t from_byte = byte + at % kRowBytes;
+  const uint32_t width = rows.half_width ? kRowBytes / 2 : kRowBytes;
+  for (uint32_t at = 0; at < rows.box_rows * width; at += sizeof(Word)) {
+    const uint32_t from_row = row + at / width;
+    const uint32_t from_byte = byte + at % width;
     Word word{};
     if (from_row < rows.count && from_byte < rows.bytes)
       std::memcpy(&word, rows.data + from_row * rows.pitch + from_byte, sizeof(word));
-    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at)), &word, sizeof(word));
+    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at, width)), &word, sizeof(word));
   }
-  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows) * kRowBytes);
+  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows * width));
 }
 
 inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
@@ -131,79 +134,12 @@ inline void tma_multicast(std::byte* to, const std::byte* map, int byte, int row
   for (const int rank : {0, 1}) load_box(rank, to, map, byte, row, barrier);
 }
 
-template <class T, bool kTransposedA = false, bool kTransposedB = false>
-class Wgmma {
-  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
-
- public:
-  using Accumulator = matrix::AccumulatorOf<T>;
-
-  template <int kParts, int kCount>
-  void start(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a, Swizzled<kTransposedB> b,
-             bool add) {
-    assert(started_ < 2);
-    groups_[started_++] = {&acc[0][0], kParts * kCount, a, b, add};
-  }
-
-  template <int kPending, class Accumulators>
-  void wait(Accumulators& /*acc*/) {
-    for (; started_ > kPending; --started_) {
-      twin::together(&groups_[0], &multiply);
-      groups_[0] = groups_[1];
-    }
-  }
-
- private:
-  static constexpr int kPerMma = kMmaKBytes / sizeof(T);
-  static constexpr int kK = kRowBytes / sizeof(T);
-
-  struct Group {
-    Accumulator* acc;
-    int count;
-    Swizzled<kTransposedA> a;
-    Swizzled<kTransposedB> b;
-    bool add;
-  };
-
-  // Rows `first` on, as their descriptors lead to them.
-  template <bool kTransposed, int kRows>
-  static void read(Swizzled<kTransposed> rows, int first, float (&values)[kK][kRows]) {
-    for (int k = 0; k < kK; ++k) {
-      const uint64_t descriptor = rows.describe(k / kPerMma);
-      const uint32_t start = (descriptor & 0x3fff) << 4;
-      const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
-      const uint32_t between_boxes = (descriptor >> 16 & 0x3fff) << 4;
-      for (int row = first; row < first + kRows; ++row) {
-        const int line = kTransposed ? k % kPerMma : row;
-        const int along = kTransposed ? row : k % kPerMma;
-        const uint32_t at = start + line / 8 * between_eights + line % 8 * kRowBytes +
-                            along / kK * between_boxes + along % kK * sizeof(T);
-        values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at)));
-      }
-    }
-  }
-
-  static void multiply(void* const* lanes) {
-    const auto of = [&](int lane) -> const Group& { return *static_cast<Group*>(lanes[lane]); };
-    float a[kK][matrix::kRows];
-    read(of(0).a, wave::index() % 4 * matrix::kRows, a);
-    for (int first = 0; first < of(0).count; first += matrix::kAccumulators) {
-      float b[kK][matrix::kRows];
-      read(of(0).b, 2 * first, b);
-      float tile[matrix::kRows][matrix::kRows];
-      matrix::multiply_tile(tile, a, b);
-      for (int i = 0; i < wave::kSize * matrix::kAccumulators; ++i) {
-        const matrix::Cell cell =
-            matrix::accumulator_at(i / matrix::kAccumulators, i % matrix::kAccumulators);
-        Accumulator& sum = of(i / matrix::kAccumulators).acc[first + i % matrix::kAccumulators];
-        sum = (of(0).add ? sum : 0) + static_cast<Accumulator>(tile[cell.row][cell.column]);
-      }
-    }
-  }
-
-  Group groups_[2]{};
-  int started_ = 0;
-};
+inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier barrier,
+                      bool /*evict_first*/) {
+  assert((reinterpret_cast<uintptr_t>(from) | shared_address(to) | bytes) % sizeof(Word) == 0);
+  std::memcpy(to, from, bytes);
+  barrier.receive(bytes);
+}
 
 }  // namespace hopper
 }  // namespace tilemoe

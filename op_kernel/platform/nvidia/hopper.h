@@ -1,4 +1,4 @@
-// The primitives of hopper.h in PTX for sm_90a: mbarrier, TMA and wgmma.
+// The primitives of hopper.h in PTX for sm_90a: mbarrier and TMA. wgmma.h has the rest.
 #pragma once
 
 #include "op_kernel/platform/descriptors.h"
@@ -108,9 +108,11 @@ __device__ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint3
                  TILEMOE_SET("swizzle_mode", "b32", "3")  // 128 bytes.
                  TILEMOE_SET("fill_mode", "b32", "0")  // Zeros past the ends.
                  :: "r"(shared_address(scratch)), "l"(__cvta_generic_to_global(rows.data)),
-                    "r"(kRowBytes), "r"(rows.box_rows), "r"(rows.bytes), "r"(rows.count),
+                    "r"(kRowBytes >> rows.half_width), "r"(rows.box_rows), "r"(rows.bytes), "r"(rows.count),
                     "l"(rows.pitch), "r"(1)
                  : "memory");
+    if (rows.half_width)
+      asm volatile(TILEMOE_SET("swizzle_mode", "b32", "2") :: "r"(shared_address(scratch)) : "memory");
     // clang-format on
   }
 #undef TILEMOE_SET
@@ -132,6 +134,8 @@ __device__ inline unsigned fresh_thread() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
+
+__device__ inline void keep_here(float& value) { asm volatile("" : "+f"(value)); }
 
 // In C++ the compiler would widen each index to a pointer ahead of time, at twice the registers.
 __device__ inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool wanted) {
@@ -178,121 +182,22 @@ __device__ inline void tma_multicast(std::byte* to, const std::byte* map, int by
       : "memory");
 }
 
-// A wgmma in PTX lists every one of its accumulator registers.
-// clang-format off
-#define TILEMOE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define TILEMOE_NAMES_64 TILEMOE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15" \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TILEMOE_NAMES_128 TILEMOE_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106" \
-  ", %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
-  ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TILEMOE_ACC_4(c, s, i) c((s)[i]), c((s)[(i) + 1]), c((s)[(i) + 2]), c((s)[(i) + 3])
-#define TILEMOE_ACC_16(c, s, i) TILEMOE_ACC_4(c, s, i), TILEMOE_ACC_4(c, s, (i) + 4), \
-  TILEMOE_ACC_4(c, s, (i) + 8), TILEMOE_ACC_4(c, s, (i) + 12)
-#define TILEMOE_ACC_64(c, s) TILEMOE_ACC_16(c, s, 0), TILEMOE_ACC_16(c, s, 16), \
-  TILEMOE_ACC_16(c, s, 32), TILEMOE_ACC_16(c, s, 48)
-#define TILEMOE_ALL_8(c) TILEMOE_ACC_4(c, acc[0], 0), TILEMOE_ACC_4(c, acc[0], 4)
-#define TILEMOE_ALL_64(c) TILEMOE_ACC_64(c, acc[0])
-#define TILEMOE_ALL_128(c) TILEMOE_ACC_64(c, acc[0]), TILEMOE_ACC_64(c, acc[1])
-
-// In an ending, the two ones are scale-a and scale-b. In 16 bits two flags follow, for a transposed
-// A and B.
-#define TILEMOE_WGMMA(form, ending, constraint, count, descriptors, flag)                 \
-  asm volatile("{ .reg .pred more; setp.ne.b32 more, " flag ", 0;\n"                      \
-               "wgmma.mma_async.sync.aligned." form " {" TILEMOE_NAMES_##count "}, "      \
-               descriptors ", more" ending "; }"                                          \
-               : TILEMOE_ALL_##count(constraint) : "l"(a), "l"(b), "r"(add) : "memory")
-#define TILEMOE_WGMMA_16(form, ...)                                                       \
-  if constexpr (kTransposedA) {                                                           \
-    TILEMOE_WGMMA(form, ", 1, 1, 1, 0", "+f", __VA_ARGS__);                               \
-  } else if constexpr (kTransposedB) {                                                    \
-    TILEMOE_WGMMA(form, ", 1, 1, 0, 1", "+f", __VA_ARGS__);                               \
-  } else {                                                                                \
-    TILEMOE_WGMMA(form, ", 1, 1, 0, 0", "+f", __VA_ARGS__);                               \
+__device__ inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier barrier,
+                                 bool evict_first) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define TILEMOE_BULK_LOAD(hint, last_operand)                                           \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1], %2, [%3]" last_operand ";" ::"r"(shared_address(to)),      \
+               "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(barrier.address()), \
+               "l"(policy)                                                              \
+               : "memory")
+  if (evict_first) {
+    TILEMOE_BULK_LOAD(".L2::cache_hint", ", %4");
+  } else {
+    TILEMOE_BULK_LOAD("", "");
   }
-#define TILEMOE_WGMMA_OF_T(shape, ...)                                                    \
-  if constexpr (std::is_same_v<T, BFloat16>) {                                            \
-    TILEMOE_WGMMA_16(shape "k16.f32.bf16.bf16", __VA_ARGS__)                              \
-  } else if constexpr (std::is_same_v<T, Half>) {                                         \
-    TILEMOE_WGMMA_16(shape "k16.f32.f16.f16", __VA_ARGS__)                                \
-  } else if constexpr (std::is_same_v<T, Float8Fn>) {                                     \
-    TILEMOE_WGMMA(shape "k32.f32.e4m3.e4m3", ", 1, 1", "+f", __VA_ARGS__);                \
-  } else {                                                                                \
-    static_assert(std::is_same_v<T, int8_t>);                                             \
-    TILEMOE_WGMMA(shape "k32.s32.s8.s8", "", "+r", __VA_ARGS__);                          \
-  }
-// clang-format on
-
-template <class T, bool kTransposedA = false, bool kTransposedB = false>
-class Wgmma {
-  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
-
- public:
-  using Accumulator = matrix::AccumulatorOf<T>;
-
-  template <int kParts, int kCount>
-  __device__ void start(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a,
-                        Swizzled<kTransposedB> b, bool add) {
-    pin(acc);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    TILEMOE_UNROLL
-    for (int mma = 0; mma < kMmasPerRow; ++mma) {
-      issue(acc, a.describe(mma), b.describe(mma), add || mma > 0 ? 1 : 0);
-    }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
-
-  template <int kPending, int kParts, int kCount>
-  __device__ void wait(Accumulator (&acc)[kParts][kCount]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-    pin(acc);
-  }
-
- private:
-  // The compiler may not move a use of the accumulators across this.
-  template <int kParts, int kCount>
-  __device__ static void pin(Accumulator (&acc)[kParts][kCount]) {
-    TILEMOE_UNROLL
-    for (int i = 0; i < kParts * kCount; ++i) {
-      if constexpr (std::is_same_v<Accumulator, float>) {
-        asm volatile("" : "+f"(acc[i / kCount][i % kCount])::"memory");
-      } else {
-        asm volatile("" : "+r"(acc[i / kCount][i % kCount])::"memory");
-      }
-    }
-  }
-
-  // clang-format off
-  __device__ static void issue(Accumulator (&acc)[1][8], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n16", 8, "%8, %9", "%10")
-  }
-
-  __device__ static void issue(Accumulator (&acc)[1][64], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n128", 64, "%64, %65", "%66")
-  }
-
-  __device__ static void issue(Accumulator (&acc)[2][64], uint64_t a, uint64_t b, int add) {
-    TILEMOE_WGMMA_OF_T("m64n256", 128, "%128, %129", "%130")
-  }
-  // clang-format on
-};
-
-#undef TILEMOE_WGMMA_OF_T
-#undef TILEMOE_WGMMA_16
-#undef TILEMOE_WGMMA
-#undef TILEMOE_ALL_128
-#undef TILEMOE_ALL_64
-#undef TILEMOE_ALL_8
-#undef TILEMOE_ACC_64
-#undef TILEMOE_ACC_16
-#undef TILEMOE_ACC_4
-#undef TILEMOE_NAMES_128
-#undef TILEMOE_NAMES_64
-#undef TILEMOE_NAMES_8
+#undef TILEMOE_BULK_LOAD
+}
 
 }  // namespace tilemoe::hopper

@@ -22,6 +22,31 @@ __device__ inline float fast_reciprocal(float value) {
 }
 
 template <class T>
+__device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// In this form the assembler folds it into the operand of an HFMA2.
+__device__ inline uint32_t both_halves(uint32_t pair, int half) {
+  if (half == 0) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  }
+  return pair;
+}
+
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+template <class T>
 inline constexpr bool kPacksNatively = std::is_same_v<T, int8_t>;
 #if __CUDA_ARCH__ >= 890
 template <>

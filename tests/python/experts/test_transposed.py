@@ -34,10 +34,8 @@ def test_the_bits_are_those_of_contiguous_weights(
     assert torch.equal(run(transposed(w1, offset), transposed(made.w2, offset)), expected)
 
 
-@pytest.mark.parametrize(
-    ("key", "gate"),
-    [(503, "interleaved"), (503, "none"), (504, "halves"), (504, "interleaved"), (504, "none")],
-)
+@pytest.mark.parametrize("key", [503, 504])
+@pytest.mark.parametrize("gate", ["halves", "interleaved", "none"])
 @pytest.mark.parametrize(
     ("tokens", "intermediate", "offset"), [(1, 192, 0), (9, 64, 1), (130, 64, 0)]
 )

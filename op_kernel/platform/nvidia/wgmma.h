@@ -1,0 +1,190 @@
+// The wgmmas of hopper.h in PTX for sm_90a.
+#pragma once
+
+#include "op_kernel/platform/descriptors.h"
+#include "op_kernel/platform/matrix.h"
+
+namespace tilemoe::hopper {
+
+// A wgmma in PTX lists every one of its accumulator registers.
+// clang-format off
+#define TILEMOE_NAMES_4 "%0, %1, %2, %3"
+#define TILEMOE_NAMES_8 TILEMOE_NAMES_4 ", %4, %5, %6, %7"
+#define TILEMOE_NAMES_16 TILEMOE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TILEMOE_NAMES_24 TILEMOE_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TILEMOE_NAMES_32 TILEMOE_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TILEMOE_NAMES_40 TILEMOE_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TILEMOE_NAMES_48 TILEMOE_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TILEMOE_NAMES_56 TILEMOE_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define TILEMOE_NAMES_64 TILEMOE_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TILEMOE_NAMES_72 TILEMOE_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define TILEMOE_NAMES_80 TILEMOE_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define TILEMOE_NAMES_88 TILEMOE_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define TILEMOE_NAMES_96 TILEMOE_NAMES_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define TILEMOE_NAMES_104 TILEMOE_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define TILEMOE_NAMES_112 TILEMOE_NAMES_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define TILEMOE_NAMES_120 TILEMOE_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define TILEMOE_NAMES_128 TILEMOE_NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define TILEMOE_ACC_4(c, s, i) c((s)[i]), c((s)[(i) + 1]), c((s)[(i) + 2]), c((s)[(i) + 3])
+#define TILEMOE_ACC_16(c, s, i) TILEMOE_ACC_4(c, s, i), TILEMOE_ACC_4(c, s, (i) + 4), \
+  TILEMOE_ACC_4(c, s, (i) + 8), TILEMOE_ACC_4(c, s, (i) + 12)
+#define TILEMOE_ACC_64(c, s) TILEMOE_ACC_16(c, s, 0), TILEMOE_ACC_16(c, s, 16), \
+  TILEMOE_ACC_16(c, s, 32), TILEMOE_ACC_16(c, s, 48)
+#define TILEMOE_ALL_8(c) TILEMOE_ACC_4(c, acc[0], 0), TILEMOE_ACC_4(c, acc[0], 4)
+#define TILEMOE_ALL_64(c) TILEMOE_ACC_64(c, acc[0])
+#define TILEMOE_ALL_128(c) TILEMOE_ACC_64(c, acc[0]), TILEMOE_ACC_64(c, acc[1])
+
+// In an ending, the two ones are scale-a and scale-b. In 16 bits two flags follow, for a transposed
+// A and B.
+#define TILEMOE_WGMMA(form, ending, constraint, count, descriptors, flag)                 \
+  asm volatile("{ .reg .pred more; setp.ne.b32 more, " flag ", 0;\n"                      \
+               "wgmma.mma_async.sync.aligned." form " {" TILEMOE_NAMES_##count "}, "      \
+               descriptors ", more" ending "; }"                                          \
+               : TILEMOE_ALL_##count(constraint) : "l"(a), "l"(b), "r"(add) : "memory")
+#define TILEMOE_WGMMA_16(form, ...)                                                       \
+  if constexpr (kTransposedA) {                                                           \
+    TILEMOE_WGMMA(form, ", 1, 1, 1, 0", "+f", __VA_ARGS__);                               \
+  } else if constexpr (kTransposedB) {                                                    \
+    TILEMOE_WGMMA(form, ", 1, 1, 0, 1", "+f", __VA_ARGS__);                               \
+  } else {                                                                                \
+    TILEMOE_WGMMA(form, ", 1, 1, 0, 0", "+f", __VA_ARGS__);                               \
+  }
+#define TILEMOE_WGMMA_OF_T(shape, ...)                                                    \
+  if constexpr (std::is_same_v<T, BFloat16>) {                                            \
+    TILEMOE_WGMMA_16(shape "k16.f32.bf16.bf16", __VA_ARGS__)                              \
+  } else if constexpr (std::is_same_v<T, Half>) {                                         \
+    TILEMOE_WGMMA_16(shape "k16.f32.f16.f16", __VA_ARGS__)                                \
+  } else if constexpr (std::is_same_v<T, Float8Fn>) {                                     \
+    TILEMOE_WGMMA(shape "k32.f32.e4m3.e4m3", ", 1, 1", "+f", __VA_ARGS__);                \
+  } else {                                                                                \
+    static_assert(std::is_same_v<T, int8_t>);                                             \
+    TILEMOE_WGMMA(shape "k32.s32.s8.s8", "", "+r", __VA_ARGS__);                          \
+  }
+// clang-format on
+
+template <class T, bool kTransposedA = false, bool kTransposedB = false>
+class Wgmma {
+  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
+
+ public:
+  using Accumulator = matrix::AccumulatorOf<T>;
+
+  template <int kParts, int kCount>
+  __device__ void start(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a,
+                        Swizzled<kTransposedB> b, bool add) {
+    pin(acc);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    TILEMOE_UNROLL
+    for (int mma = 0; mma < kMmasPerRow; ++mma) {
+      issue(acc, a.describe(mma), b.describe(mma), add || mma > 0 ? 1 : 0);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  template <int kPending, int kParts, int kCount>
+  __device__ void wait(Accumulator (&acc)[kParts][kCount]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+    pin(acc);
+  }
+
+ private:
+  // The compiler may not move a use of the accumulators across this.
+  template <int kParts, int kCount>
+  __device__ static void pin(Accumulator (&acc)[kParts][kCount]) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kParts * kCount; ++i) {
+      if constexpr (std::is_same_v<Accumulator, float>) {
+        asm volatile("" : "+f"(acc[i / kCount][i % kCount])::"memory");
+      } else {
+        asm volatile("" : "+r"(acc[i / kCount][i % kCount])::"memory");
+      }
+    }
+  }
+
+  // clang-format off
+  __device__ static void issue(Accumulator (&acc)[1][8], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n16", 8, "%8, %9", "%10")
+  }
+
+  __device__ static void issue(Accumulator (&acc)[1][64], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n128", 64, "%64, %65", "%66")
+  }
+
+  __device__ static void issue(Accumulator (&acc)[2][64], uint64_t a, uint64_t b, int add) {
+    TILEMOE_WGMMA_OF_T("m64n256", 128, "%128, %129", "%130")
+  }
+  // clang-format on
+};
+
+template <class T>
+class WgmmaFromRegisters {
+ public:
+  template <int kCount>
+  __device__ void start(float (&acc)[kCount], const Word (&a)[kMmasPerRow], Swizzled<> b, int n) {
+    // The choice of n is a jump table inside one asm statement. As a C++ switch it takes the
+    // compiler minutes.
+    // clang-format off
+#define TILEMOE_MMA(type, n, count, operands)                                                     \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                                 \
+  " {" TILEMOE_NAMES_##count "}, " operands ", 1, 1, 1, 0;\n"
+#define TILEMOE_GROUP(type, n, count, first, second, third, fourth)                               \
+  "wgmma.fence.sync.aligned;\n"                                                                   \
+  TILEMOE_MMA(type, n, count, first) TILEMOE_MMA(type, n, count, second)                          \
+  TILEMOE_MMA(type, n, count, third) TILEMOE_MMA(type, n, count, fourth)                          \
+  "wgmma.commit_group.sync.aligned;\n"
+#define TILEMOE_CASE(type, n, count)                                                              \
+  "n" #n ": " TILEMOE_GROUP(type, n, count, "{%80, %81, %82, %83}, %84",                          \
+                            "{%85, %86, %87, %88}, %89", "{%90, %91, %92, %93}, %94",             \
+                            "{%95, %96, %97, %98}, %99") "bra.uni done;\n"
+#define TILEMOE_OPERANDS(i)                                                                       \
+  "r"(a[i].parts[0]), "r"(a[i].parts[1]), "r"(a[i].parts[2]), "r"(a[i].parts[3]), "l"(b.describe(i))
+#define TILEMOE_INPUTS                                                                            \
+  TILEMOE_OPERANDS(0), TILEMOE_OPERANDS(1), TILEMOE_OPERANDS(2), TILEMOE_OPERANDS(3)
+#define TILEMOE_START(type)                                                                       \
+  if constexpr (kCount == 4) {                                                                    \
+    asm volatile(TILEMOE_GROUP(type, 8, 4, "{%4, %5, %6, %7}, %8", "{%9, %10, %11, %12}, %13",    \
+                               "{%14, %15, %16, %17}, %18", "{%19, %20, %21, %22}, %23")          \
+                 : TILEMOE_ACC_4("+f", acc, 0) : TILEMOE_INPUTS : "memory");                      \
+  } else {                                                                                        \
+    static_assert(kCount == 80);                                                                  \
+    asm volatile("{ cases: .branchtargets n16, n32, n48, n64, n80, n96, n112, n128, n144, n160;\n"\
+                 "brx.idx.uni %100, cases;\n"                                                     \
+                 TILEMOE_CASE(type, 16, 8) TILEMOE_CASE(type, 32, 16) TILEMOE_CASE(type, 48, 24)  \
+                 TILEMOE_CASE(type, 64, 32) TILEMOE_CASE(type, 80, 40) TILEMOE_CASE(type, 96, 48) \
+                 TILEMOE_CASE(type, 112, 56) TILEMOE_CASE(type, 128, 64)                          \
+                 TILEMOE_CASE(type, 144, 72) TILEMOE_CASE(type, 160, 80) "done: }"                \
+                 : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                       \
+                 : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 16 - 1) : "memory");            \
+  }
+    if constexpr (std::is_same_v<T, Half>) { TILEMOE_START("f16") } else { TILEMOE_START("bf16") }
+    // clang-format on
+  }
+
+  template <int kPending>
+  __device__ void wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  }
+
+  template <int kParts, int kCount>
+  __device__ void finish(float (&acc)[kParts][kCount]) {
+    Wgmma<T>().template wait<0>(acc);
+  }
+};
+
+#undef TILEMOE_START
+#undef TILEMOE_INPUTS
+#undef TILEMOE_OPERANDS
+#undef TILEMOE_CASE
+#undef TILEMOE_GROUP
+#undef TILEMOE_MMA
+#undef TILEMOE_WGMMA_OF_T
+#undef TILEMOE_WGMMA_16
+#undef TILEMOE_WGMMA
+#undef TILEMOE_ALL_128
+#undef TILEMOE_ALL_64
+#undef TILEMOE_ALL_8
+#undef TILEMOE_ACC_64
+#undef TILEMOE_ACC_16
+#undef TILEMOE_ACC_4
+
+}  // namespace tilemoe::hopper
