@@ -61,12 +61,14 @@ struct Packing {
 
   constexpr bool packed() const { return format != WeightFormat::kPlain; }
   constexpr int32_t bits() const { return format >= WeightFormat::kInt8 ? 8 : 4; }
+  constexpr bool has_float16_scales() const {
+    return format >= WeightFormat::kInt4 && format <= WeightFormat::kFp8;
+  }
 
   // Of one row in one record. A group that spans several records is repeated in each.
   constexpr int32_t groups() const { return group == 16 ? 4 : group == 32 ? 2 : 1; }
   constexpr int32_t scale_bytes() const {
-    const bool halves = format >= WeightFormat::kInt4 && format <= WeightFormat::kFp8;
-    return group == 0 ? 0 : groups() * (halves ? 2 : 1);
+    return group == 0 ? 0 : groups() * (has_float16_scales() ? 2 : 1);
   }
 
   // In a record. A byte of zero points has the even row's in its low nibble.

@@ -65,7 +65,14 @@ class CallSpec:
         elif name in sizes or name in symbols or name in self._stands_for_size():
             self._values[name] = _integer(text, 32 if name in symbols else 64)
         else:
-            known = [*sizes, *self._stands_for_size(), *self.op.types, *attrs, *symbols, *self._inputs]
+            known = [
+                *sizes,
+                *self._stands_for_size(),
+                *self.op.types,
+                *attrs,
+                *symbols,
+                *self._inputs,
+            ]
             raise ValueError(f"{name} is unknown; {suggest(name, known)}")
 
     def _stands_for_size(self) -> list[str]:
