@@ -21,7 +21,7 @@ inputs:
   w1_scale:
     type: float32[E, N1, D1]
     optional: true
-    doc: "For 8-bit weights: one an expert, one a row, or one for each block of 128 × 128."
+    doc: "For 8-bit weights: one an expert, one a row, or one for each block. A block's sides are 128, or in fp8 also 64 or 32. Gate rows and up rows each start a block, unless interleaved."
   w2_scale: {type: "float32[E, D2, I2]", optional: true, doc: Likewise.}
   x_scale: {type: "float32[T, S]", strided: any, optional: true, doc: "For an 8-bit x: one a row, or one for each 128 columns."}
   w1_bias: {type: "Bias[E, N]", optional: true, doc: Added before the activation.}

@@ -54,4 +54,13 @@ __device__ inline int weight_row(const GemmParams& params, const WorkTile& work,
   return desc.gate == Gate::kInterleaved ? 2 * column + up : column + up * desc.n;
 }
 
+// Which row of the expert's block scales that B row has. The ups start a block of their own.
+__device__ inline int scale_row(const GemmParams& params, const WorkTile& work, int b_row,
+                                unsigned block_rows) {
+  const GemmDesc& desc = params.desc;
+  const bool up = desc.gate == Gate::kHalves && b_row >= params.tile_columns;
+  const unsigned gap = up ? -desc.n & (block_rows - 1) : 0;
+  return static_cast<int>((weight_row(params, work, b_row) + gap) / block_rows);
+}
+
 }  // namespace tilemoe::gemm

@@ -11,7 +11,7 @@
 //
 // With kAbilities.async_copies, for copies from global to shared memory that overlap the MMAs:
 //
-//   start_copy(to, from, wanted)   of a Word or a float, or of zeros; `from` is readable. It may
+//   start_copy(to, from, wanted)   of a Word or a float, or of zeros, which reads nothing. It may
 //                                  write its target at any time until it has been awaited.
 //   commit_copies()                ends the thread's batch of copies
 //   await_copies(pending)          waits for all but its latest `pending` batches

@@ -51,6 +51,17 @@
     - {name: w1_scale, type: float32, shape: [2, 4, 3], value_range: [0.0003, 0.0015]}
     - {name: w2_scale, type: float32, shape: [2, 3, 2], value_range: [0.0002, 0.001]}
 
+- <<: *blocks
+  case_name: Test_FusedExperts_blocks_of_a_shard
+  input_desc:
+    - {name: x, type: bfloat16, shape: [5, 272], value_range: [-1, 1]}
+    - {name: w1, type: float8_e4m3fn, shape: [2, 320, 272], value_range: [-200, 200]}
+    - {name: w2, type: float8_e4m3fn, shape: [2, 272, 160], value_range: [-200, 200]}
+    - {name: topk_ids, type: int32, shape: [5, 2], value_range: [-0.2, 2]}
+    - {name: topk_weights, type: float32, shape: [5, 2]}
+    - {name: w1_scale, type: float32, shape: [[2, 4, 3], [2, 6, 9]], value_range: [0.0003, 0.0015]}
+    - {name: w2_scale, type: float32, shape: [[2, 3, 2], [2, 9, 3]], value_range: [0.0002, 0.001]}
+
 - <<: *common
   case_name: Test_FusedExperts_scales_by_row_or_expert
   input_desc:
@@ -128,10 +139,10 @@
     - {name: w2, type: int8, shape: [1, 256, 128]}
     - {name: topk_ids, type: int32, shape: [1, 1]}
     - {name: topk_weights, type: float32, shape: [1, 1]}
-    - {name: w1_scale, type: float32, shape: [1, 4, 4]}
+    - {name: w1_scale, type: float32, shape: [1, 3, 4]}
     - {name: w2_scale, type: float32, shape: [1, 2, 1]}
   expect: failed
-  expect_message: "w1_scale is [1, 4, 4], but must end in [1, 1], [256, 1] or [2, 2]"
+  expect_message: "w1_scale is [1, 3, 4], but must end in [1, 1], [256, 1] or [2, 2]"
 
 # Gates and ups reach about 4, well past the limits and the caps.
 - &gates

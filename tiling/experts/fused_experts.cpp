@@ -24,9 +24,10 @@ Strides scale_strides(int64_t rows, int64_t columns) {
   return {rows * columns, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
 }
 
-ScaleBlock weight_scales(bool given, bool by_block) {
+ScaleBlock weight_scales(bool given, bool by_block, int64_t rows, int64_t columns) {
   if (!given) return kUnscaled;
-  return by_block ? kScaledByBlock : kScaledByRow;
+  return by_block ? ScaleBlock{static_cast<int32_t>(rows), static_cast<int32_t>(columns)}
+                  : kScaledByRow;
 }
 
 template <class Call>
@@ -45,11 +46,11 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
   Matrix w1 = Matrix::scaled(
       argument(&Tensors::w1, call.Weight, weight_strides(call.N, call.Dw, call.w1_transposed)),
       argument(&Tensors::w1_scale, DType::kFloat32, scale_strides(call.N1, call.D1)),
-      weight_scales(call.has_w1_scale, call.w1_blocks));
+      weight_scales(call.has_w1_scale, call.w1_blocks, call.w1_block_rows, call.w1_block_columns));
   Matrix w2 = Matrix::scaled(
       argument(&Tensors::w2, call.Weight, weight_strides(call.D, call.Iw, call.w2_transposed)),
       argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
-      weight_scales(call.has_w2_scale, call.w2_blocks));
+      weight_scales(call.has_w2_scale, call.w2_blocks, call.w2_block_rows, call.w2_block_columns));
   if (packing.packed()) w1.format = w2.format = Format::of(call.Row);
   return {
       .experts = call.E,

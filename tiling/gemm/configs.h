@@ -47,8 +47,11 @@ inline constexpr int32_t kKBlockBytes = 128;
 
 constexpr int32_t k_blocks_in(int32_t row_bytes) { return ceil_div(row_bytes, kKBlockBytes); }
 
-// A pipeline stage has room for one block scale of every so many B rows.
+// A portable pipeline's stage has room for a block scale of every so many B rows, in each of so
+// many slices of its k-block.
 inline constexpr int32_t kBRowsPerScale = 16;
+inline constexpr int32_t kScaleSlices = 4;
+inline constexpr int32_t kSliceBytes = kKBlockBytes / kScaleSlices;
 
 struct TileShape {
   int32_t rows;    // Of A: routes.
@@ -92,7 +95,10 @@ struct Config {
     return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
   }
   constexpr int32_t stage_bytes() const { return (tile.rows + tile.b_rows) * kKBlockBytes; }
-  constexpr int32_t stage_scales() const { return tile.rows + tile.b_rows / kBRowsPerScale; }
+  constexpr int32_t stage_scales() const {
+    const int32_t slices = chip == Chip::kAny && takes_scaled ? kScaleSlices : 1;
+    return tile.rows + tile.b_rows / kBRowsPerScale * slices;
+  }
 
   // A chip that loads through registers keeps B there, if no two waves share a B row.
   constexpr bool stages_b(Abilities abilities) const {
@@ -121,21 +127,20 @@ struct Config {
     return desc.is_plain_swiglu() ? kFirstFp8Swiglu : kFirstFp8;
   }
 
-  // Every mainloop multiplies operands of one dtype, and applies at most one scale of A and one of
-  // B to a k-block.
+  // Every mainloop multiplies operands of one dtype, and applies at most one scale of A to a
+  // k-block. Only the portable ones apply more than one of B.
   constexpr bool takes(const GemmDesc& desc) const {
     const Format& a = desc.a;
     const Format& b = desc.b.format;
     if (packed != desc.packing.packed()) return false;
-    const auto one_scale_a_k_block = [](const Format& format) {
-      return !format.scaled_along_row() ||
-             format.scale_block.columns == format.elements_in(kKBlockBytes);
-    };
     if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
     if (!b.scaled()) return b.bits == 16;
-    return takes_scaled && b.bits == 8 && one_scale_a_k_block(a) && one_scale_a_k_block(b) &&
-           a.scale_block.rows == 1 &&
-           b.scale_block.rows == (b.scaled_along_row() ? kGroupColumns : 1);
+    if (!takes_scaled || b.bits != 8) return false;
+    if (a.scale_block != kScaledByRow && a.scale_block != kScaledByGroup) return false;
+    if (b.scale_block == kScaledByRow || b.scale_block == kScaledByBlock) return true;
+    const auto is_side = [](int32_t side) { return side == 32 || side == 64 || side == 128; };
+    return chip == Chip::kAny && b.dtype != DType::kInt8 && is_side(b.scale_block.rows) &&
+           is_side(b.scale_block.columns);
   }
 };
 

@@ -66,6 +66,13 @@ struct GemmDesc {
            activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
   }
 
+  // Whether 32 neighbouring gates or ups may have more than one block scale in a group's columns.
+  constexpr bool has_small_blocks() const {
+    const ScaleBlock& block = b.format.scale_block;
+    return b.format.scaled_along_row() &&
+           (block.columns < kGroupColumns || (gate == Gate::kInterleaved && block.rows < 64));
+  }
+
   constexpr int32_t splits() const { return 1 << split_bits; }
   constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }
   constexpr int32_t b_row_bytes() const { return b.format.bytes_of(k); }

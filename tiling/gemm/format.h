@@ -15,6 +15,8 @@ struct ScaleBlock {
 
   int32_t rows = 0;  // 0 if there are no scales.
   int32_t columns = kWholeRow;
+
+  constexpr bool operator==(const ScaleBlock&) const = default;
 };
 
 inline constexpr ScaleBlock kUnscaled{};

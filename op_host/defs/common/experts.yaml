@@ -35,11 +35,11 @@ require:
   - that: not has(x_scale) or S == 1 or S == ceil_div(D, 128)
     else: "x_scale has {S} columns, but must have 1 or {ceil_div(D, 128)}"
   - that: not has(w1_scale) or w1_blocks or (D1 == 1 and (N1 == 1 or N1 == N))
-    else: "w1_scale is [{E}, {N1}, {D1}], but must end in [1, 1], [{N}, 1] or [{ceil_div(N, 128)}, {ceil_div(D, 128)}]"
+    else: "w1_scale is [{E}, {N1}, {D1}], but must end in [1, 1], [{N}, 1] or [{w1_parts * ceil_div(w1_part, 128)}, {ceil_div(D, 128)}], or have blocks of 64 or 32 for those of 128"
   - that: not has(w2_scale) or w2_blocks or (I2 == 1 and (D2 == 1 or D2 == D))
-    else: "w2_scale is [{E}, {D2}, {I2}], but must end in [1, 1], [{D}, 1] or [{ceil_div(D, 128)}, {ceil_div(I, 128)}]"
-  - that: not w1_blocks or N == I or interleaved or I % 128 == 0
-    else: "with block scales, w1's up rows must start a block of 128, but they start at {I}"
+    else: "w2_scale is [{E}, {D2}, {I2}], but must end in [1, 1], [{D}, 1] or [{ceil_div(D, 128)}, {ceil_div(I, 128)}], or have blocks of 64 or 32 for those of 128"
+  - that: not (small_blocks and Weight == int8)
+    else: "the shapes of w1_scale and w2_scale mean blocks of 64 or 32, but int8 weights need blocks of 128 × 128"
   - {that: max_cores >= 0, else: "max_cores is {max_cores}, but cannot be negative"}
 
 let:
@@ -49,9 +49,21 @@ let:
   w1_width: ceil_div(ceil_div(D, 64) * record_bytes, 32) + 5 + D % 64 // 32 if packed else D
   w2_width: ceil_div(ceil_div(I, 64) * record_bytes, 32) + 5 + I % 64 // 32 if packed else I
   Out: float16 if out_dtype == 'float16' or (out_dtype == 'auto' and Row == float16) else bfloat16
-  w1_blocks: N1 == ceil_div(N, 128) and D1 == ceil_div(D, 128) and N1 * D1 > 1
-  w2_blocks: D2 == ceil_div(D, 128) and I2 == ceil_div(I, 128) and D2 * I2 > 1
+  # The gates and the ups each have blocks of their own, unless they are interleaved.
+  w1_part: N if interleaved else I
+  w1_parts: 1 if N == w1_part else 2
+  # The sides of a scale block, as the count of scales tells them, or 0.
+  w1_block_rows: 128 if N1 == w1_parts * ceil_div(w1_part, 128) else 64 if N1 == w1_parts * ceil_div(w1_part, 64) else 32 if N1 == w1_parts * ceil_div(w1_part, 32) else 0
+  w1_block_columns: 128 if D1 == ceil_div(D, 128) else 64 if D1 == ceil_div(D, 64) else 32 if D1 == ceil_div(D, 32) else 0
+  w2_block_rows: 128 if D2 == ceil_div(D, 128) else 64 if D2 == ceil_div(D, 64) else 32 if D2 == ceil_div(D, 32) else 0
+  w2_block_columns: 128 if I2 == ceil_div(I, 128) else 64 if I2 == ceil_div(I, 64) else 32 if I2 == ceil_div(I, 32) else 0
+  w1_blocks: w1_block_rows > 0 and w1_block_columns > 0 and N1 * D1 > 1
+  w2_blocks: w2_block_rows > 0 and w2_block_columns > 0 and D2 * I2 > 1
+  small_blocks: >-
+    (w1_blocks and min(w1_block_rows, w1_block_columns) < 128) or
+    (w2_blocks and min(w2_block_rows, w2_block_columns) < 128)
   hopper_takes_weights: >-
+    not small_blocks and
     D * itemsize(Weight) % 16 == 0 and I * itemsize(Weight) % 16 == 0 and
     E * max(N, D) < 2147483648 and Weight != float8_e4m3fnuz and
     (not w1_transposed or D % 64 == 0) and (not w2_transposed or I % 64 == 0)

@@ -23,7 +23,8 @@ class WaveTile {
  public:
   // Each dtype has a mainloop of its own. With the choice inside one loop, the compiler would copy
   // the accumulators between registers.
-  __device__ void accumulate(Mainloop& mainloop, const Format& b) {
+  __device__ void accumulate(Mainloop& mainloop, const GemmDesc& desc) {
+    const Format& b = desc.b.format;
     constexpr bool kTakesScales = Mainloop::kTakesScales;
     if (b.dtype == DType::kBFloat16) {
       add_unscaled<BFloat16>(mainloop);
@@ -31,8 +32,18 @@ class WaveTile {
       add_unscaled<Half>(mainloop);
     } else if constexpr (kTakesScales) {
       with_eight_bit_type(b.dtype, [&, block_scales = b.scaled_along_row()](auto type) {
+        using T = decltype(type);
+        if constexpr (Float8<T>) {
+          if (desc.has_small_blocks()) {
+            mainloop.template run<true>(
+                [&, columns = b.scale_block.columns](const KBlock& k_block) {
+                  add_by_slices<T>(columns, k_block);
+                });
+            return;
+          }
+        }
         mainloop.template run<true>(
-            [&](const KBlock& k_block) { add_scaled<decltype(type)>(block_scales, k_block); });
+            [&](const KBlock& k_block) { add_scaled<T>(block_scales, k_block); });
       });
     }
   }
@@ -114,12 +125,19 @@ class WaveTile {
     }
   }
 
+  // Calls `add(first_word)`. A B that is in registers can only be indexed in an unrolled loop.
+  template <bool kUnrolled, class Add>
+  __device__ static void for_each_step(Add add) {
+    if constexpr (kUnrolled || !Mainloop::kStagesB) {
+      TILEMOE_UNROLL
+      for (int word = 0; word < kKBlockWords; word += matrix::kWords) add(word);
+    } else {
+      for (const int word : Stride<int>{0, kKBlockWords, matrix::kWords}) add(word);
+    }
+  }
+
   template <class T>
   __device__ static void mma(Accumulators<matrix::AccumulatorOf<T>>& acc, const KBlock& k_block) {
-    const auto add = [&](int word) {
-      const Fragments fragments = fragments_of(k_block, word);
-      matrix::mma<T>(acc, fragments.a, fragments.b);
-    };
     if constexpr (matrix::kDoubleK<T>) {
       TILEMOE_UNROLL
       for (int word = 0; word < kKBlockWords; word += 2 * matrix::kWords) {
@@ -127,11 +145,11 @@ class WaveTile {
         const Fragments high = fragments_of(k_block, word + matrix::kWords);
         matrix::mma_double_k<T>(acc, low.a, low.b, high.a, high.b);
       }
-    } else if constexpr (matrix::kNative<T> || kM == 1 || !Mainloop::kStagesB) {
-      TILEMOE_UNROLL
-      for (int word = 0; word < kKBlockWords; word += matrix::kWords) add(word);
     } else {  // Fragments that are widened to 16 bits leave no registers for unrolling.
-      for (const int word : Stride<int>{0, kKBlockWords, matrix::kWords}) add(word);
+      for_each_step<matrix::kNative<T> || kM == 1>([&](int word) {
+        const Fragments fragments = fragments_of(k_block, word);
+        matrix::mma<T>(acc, fragments.a, fragments.b);
+      });
     }
   }
 
@@ -156,16 +174,52 @@ class WaveTile {
   __device__ void add_scaled(bool block_scales, const KBlock& k_block) {
     Accumulators<matrix::AccumulatorOf<T>> partial{};
     mma<T>(partial, k_block);
-    const float b_scale = block_scales ? k_block.scales[kRows + b_row() / kBRowsPerScale] : 1.0F;
+    const float scale = block_scales ? b_scale(k_block, 0, 0) : 1.0F;
+    promote(partial, k_block, [&](int /*n*/) { return scale; });
+  }
+
+  // The same for scale blocks of so few columns that each step, or slice, needs its own promotion.
+  // Where a step is two slices, each half of the wave holds one, and they take turns with zeros.
+  template <class T>
+  __device__ void add_by_slices(int block_columns, const KBlock& k_block) {
+    constexpr int kSlicesPerStep = kScaleSlices / kSteps;
+    const int turns = block_columns < kKBlockBytes / kSteps ? kSlicesPerStep : 1;
+    const uint32_t own_turn = static_cast<uint32_t>(wave::lane() * turns) / wave::kSize;
+    for_each_step<matrix::kNative<T> && kM == 1>([&](int word) {
+      const Fragments fragments = fragments_of(k_block, word);
+      TILEMOE_UNROLL
+      for (int turn = 0; turn < kSlicesPerStep; ++turn) {
+        if (turn == turns) break;
+        const uint32_t mask = kSlicesPerStep == 1 ? ~0U : (own_turn ^ turn) - 1;
+        Word b[kN];
+        TILEMOE_UNROLL
+        for (int i = 0; i < 4 * kN; ++i)
+          b[i / 4].parts[i % 4] = fragments.b[i / 4].parts[i % 4] & mask;
+        Accumulators<float> partial{};
+        matrix::mma<T>(partial, fragments.a, b);
+        const int slice = word / matrix::kWords * kSlicesPerStep + turn;
+        promote(partial, k_block, [&](int n) { return b_scale(k_block, n, slice); });
+      }
+    });
+  }
+
+  __device__ static float b_scale(const KBlock& k_block, int n, int slice) {
+    static_assert(kBRowsPerScale == matrix::kRows);
+    return k_block.scales[kRows + (b_row() / kBRowsPerScale + n) * kScaleSlices + slice];
+  }
+
+  template <class Accumulator, class BScale>
+  __device__ void promote(const Accumulators<Accumulator>& partial, const KBlock& k_block,
+                          BScale b_scale_of) {
     TILEMOE_UNROLL
     for (int m = 0; m < kM; ++m) {
       TILEMOE_UNROLL
       for (int i = 0; i < matrix::kAccumulators; ++i) {
-        const float scale = k_block.scales[row() + m * matrix::kRows + matrix::row(i)] * b_scale;
+        const float a_scale = k_block.scales[row() + m * matrix::kRows + matrix::row(i)];
         TILEMOE_UNROLL
         for (int n = 0; n < kN; ++n) {
           float& sum = acc_[m][n].values[i];
-          sum = fmaf(static_cast<float>(partial[m][n].values[i]), scale, sum);
+          sum = fmaf(static_cast<float>(partial[m][n].values[i]), a_scale * b_scale_of(n), sum);
         }
       }
     }
@@ -202,7 +256,7 @@ __device__ void compute(const Arguments& arguments, const Tiling& tiling, const 
   block::sync();
   mainloop.prologue();
   WaveTile<kKey, Mainloop> tile;
-  tile.accumulate(mainloop, params.desc.b.format);
+  tile.accumulate(mainloop, params.desc);
   grid::admit_next();
   tile.store(Epilogue(reread(params), epilogue_params, work.column), params, work.tile.rows);
 }

@@ -146,7 +146,7 @@ class AsyncMainloop : TileOperands {
     }
     if (copies_scale() && k_block < k_blocks_) {
       start_copy(scales(stage) + block::thread(), reinterpret_cast<const float*>(scale_.next),
-                 true);
+                 has_scale(k_block));
       scale_.next += scale_.stride;
     }
     commit_copies();

@@ -180,9 +180,11 @@ class BufferedMainloop : TileOperands {
       held.staged[i] =
           load_word<kShape>(staged_from_[i], word(), spread(row(i)), k_block * kKBlockBytes);
     }
-    if constexpr (kScaled)
+    if constexpr (kScaled) {
+      const std::byte* from = as_global(scale_.next) + k_block * scale_.stride;
       held.scale =
-          *reinterpret_cast<const float*>(as_global(scale_.next) + k_block * scale_.stride);
+          kShape == kWhole || has_scale(k_block) ? *reinterpret_cast<const float*>(from) : 0;
+    }
   }
 
   template <Shape kShape>

@@ -14,7 +14,7 @@ inline constexpr int kSteps = kKBlockWords / matrix::kWords;
 // A k-block that has arrived.
 struct KBlock {
   const Word* words;    // Its stage, by swizzled(row, word). The B rows follow A's.
-  const float* scales;  // Of each row of A, and then B's block scale for each kBRowsPerScale rows.
+  const float* scales;  // Of each row of A, and then B's by kBRowsPerScale rows and by slice.
   const NativeWord* b;  // If B is not staged: this lane's fragments of it, by step and MMA tile.
 };
 
@@ -51,10 +51,14 @@ class TileOperands {
           weights_at(b, desc, work.tile.expert, row) + skipped * b_spread_;
     }
     if (takes_scales && desc.b.format.scaled_along_row() && thread >= tile.rows &&
-        thread < tile.rows + tile.b_rows / kBRowsPerScale) {
+        thread < tile.rows + tile.b_rows / kBRowsPerScale * kScaleSlices) {
       const View scales = args.view(desc.b.scales);
-      const int row = weight_row(params, work, (thread - tile.rows) * kBRowsPerScale);
-      scale_ = {scales.at(work.tile.expert, row / kGroupColumns), scales.strides.column};
+      const ScaleBlock& block = desc.b.format.scale_block;
+      const int b_row = (thread - tile.rows) / kScaleSlices * kBRowsPerScale;
+      const int column_bits = lowest_bit(static_cast<uint32_t>(block.columns));
+      scale_ = {scales.at(work.tile.expert, scale_row(params, work, b_row, block.rows)) +
+                    (slice_offset() >> column_bits) * scales.strides.column,
+                (kKBlockBytes >> column_bits) * scales.strides.column};
     }
     scale_.next += first_k_block_ * scale_.stride;
   }
@@ -69,6 +73,17 @@ class TileOperands {
   // A thread stages the same word of each of its rows.
   __device__ static unsigned word() {
     return static_cast<unsigned>(block::thread()) % kKBlockWords;
+  }
+
+  // Where in a k-block the columns start whose scale this thread stages.
+  __device__ int slice_offset() const {
+    const unsigned thread = block::thread();
+    return block::thread() < rows_ ? 0 : static_cast<int>(thread % kScaleSlices * kSliceBytes);
+  }
+
+  // A short last k-block has no scales for the slices past its end.
+  __device__ bool has_scale(int k_block) const {
+    return k_block * kKBlockBytes + slice_offset() < row_bytes_;
   }
 
   // The scales that this thread stages, one a k-block.

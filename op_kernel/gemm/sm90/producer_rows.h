@@ -72,9 +72,9 @@ class RowProducer {
       a_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
     if (!kPacked && b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
-      const int row = weight_row(params_, work, own * Pipeline<kKey>::kSpanRows);
+      const int row = scale_row(params_, work, own * Pipeline<kKey>::kSpanRows, kGroupColumns);
       const View blocks = args_.view(b().scales);
-      b_scales_ = blocks.at<float>(work.tile.expert, row / kGroupColumns);
+      b_scales_ = blocks.at<float>(work.tile.expert, row);
     }
     wave::sync();
   }

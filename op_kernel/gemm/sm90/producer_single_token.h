@@ -19,8 +19,8 @@ class SingleTokenRow {
       : params_(params), row_(args.rows(params.a.values).at(0, work.tile.first)) {
     const Matrix& b = params.desc.b;
     if (b.format.scaled_along_row() && word() < Pipeline<kKey>::kSpans) {
-      const int row = weight_row(params, work, word() * Pipeline<kKey>::kSpanRows);
-      b_scales_ = args.view(b.scales).at<float>(work.tile.expert, row / kGroupColumns);
+      const int row = scale_row(params, work, word() * Pipeline<kKey>::kSpanRows, kGroupColumns);
+      b_scales_ = args.view(b.scales).at<float>(work.tile.expert, row);
     }
     next_b_scale_ = b_scale(thread() / kKBlockWords);
   }

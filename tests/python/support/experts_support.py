@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from tilemoe import ops
 
@@ -27,7 +27,9 @@ def quantised(weights, dtype, block):
 
 def through(dtype, rows, width=128):
     """What is left of rows that are kept in `dtype`, with a scale for each `width` columns."""
-    return quantised(rows[None].float(), dtype, (1, width))[2][0] if len(rows) else rows
+    columns = rows.shape[1]
+    padded = pad(rows[None].float(), (0, -columns % min(width, columns)))
+    return quantised(padded, dtype, (1, width))[2][0, :, :columns] if len(rows) else rows
 
 
 @dataclass

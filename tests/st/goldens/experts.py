@@ -39,15 +39,22 @@ def through(dtype, row, group=GROUP):
 
 
 def dequantised(values, scales):
-    """Along each axis there is one scale for all, one for each, or one for each GROUP."""
+    """Along each axis there is one scale for all, one for each, or one for each block."""
     for axis, size in enumerate(values.shape):
         if 1 < scales.shape[axis] < size:
-            scales = scales.repeat(GROUP, axis).take(range(size), axis)
+            side = next(s for s in (GROUP, 64, 32) if math.ceil(size / s) == scales.shape[axis])
+            scales = scales.repeat(side, axis).take(range(size), axis)
     return values * scales
 
 
-def real(tensor, scale):
-    return value(tensor) if scale is None else dequantised(value(tensor), value(scale))
+def real(tensor, scale, halves=False):
+    """With `halves`, the gates' rows and the ups' each have their own scales."""
+    if scale is None:
+        return value(tensor)
+    if not halves or scale["shape"][1] == 1:
+        return dequantised(value(tensor), value(scale))
+    parts = (np.split(value(whole), 2, 1) for whole in (tensor, scale))
+    return np.concatenate(list(map(dequantised, *parts)), 1)
 
 
 def unshuffled(tensor, shuffled=True):
@@ -87,7 +94,10 @@ def activated(z, columns, activation, interleaved=False, alpha=None, limit=None,
 
 
 def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, *activation):
-    first, second = (real(unshuffled(w, shuffled), s) for w, s in ((w1, w1_scale), (w2, w2_scale)))
+    _, interleaved, *_ = activation
+    halves = w1["shape"][1] > w2["shape"][2] and not interleaved
+    first = real(unshuffled(w1, shuffled), w1_scale, halves)
+    second = real(unshuffled(w2, shuffled), w2_scale)
     first_bias = value(w1_bias, np.zeros(first.shape[:2]))
     second_bias = value(w2_bias, np.zeros(second.shape[:2]))
     by_row = w1_scale is None or w1_scale["shape"][2] == 1
