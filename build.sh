@@ -112,7 +112,7 @@ for_this_machine() {
 
 run_tests() {
   need_packages spin=spin
-  need_python pytest transformers peft
+  need_python pytest transformers peft compressed_tensors
   if [[ -d $ONNX_HEADERS ]]; then need_python onnx onnxruntime onnxscript; fi
   if (($# > 0)); then
     build

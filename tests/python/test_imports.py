@@ -12,7 +12,7 @@ ROOT = Path(tilemoe.__file__).parent
 # A folder may import from the rows above its own. "" is the package's other files.
 FOLDERS = [
     {""},
-    {"group", "routing"},
+    {"group", "quantization", "routing"},
     {"layer"},
     {"compat", "integrations", "run", "st"},
     {"__init__.py"},

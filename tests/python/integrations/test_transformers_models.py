@@ -80,6 +80,7 @@ def test_settings_that_change_are_probed_again_and_compiled_apart():
     assert experts_errors(model).max() < 0.01
     block.router.top_k = 3
     assert block.router(x[0])[2].shape == (3, 3)
+    assert torch.compile(block.router, fullgraph=True, backend="eager")(x[0])[2].shape == (3, 3)
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), None])

@@ -240,7 +240,7 @@ def setting(**changes):
         (adding("gate.e_score_correction_bias", torch.zeros(8) / 0), 1, "no NaN"),
         (setting(n_group=3), 1, "config.json: 3 groups do not divide 8 experts"),
         (setting(moe_intermediate_size=9), 1, r"is \[24, 48\], but config.json makes it \[9, 48\]"),
-        (setting(quantization_config={"quant_method": "awq"}), 1, "quant_method is 'awq'"),
+        (setting(quantization_config={"quant_method": "hqq"}), 1, "quant_method is 'hqq'"),
         (
             setting(quantization_config=FP8 | {"weight_block_size": [128]}),
             1,

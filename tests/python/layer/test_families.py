@@ -91,13 +91,15 @@ def test_a_user_describes_what_cannot_be_proved(tmp_path, monkeypatch):
     edit_tensors(tmp_path, lambda t: t.update({f"{BLOCK}.picker": t.pop(f"{BLOCK}.gate.weight")}))
     with pytest.raises(tilemoe.InvalidArgumentError, match="model_type is 'new', which tilemoe"):
         load(tmp_path)
-    family = FAMILIES["qwen3_moe"].but(topk=Key("k"), names=Names(router=("picker",)))
+    family = FAMILIES["qwen3_moe"].but(topk=Key("k"), names=Names(router="picker"))
     block = block_of(shared("qwen3_moe"))
     assert errors_against(block, load(tmp_path, family=family)).max() < 0.01
     monkeypatch.setitem(FAMILIES, "new", family)
     assert errors_against(block, load(tmp_path)).max() < 0.01
     with pytest.raises(tilemoe.InvalidArgumentError, match="sets top_k, which no layer has"):
         load(tmp_path, family=family.but(top_k=2))
+    with pytest.raises(tilemoe.InvalidArgumentError, match="family is 'new', but must be a Family"):
+        load(tmp_path, family="new")
 
 
 @pytest.mark.parametrize(("norm", "up_cap"), [(True, 2.5), (False, None)])
@@ -198,7 +200,6 @@ BY_BLOCK = {"config_groups": {"a": {"weights": {"num_bits": 8, "block_structure"
         ({"quant_method": "modelopt"}, FP8, "weight_scale", lambda n, k: (), 1),
         ({"quant_method": "quark"}, FP8, "weight_scale", lambda n, k: (n,), 1),
         ({"quant_method": "fp8", "weight_block_size": None}, FP8, "scale", lambda n, k: (1,), 1),
-        ({"quant_method": "mxfp8"}, FP8, "weight_scale_inv", lambda n, k: (n, k // 32), 2),
     ],
 )
 def test_eight_bit_experts_beside_shared_ones_in_16(
@@ -247,8 +248,7 @@ def test_eight_bit_experts_beside_shared_ones_in_16(
     [
         ({"weight_scale": torch.ones(3, 1)}, r"is \[3, 1\], but must scale the whole"),
         ({"weight_scale": torch.ones(1), "weight_zero_point": torch.ones(1)}, "zero_point, but"),
-        ({"weight_packed": torch.ones(24, 6).int()}, "packed in 4 bits"),
-        ({"weight": torch.ones(24, 24).char(), "scale": torch.ones(24, 2)}, "packed in 4 bits"),
+        ({"weight_packed": torch.ones(24, 6).int()}, "has no tensor .*weight_scale_inv"),
         ({}, "has no tensor .*weight_scale_inv"),
     ],
 )

@@ -32,6 +32,15 @@ LIKE = {
     "nemotron": {"latent": 16, "gated": False, "activation": "relu2", "shared_intermediate": 8},
     "kimi-k3": {"latent": 16, "latent_norm": 1e-5, "shared_intermediate": 8},
     "gemma": {"router_norm": 1e-6, "expert_scale": True, "renormalize": True},
+    "packed": {
+        "hidden": 96,
+        "intermediate": 32,
+        "expert_bias": True,
+        "weight_format": "uint4",
+        "group_size": 64,
+        "shared_intermediate": 32,
+        "shared_weight_format": "mxfp8",
+    },
     "capped": {
         "activation": "swiglu_softcap",
         "gate_cap": 0.5,
@@ -107,6 +116,12 @@ def test_padded_rows_become_zero_whatever_they_hold(config, grouped, device):
         ranks.check()
 
 
+def test_marks_of_another_shape_are_refused():
+    layer, x = MoELayer.from_seed(PLAIN, device="cpu"), tokens(6, PLAIN).view(2, 3, -1)
+    with pytest.raises(tilemoe.InvalidArgumentError, match=r"padding is \[3, 2\], but x is"):
+        layer(x, padding=torch.zeros(3, 2).bool())
+
+
 def test_identity_experts_beside_fp8_ones(device):
     config = dataclasses.replace(DEEP, identity_experts=4)
     weights = MoELayer.from_seed(config, device=device).weights
@@ -116,7 +131,7 @@ def test_identity_experts_beside_fp8_ones(device):
     assert not expected.wrong(layer(x)).any()
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "hashed", "longcat"])
+@pytest.mark.parametrize("name", ["gpt-oss", "hashed", "longcat", "packed"])
 def test_a_layer_compiles_whole_with_and_without_a_group(name):
     config = CONFIGS[name]
     x = tokens(5, config)

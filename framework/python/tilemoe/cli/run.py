@@ -18,7 +18,9 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import PRESETS, LayerConfig, MoELayer
 from tilemoe.layer.checkpoint import Checkpoint
+from tilemoe.layer.config import WEIGHT_FORMATS
 from tilemoe.layer.sources import source_of
+from tilemoe.quantization import PLAIN, Packing
 from tilemoe.run import launch, nodes, sizes
 from tilemoe.run.exchange import Job, Report
 from tilemoe.run.layer import LayerJob
@@ -57,6 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--topk", type=positive, metavar="K", help="without a file; default: 6")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16")
+    add("--quantize", choices=WEIGHT_FORMATS[1:], help="round 16-bit experts to this format")
+    add("--group-size", type=positive, metavar="G", help="for --quantize; default: by channel")
     add("--invariant", action="store_true", help="the same bits for any batch and any ranks")
     add("--combine", choices=["pull", "push"], default="pull", help="for the stage of that name")
     add("--blocks", type=positive, help="for each rank's exchange")
@@ -73,6 +77,8 @@ def _check(args: argparse.Namespace) -> None:
         raise InvalidArgumentError(
             "--hidden, --intermediate, --experts and --topk come from the model when it is given"
         )
+    if args.group_size and not args.quantize:
+        raise InvalidArgumentError("--group-size needs --quantize")
     if args.nodes and args.trace:
         raise InvalidArgumentError("--trace covers one node, so it cannot go with --nodes")
     if not -(2**63) <= args.seed < 2**64:
@@ -94,6 +100,10 @@ def _seeded_config(args: argparse.Namespace, experts: int | None, on_twin: bool)
         num_experts=experts,
         topk=args.topk or min(config.topk, experts),
     )
+
+
+def _quantized(make_layer: Callable[[Group], MoELayer], packing: Packing, group: Group) -> MoELayer:
+    return make_layer(group).quantized(*packing)
 
 
 def _print(report: Report) -> None:
@@ -169,10 +179,14 @@ def main(args: argparse.Namespace) -> int:
     options = {"invariant": args.invariant, "dtype": narrow if dtype.itemsize > 2 else dtype}
 
     make_layer: Callable[[Group], MoELayer]
+    packing = Packing(args.quantize, args.group_size or 0) if args.quantize else PLAIN
     if checkpoint:
         layer = checkpoint.first_sparse_layer() if args.layer is None else args.layer
         make_layer = functools.partial(MoELayer.from_pretrained, args.model, layer, **options)
+        if packing != PLAIN:
+            make_layer = functools.partial(_quantized, make_layer, packing)
     else:
+        config = config.packed_as(packing)
         make_layer = functools.partial(MoELayer.from_seed, config, args.seed, **options)
 
     size = args.ranks or (args.nodes and launch.torchrun_ranks()) or 8
@@ -185,7 +199,7 @@ def main(args: argparse.Namespace) -> int:
         tokens,
         topk,
         device,
-        weight_bytes=1 if checkpoint else 2,
+        weight_bytes=packing.bits / 8 if args.quantize else 0.5 if checkpoint else 2,
         uses_router=routes is None,
         ranks=size,
         ranks_here=sharing,

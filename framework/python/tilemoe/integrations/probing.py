@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _SCALARS = (bool, int, float, str, type(None))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_MARKS = ("_is_torch_compile", "_is_hf_initialized")  # What other libraries note on a module.
 
 
 def origin(thing: Any) -> str:
@@ -19,7 +20,8 @@ def origin(thing: Any) -> str:
 def _attribute_names(address: int) -> tuple[str, ...]:
     """Of the module at `address`. PyTorch 2.11 cannot trace a loop over a module's attributes."""
     held = vars(ctypes.cast(address, ctypes.py_object).value)
-    return tuple(n for n, v in held.items() if n not in _OF_EVERY_MODULE and type(v) in _SCALARS)
+    own = (name for name in held if name not in _OF_EVERY_MODULE and name not in _MARKS)
+    return tuple(name for name in own if type(held[name]) in _SCALARS)
 
 
 _attribute_names._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ logits, experts and weights.
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +87,7 @@ class _Probe:
         if name == self.matrix:
             return torch.randn(shape, **self.random).mul_(shape[1] ** -0.5)
         if shape == self.held[self.matrix].shape[1:] != (self.experts,):
-            return (self._bias(shape) + 1) * shape[0] ** 0.5  # It may scale tokens of length 1.
+            return (self._bias(shape) + 1) * math.sqrt(shape[0])  # It may scale tokens of length 1.
         if tensor.is_floating_point():
             return self._bias(shape)
         return torch.rand(_ROWS, self.experts, **self.random).topk(shape[-1]).indices

@@ -12,10 +12,13 @@ from tilemoe._files import FileError
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.families import ModelConfig
 from tilemoe.layer.family import Family, Layout
-from tilemoe.layer.formats import Matrices, Matrix, kernel_dtype, stacked, to_fnuz
+from tilemoe.layer.formats import Expert, Matrix, Piece, stacked, to_fnuz
+from tilemoe.layer.matrices import Matrices
+from tilemoe.layer.scheme import Scheme
 from tilemoe.layer.shards import Shards
 from tilemoe.layer.sources import Folder, as_source
 from tilemoe.layer.weights import Experts, Extras, Weights, check_dtype, extra_shapes
+from tilemoe.quantization import Packing
 
 __all__ = ["Checkpoint", "to_fnuz"]
 
@@ -24,8 +27,6 @@ _LAYER = re.compile(
     r"(?:(?:thinker|model|language_model|text_model|llm|backbone)\.)*layers\.(\d{1,9})\."
 )
 _OF_THE_BLOCK = re.compile(r"mlp|moe|expert|rout|ffn")
-
-_Expert = tuple[list[Matrix], list[Matrix]]  # The rows of w1 and of w2, each in pieces.
 
 
 class _Place(NamedTuple):
@@ -45,9 +46,7 @@ class Checkpoint:
         self.config: LayerConfig = self._model.layer()  # Of layer 0. Sizes are the same in all.
         self._names = self._model.family.names
         self._shards = Shards(source)
-        # ModelOpt's older exports keep their settings in a file of their own.
-        quantised = self._model.quantization() is None and source.has("hf_quant_config.json")
-        self._matrices = Matrices(self._model, self._shards, quantised)
+        self._matrices = Matrices(Scheme(self._model, source), self._shards)
         self._layers: dict[int, set[str]] = {}
         for match in filter(None, map(_LAYER.match, self._shards)):
             self._layers.setdefault(int(match[1]), set()).add(match[0])
@@ -65,15 +64,16 @@ class Checkpoint:
         return self._model.layer(layer) if self._place(layer) else self._refuse_layer(layer)
 
     def read(self, layer: int, experts: range, dtype: torch.dtype, device: torch.device) -> Weights:
-        return self.read_all(layer, experts, dtype, device)[0]
+        return self.read_all(layer, experts, dtype, device)[1]
 
     def read_all(
         self, layer: int, experts: range, dtype: torch.dtype, device: torch.device
-    ) -> tuple[Weights, Extras]:
+    ) -> tuple[LayerConfig, Weights, Extras]:
+        """The config is `config_of`'s, with the formats that the weights turned out to have."""
         check_dtype(dtype)
         place = self._place(layer) or self._refuse_layer(layer)
-        block = _Block(self._shards, self._matrices, self._model, layer, place)
-        loaded = block.read(experts, dtype, device)
+        block = _Block(self._matrices, self._model, layer, place, dtype, device)
+        loaded = block.read(experts)
         block.refuse_unused(experts)
         return loaded
 
@@ -84,7 +84,7 @@ class Checkpoint:
     def _place(self, layer: int) -> _Place | None:
         """Where the layer has a router."""
         pairs = itertools.product(self._places(layer), self._names.router)
-        return next((place for place, name in pairs if place.name(name) in self._shards), None)
+        return next((place for place, name in pairs if self._matrices.has(place.name(name))), None)
 
     def _refuse_layer(self, layer: int) -> NoReturn:
         layers = self._model.get(int, "num_hidden_layers", default=max(self._layers, default=0) + 1)
@@ -110,34 +110,43 @@ class _Block:
     """The tensors of one layer's block."""
 
     def __init__(
-        self, shards: Shards, matrices: Matrices, model: ModelConfig, layer: int, place: _Place
+        self,
+        matrices: Matrices,
+        model: ModelConfig,
+        layer: int,
+        place: _Place,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self._shards, self._matrices, self._model, self._place = shards, matrices, model, place
+        self._shards, self._matrices, self._model = matrices.shards, matrices, model
+        self._place, self._dtype, self._device = place, dtype, device
         self._config, self._names = model.layer(layer), model.family.names
         self._layout = self._best(self._names.experts)
         self._is_stacked = "{}" not in self._layout.names[0]
-        self._matrices_read: list[str] = []
 
-    def read(self, held: range, dtype: torch.dtype, device: torch.device) -> tuple[Weights, Extras]:
-        config = self._config
+    def read(self, held: range) -> tuple[LayerConfig, Weights, Extras]:
+        config, dtype = self._config, self._dtype
 
         def to(tensor: torch.Tensor, kind: torch.dtype = dtype) -> torch.Tensor:
-            return tensor.to(device, kind, copy=True)
+            return tensor.to(self._device, kind, copy=True)
 
         stored = self._matrix(self._name("router"), (config.choices, config.hidden))
         router = stored.widened()
         # Rounding a router would change its choices, so float32 stays unless nothing is lost.
-        lossy = stored.values.dtype == torch.float32 and not torch.equal(
-            router.to(dtype).float(), router
-        )
-        weights = Weights(
-            to(router, torch.float32 if lossy else dtype), self._routed(held, dtype, device)
-        )
+        is_wide = isinstance(stored, Matrix) and stored.values.dtype == torch.float32
+        lossy = is_wide and not torch.equal(router.to(dtype).float(), router)
+        experts, packing = self._routed(held)
+        weights = Weights(to(router, torch.float32 if lossy else dtype), experts)
+        config = config.packed_as(packing)
         if config.correction_bias:
             bias = self._vector(self._name("correction_bias"), config.choices)
             weights = weights._replace(correction_bias=to(bias, torch.float32))
         if config.shared_intermediate:
-            weights = weights._replace(shared=self._shared(dtype, device))
+            shared, packing = self._shared()
+            config, weights = (
+                config.packed_as(packing, shared=True),
+                weights._replace(shared=shared),
+            )
         if config.shared_gate:
             gate = self._matrix(self._name("shared_gate"), (1, config.hidden))
             weights = weights._replace(shared_gate=to(gate.widened()))
@@ -152,15 +161,15 @@ class _Block:
                 extras[field] = to(self._vector(self._name(field), *shape), torch.float32)
             else:
                 extras[field] = to(self._matrix(self._name(field), shape).widened())
-        return weights, Extras(**extras)
+        return config, weights, Extras(**extras)
 
     def refuse_unused(self, held: range) -> None:
         """A tensor that was not read must be another rank's, or have no effect."""
         config, shards, layer = self._config, self._shards, self._place.layer
         others = [expert for expert in range(config.num_experts) if expert not in held]
         theirs = self._parts(others if not self._is_stacked else [] if held else [0])
-        needless = {*theirs, *(map(_bias_of, theirs) if config.expert_bias else ())}
-        needless.update(*map(self._matrices.companions, theirs + self._matrices_read))
+        needless = set(map(_bias_of, theirs) if config.expert_bias else ())
+        needless.update(*map(self._matrices.parts, theirs))
         if not config.shared_intermediate:
             needless.add(self._name("shared_gate"))
         for name in shards.unread(layer):
@@ -168,7 +177,7 @@ class _Block:
                 continue
             module = layer + name.removeprefix(layer).split(".")[0] + "."
             if shards.was_read(module):
-                if not shards.is_empty(name):
+                if not shards.is_empty(name) and not self._matrices.is_idle(name):
                     raise self._error(f"has {name}, but the layer in config.json has no use for it")
             elif self._model.renamed and _OF_THE_BLOCK.search(name.removeprefix(layer)):
                 raise self._model.unknown(f"the family that it resembles has no {name}")
@@ -178,15 +187,14 @@ class _Block:
 
     def _name(self, field: str) -> str:
         names = [self._place.name(spelling) for spelling in getattr(self._names, field)]
-        return next((name for name in names if name in self._shards), names[0])
+        return next((name for name in names if self._matrices.has(name)), names[0])
 
     def _best(self, layouts: Sequence[Layout]) -> Layout:
         """The one of which the checkpoint has the most."""
 
         def share(layout: Layout) -> float:
             names = [self._place.name(name.format(0)) for name in layout.names]
-            found = sum(n in self._shards or f"{n}_packed" in self._shards for n in names)
-            return found / len(names)
+            return sum(map(self._matrices.has, names)) / len(names)
 
         return max(layouts, key=share)
 
@@ -195,9 +203,8 @@ class _Block:
 
     def _matrix(
         self, name: str, shape: tuple[int, ...], index: int | None = None, transposed: bool = False
-    ) -> Matrix:
-        self._matrices_read.append(name)
-        return self._matrices.read(name, shape, index, transposed)
+    ) -> Piece:
+        return self._matrices.read(name, shape, self._device, index, transposed)
 
     def _vector(self, name: str, size: int) -> torch.Tensor:
         shape = (1, size) if self._shards.shape(name) == (1, size) else (size,)
@@ -227,7 +234,7 @@ class _Block:
 
     def _expert(
         self, layout: Layout, number: int, width: int, hidden: int, stack: tuple[int, ...] = ()
-    ) -> _Expert:
+    ) -> Expert:
         names = [self._place.name(name.format(number)) for name in layout.names]
         piece = (self._config.w1_rows(width) // (len(names) - 1), hidden)
         shapes = [piece] * (len(names) - 1) + [(hidden, width)]
@@ -239,38 +246,31 @@ class _Block:
         )
         return [w1[0].deinterleaved()] if layout.interleaved else w1, [w2]
 
-    def _routed(self, held: range, dtype: torch.dtype, device: torch.device) -> Experts:
+    def _routed(self, held: range) -> tuple[Experts, Packing]:
         """Ranks exchange rows in the weights' dtype, so all must come to the same: from the names
         of all experts' tensors, and if a rank has no experts, from the last one."""
         config = self._config
-        sizes = config.intermediate, config.expert_hidden
+        sample = held[0] if held else config.num_experts - 1
+        quantised = all(map(self._matrices.is_quantised, self._parts(range(config.num_experts))))
         stack = (config.num_experts,) if self._is_stacked else ()
-        experts = [self._expert(self._layout, expert, *sizes, stack) for expert in held]
-        samples: list[Matrix] = []
-        if all(map(self._matrices.scale_of, self._parts(range(config.num_experts)))):
-            last = experts or [self._expert(self._layout, config.num_experts - 1, *sizes, stack)]
-            samples = [piece for w1, w2 in last for piece in w1 + w2]
-        return self._stack(experts, samples, *sizes, dtype, device)
+        sizes = config.intermediate, config.expert_hidden
+        return self._stack(self._layout, held, sample if quantised else None, *sizes, stack)
 
-    def _shared(self, dtype: torch.dtype, device: torch.device) -> Experts:
+    def _shared(self) -> tuple[Experts, Packing]:
         sizes = self._config.shared_intermediate, self._config.hidden
-        w1, w2 = self._expert(self._best(self._names.shared), 0, *sizes)
-        return self._stack([(w1, w2)], w1 + w2, *sizes, dtype, device)
+        return self._stack(self._best(self._names.shared), [0], 0, *sizes)
 
     def _stack(
         self,
-        experts: list[_Expert],
-        samples: list[Matrix],
+        layout: Layout,
+        numbers: Sequence[int],
+        sample: int | None,
         width: int,
         hidden: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Experts:
-        """They stay in 8 bits if the kernels take all `samples` as they are."""
-        dtype = kernel_dtype(samples, width) or dtype
-        form = dtype, any(piece.block for piece in samples), device
-        w1, w1_scale = stacked(
-            [e[0] for e in experts], (self._config.w1_rows(width), hidden), *form
-        )
-        w2, w2_scale = stacked([e[1] for e in experts], (hidden, width), *form)
-        return Experts(w1, w2, w1_scale, w2_scale)
+        stack: tuple[int, ...] = (),
+    ) -> tuple[Experts, Packing]:
+        def read(number: int) -> Expert:
+            return self._expert(layout, number, width, hidden, stack)
+
+        shapes = (self._config.w1_rows(width), hidden), (hidden, width)
+        return stacked(read, numbers, sample, shapes, self._dtype, self._device)

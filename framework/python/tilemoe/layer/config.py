@@ -1,11 +1,12 @@
 """A layer's sizes, and how it routes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.quantization import Packing
 
 GATE_CONSTANTS = ("alpha", "limit", "gate_cap", "up_cap")
 
@@ -15,6 +16,7 @@ def _choices(op: str, name: str) -> list[str]:
 
 
 _ACTIVATIONS = _choices("fused_experts", "activation")
+WEIGHT_FORMATS = _choices("fused_experts", "weight_format")
 _SCORINGS = _choices("topk_route", "scoring_func")
 
 
@@ -37,6 +39,8 @@ class LayerConfig:
     identity_experts: int = 0  # So many ids after the others' give the token back.
     latent: int = 0  # If set, routed experts take rows this wide, between two projections.
     latent_norm: float | None = None  # If set, the epsilon of an RMS norm before the second.
+    weight_format: str = "plain"  # As `pack_weights` was given it,
+    group_size: int = 0  # and this.
 
     # The router. `topk_route` says more.
     scoring: str = "softmax"  # Or "sigmoid", or "sqrt_softplus".
@@ -58,6 +62,8 @@ class LayerConfig:
     shared_scale: float = 1.0  # Multiplies it.
     shared_activation: str | None = None  # If it is not that of the routed experts,
     shared_limit: float | None = None  # and its limit.
+    shared_weight_format: str = "plain"
+    shared_group_size: int = 0
 
     @property
     def choices(self) -> int:
@@ -71,6 +77,16 @@ class LayerConfig:
 
     def w1_rows(self, intermediate: int) -> int:
         return 2 * intermediate if self.gated else intermediate
+
+    def packing(self, shared: bool = False) -> Packing:
+        if shared:
+            return Packing(self.shared_weight_format, self.shared_group_size)
+        return Packing(self.weight_format, self.group_size)
+
+    def packed_as(self, packing: Packing, shared: bool = False) -> "LayerConfig":
+        if shared:
+            return replace(self, shared_weight_format=packing[0], shared_group_size=packing[1])
+        return replace(self, **packing.options)
 
     def gate_function(self, shared: bool = False) -> tuple[str, dict[str, float]]:
         """The activation, and those of its constants that are set."""
@@ -86,7 +102,7 @@ class LayerConfig:
 
         sizes = ("hidden", "intermediate", "num_experts", "topk", "groups", "topk_groups")
         counts = ("shared_intermediate", "identity_experts", "latent", "vocabulary", "group_best")
-        for name in (*sizes, *counts):
+        for name in (*sizes, *counts, "group_size", "shared_group_size"):
             value = getattr(self, name)
             require(hasattr(value, "__index__"), f"{name} is {value!r}, not an integer")
             require(value >= 1 or name not in sizes, f"{name} is {value}, not positive")
@@ -102,6 +118,8 @@ class LayerConfig:
             ("activation", self.activation, _ACTIVATIONS),
             ("shared_activation", self.shared_activation or self.activation, _ACTIVATIONS),
             ("scoring", self.scoring, _SCORINGS),
+            ("weight_format", self.weight_format, WEIGHT_FORMATS),
+            ("shared_weight_format", self.shared_weight_format, WEIGHT_FORMATS),
         ):
             require(
                 value in allowed, f"{name} is {value!r}, but must be one of {', '.join(allowed)}"

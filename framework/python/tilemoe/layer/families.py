@@ -48,6 +48,10 @@ class ModelConfig:
         self.path = source.path / "config.json"
         self.values = self._whole = read_mapping(source.fetch("config.json"))
         self.index = 0  # The layer whose settings are being read.
+        if family is not None and not isinstance(family, Family):
+            raise InvalidArgumentError(
+                f"layer: family is {brief(family)}, but must be a Family, such as those in FAMILIES"
+            )
         self.family, self.renamed = family or V3, False
         self._asked: set[str] = set()
 
@@ -186,7 +190,7 @@ class ModelConfig:
         """The rows and columns that share a scale, in those tensors that are scaled by blocks."""
         settings = self.quantization() or {}
         method = settings.get("quant_method")
-        default = {"fp8": [128, 128], "mxfp8": [1, 32]}.get(str(method))
+        default = {"fp8": [128, 128], "w4afp8": [128, 128], "mxfp8": [1, 32]}.get(str(method))
         block = settings.get("weight_block_size", default)
         groups = settings.get("config_groups")
         for group in groups.values() if isinstance(groups, dict) else ():

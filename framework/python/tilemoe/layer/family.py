@@ -73,6 +73,11 @@ class Names:
     latent_up: tuple[str, ...] = ("fc2_latent_proj.weight", "routed_expert_up_proj.weight")
     latent_scale: tuple[str, ...] = ("routed_expert_norm.weight",)
 
+    def __post_init__(self) -> None:
+        for name, spellings in vars(self).items():
+            if isinstance(spellings, str | Layout):
+                object.__setattr__(self, name, (spellings,))
+
     def also(self, **spellings: Any) -> "Names":
         """With one more spelling of some tensors, which is tried first."""
         more: Any = {name: (new, *getattr(self, name)) for name, new in spellings.items()}

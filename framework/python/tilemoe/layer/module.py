@@ -25,9 +25,11 @@ from tilemoe.layer.weights import (
     check,
     form_of,
     local_experts,
+    rounded,
     seeded,
     seeded_extras,
 )
+from tilemoe.quantization import Packing
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
 _NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm", "latent_norm")
@@ -76,6 +78,7 @@ class MoELayer(torch.nn.Module):
             "shared_gate": weights.shared_gate,
             **{name: tensor for name, tensor in extras._asdict().items() if tensor is not None},
         }
+        state.check_packing(tensors, "", config)
         for name, tensor in tensors.items():
             frozen = None if tensor is None else torch.nn.Parameter(tensor.detach(), False)
             self.register_parameter(name, frozen)
@@ -126,9 +129,8 @@ class MoELayer(torch.nn.Module):
         """
         layer = _integer("layer", layer)
         checkpoint = Checkpoint(source_of(folder, revision), family)
-        config, dtype = checkpoint.config_of(layer), dtype or checkpoint.dtype
-        held = local_experts(config, group)
-        weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
+        held, dtype = local_experts(checkpoint.config_of(layer), group), dtype or checkpoint.dtype
+        config, weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
         return cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
 
     @classmethod
@@ -147,6 +149,32 @@ class MoELayer(torch.nn.Module):
         recipe = config, local_experts(config, group), seed, dtype, _place(device, group)
         weights, extras = seeded(*recipe), seeded_extras(*recipe)
         return cls(config, weights, group, invariant=invariant, extras=extras)
+
+    @torch.inference_mode(False)
+    def quantized(
+        self, weight_format: str, group_size: int = 0, *, shared: bool = False
+    ) -> "MoELayer":
+        """A layer whose routed experts are this one's, rounded to the nearest in a format of
+        `pack_weights`; with `shared`, those too. It shares its other tensors with this one."""
+        packing, config, weights = Packing(weight_format, group_size), self.config, self.weights
+        for name in ("experts", "shared") if shared and weights.shared else ("experts",):
+            stack = getattr(weights, name)
+            if stack.w1.dtype not in DTYPES:
+                raise InvalidArgumentError(
+                    f"layer: {name}.w1 is {stack.w1.dtype}, but only 16 bits can be quantised"
+                )
+            config = config.packed_as(packing, shared=name == "shared")
+            packed = (rounded(w, w.shape, packing, w.dtype, w.device) for w in stack[:2])
+            changed: Any = {name: Experts(*packed)}
+            weights = weights._replace(**changed)
+        return MoELayer(
+            config,
+            weights,
+            self.group,
+            invariant=self.invariant,
+            extras=self.extras,
+            dtype=self.dtype,
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -178,8 +206,9 @@ class MoELayer(torch.nn.Module):
         num_tokens: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's weights and expert ids, as [tokens, top-k], from float32 logits."""
-        marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
-        return router.top_k(self._router_logits(self._rows(x)), self._choice(**marks))
+        rows = self._rows(x)
+        marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        return router.top_k(self._router_logits(rows), self._choice(**marks))
 
     def forward(
         self,
@@ -206,7 +235,7 @@ class MoELayer(torch.nn.Module):
             max_tokens = _integer("max_tokens", max_tokens)
         weights = self._checked_weights()
         rows, experts, stack = self._rows(x), weights.experts, weights.shared
-        marks = _flat(input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
         if layer_id is not None:
             require_tensor("layer", "layer_id", layer_id)
         if stack is None:
@@ -272,7 +301,8 @@ class MoELayer(torch.nn.Module):
     ) -> routed.Compute:
         activation, texts = self._gates[1 if shared else 0]
         constants = {name: float(text) for name, text in texts.items()}
-        return routed.Compute(stack, activation, self.invariant, dtype, constants, biases)
+        packing = self.config.packing(shared)
+        return routed.Compute(stack, activation, self.invariant, dtype, constants, biases, packing)
 
     def _routed(
         self,
@@ -422,6 +452,7 @@ class MoELayer(torch.nn.Module):
             state.check_experts(key, tensors.pop(key), self.local_experts)
         assign = metadata.get("assign_to_params_buffers", False)
         state.check_tensors(tensors, prefix, self._parameters, assign)
+        state.check_packing(tensors, prefix, self.config)
 
     def extra_repr(self) -> str:
         held = self.local_experts
@@ -441,11 +472,19 @@ def _as_text(numbers: dict[str, float]) -> dict[str, str]:
     return {name: str(float(number)) for name, number in numbers.items()}
 
 
-def _flat(**marks: torch.Tensor | None) -> _Marks:
+def _flat(x: torch.Tensor, **marks: torch.Tensor | None) -> _Marks:
     given = {}
     for name, tensor in marks.items():
         if tensor is not None:
             require_tensor("layer", name, tensor)
+            if (
+                name != "num_tokens"
+                and 1 < tensor.dim() == x.dim() - 1
+                and tensor.shape != x.shape[:-1]
+            ):
+                raise InvalidArgumentError(
+                    f"layer: {name} is {list(tensor.shape)}, but x is {list(x.shape)}"
+                )
             given[name] = tensor.reshape(-1)
     return given
 

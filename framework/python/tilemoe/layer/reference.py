@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.weights import NO_EXTRAS, SCALE_BLOCK, Experts, Extras, Weights, dequantized
+from tilemoe.quantization import PLAIN, Quantized
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -135,8 +136,11 @@ def _expert(
     With 8-bit weights x and h are quantised as the kernels do it. That is then no error, except
     where h lies so close to a tie that it may have been rounded the other way.
     """
+    packing = config.packing(shared=extras is None)
     w1, w2 = (
         dequantized(values[index], None if scale is None else scale[index])
+        if packing == PLAIN
+        else Quantized.unpacked(values[index], packing).widened()
         for values, scale in ((experts.w1, experts.w1_scale), (experts.w2, experts.w2_scale))
     )
     dtype, quantised = experts.w1.dtype, experts.w1_scale is not None

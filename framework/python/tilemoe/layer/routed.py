@@ -13,6 +13,7 @@ from tilemoe.group import Group, find_group
 from tilemoe.layer import router
 from tilemoe.layer.config import GATE_CONSTANTS
 from tilemoe.layer.weights import DTYPES, Experts, form_of
+from tilemoe.quantization import PLAIN, Packing
 
 _MAX_TOPK = 32  # Of any exchange.
 _REHEARSED: set[tuple[Any, ...]] = set()
@@ -28,6 +29,7 @@ class Compute:
     dtype: torch.dtype  # Of the tokens.
     constants: dict[str, float] = field(default_factory=dict)  # The activation's.
     biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
+    packing: Packing = PLAIN
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Tokens for 8-bit experts are quantised once, at home, and travel in half the bytes."""
@@ -50,6 +52,8 @@ class Compute:
             activation=self.activation,
             invariant=self.invariant,
             out_dtype="float16" if self.dtype == torch.float16 else "bfloat16",
+            weight_format=self.packing.weight_format,
+            group_size=self.packing.group_size,
             **self.constants,
             **rest,
         )
@@ -57,10 +61,10 @@ class Compute:
     def rehearse(self) -> None:
         """Runs the experts on no tokens: they refuse now what they would after a dispatch."""
         w1, tensors = self.experts.w1, (*self.experts, *self.biases)
-        form = form_of(tensors), self.activation, *self.constants.items(), self.dtype
+        form = form_of(tensors), self.activation, *self.constants.items(), self.dtype, self.packing
         if form in _REHEARSED or len(w1) == 0 or any(t.is_meta for t in tensors if t is not None):
             return
-        x = w1.new_empty(0, w1.shape[-1], dtype=self.dtype)
+        x = w1.new_empty(0, self.experts.w2.shape[1], dtype=self.dtype)
         weights, ids = (w1.new_empty(0, 1, dtype=dtype) for dtype in (torch.float32, torch.int32))
         with torch.no_grad():
             on_one_rank(self, x, weights, ids)
@@ -282,21 +286,25 @@ def on_group(
     tensors = (*compute.experts, *compute.biases)
     if torch.compiler.is_compiling() or torch._C._any_requires_grad(x, weights, *tensors):
         settings = (compute.activation, compute.invariant, group.name, max_tokens, layer_id)
+        named = compute.constants | compute.packing.options
         y: torch.Tensor = _IN_GRAPHS(
-            x, weights, ids, *compute.experts, *settings, *compute.biases, **compute.constants
+            x, weights, ids, *compute.experts, *settings, *compute.biases, **named
         )
         return y
     return _checked(compute, group, max_tokens, x, weights, ids, layer_id)
 
 
+_LATER_DEFAULTS: tuple[Any, ...] = (None,) * (3 + len(GATE_CONSTANTS)) + PLAIN
+
+
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
     experts, (activation, invariant, group, max_tokens) = rest[:4], rest[4:8]
     # The dispatcher leaves out trailing defaults.
-    layer_id, w1_bias, w2_bias, *values = *rest[8:], None, None, None
+    layer_id, w1_bias, w2_bias, *values = rest[8:] + _LATER_DEFAULTS[len(rest) - 8 :]
     pairs = zip(GATE_CONSTANTS, values, strict=False)
     constants: dict[str, Any] = {name: value for name, value in pairs if value is not None}
-    biases = w1_bias, w2_bias
-    compute = Compute(Experts(*experts), activation, invariant, x.dtype, constants, biases)
+    later = constants, (w1_bias, w2_bias), Packing(*values[len(GATE_CONSTANTS) :])
+    compute = Compute(Experts(*experts), activation, invariant, x.dtype, *later)
     compute.rehearse()
     with torch.no_grad():
         return _checked(compute, find_group(group), max_tokens, x, weights, ids, layer_id)
@@ -308,7 +316,8 @@ _graphs.LIBRARY.define(
     "routed_experts(Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w1, Tensor w2, "
     "Tensor? w1_scale, Tensor? w2_scale, str activation, bool invariant, str group, "
     "SymInt max_tokens, Tensor? layer_id=None, Tensor? w1_bias=None, Tensor? w2_bias=None, "
-    f"{', '.join(f'float? {name}=None' for name in GATE_CONSTANTS)}) -> Tensor"
+    f"{', '.join(f'float? {name}=None' for name in GATE_CONSTANTS)}, "
+    'str weight_format="plain", int group_size=0) -> Tensor'
 )
 _IN_GRAPHS = torch.ops.tilemoe_graph.routed_experts.default
 _graphs.LIBRARY.impl(_IN_GRAPHS, _as_op, "CompositeExplicitAutograd")

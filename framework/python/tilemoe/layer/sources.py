@@ -56,8 +56,12 @@ def as_source(folder: Path | Folder) -> Folder:
 
 def source_of(name: str | os.PathLike[str], revision: str | None = None) -> Folder:
     """Text of the form owner/model is a name on the hub, unless there is such a folder."""
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidArgumentError(
+            f"layer: folder is a {type(name).__name__}, but must be a path or a name on the hub"
+        )
     if isinstance(name, str) and _HUB_NAME.fullmatch(name) and not Path(name).exists():
         return Hub(name, revision)
     if revision is not None:
         raise InvalidArgumentError(f"layer: revision is {revision!r}, but {name} is not on the hub")
-    return Folder(Path(name))
+    return Folder(Path(os.path.expanduser(name)))

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.weights import DTYPES
+from tilemoe.quantization import PLAIN, Quantized
+from tilemoe.quantization.matrix import PANEL_ROWS
 
 # In the state dict of a layer that holds only some experts: the first, and the one after the last.
 EXPERTS_KEY = "local_experts"
@@ -37,6 +40,25 @@ def check_tensors(
             raise InvalidArgumentError(
                 f"{found}, but the layer holds {own.dtype} {list(own.shape)}"
             )
+
+
+def check_packing(state: Mapping[str, Any], prefix: str, config: LayerConfig) -> None:
+    """Two formats may have the same shapes, but a packed matrix says which it is in."""
+    for start, packing, hidden, width in (
+        ("", config.packing(), config.expert_hidden, config.intermediate),
+        ("shared_", config.packing(shared=True), config.hidden, config.shared_intermediate),
+    ):
+        for name, columns in (f"{prefix}{start}w1", hidden), (f"{prefix}{start}w2", width):
+            given = state.get(name)
+            if packing == PLAIN or not isinstance(given, torch.Tensor):
+                continue
+            if len(given) and not given.is_meta:
+                panel = Quantized.unpacked(given[0, :PANEL_ROWS].detach().cpu(), packing)
+                if panel.columns != columns or panel.widened().isnan().all():
+                    raise InvalidArgumentError(
+                        f"layer: {name} was not packed from {columns} columns of {packing}, "
+                        "in this version of the packed order"
+                    )
 
 
 def _converts(given: torch.dtype, own: torch.dtype, assign: bool) -> bool:

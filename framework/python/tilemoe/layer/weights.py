@@ -1,6 +1,6 @@
 """One rank's weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -9,13 +9,15 @@ import torch
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
 from tilemoe.layer.config import LayerConfig
+from tilemoe.quantization import PLAIN, Packing, empty_stack, round_to_nearest
 
 DTYPES = (torch.bfloat16, torch.float16)  # Of the tokens.
 SCALE_BLOCK = 128
 
 
 class Experts(NamedTuple):
-    """In 16 bits; or in 8, with a float32 scale for each row or each block of 128 × 128."""
+    """In 16 bits; or in 8, with a float32 scale for each row or each block of 128 × 128; or
+    from `pack_weights`, if the LayerConfig has a weight_format."""
 
     w1: torch.Tensor  # [experts, 2 × intermediate, hidden]: the gate's rows, then the up rows.
     w2: torch.Tensor  # [experts, hidden, intermediate]
@@ -118,8 +120,17 @@ def check(
         ("experts", weights.experts, experts, config.intermediate, config.expert_hidden),
         ("shared", weights.shared, 1, config.shared_intermediate, hidden),
     ):
-        expect(f"{name}.w1", stack and stack.w1, [count, config.w1_rows(width), rows], width)
-        expect(f"{name}.w2", stack and stack.w2, [count, rows, width], width)
+        columns, kind = [rows, width], config.packing(name == "shared").weight_format
+        if stack is not None and stack.w1 is not None and stack.w2 is not None:
+            if (stack.w1.dtype == torch.uint8) != (kind != "plain"):
+                raise InvalidArgumentError(
+                    f"layer: {name}.w1 is {stack.w1.dtype}, but the config's format for it is "
+                    f"{kind}: every one but plain takes the uint8 that pack_weights gives"
+                )
+            if kind != "plain":  # The ops know how many bytes a row takes.
+                columns = [stack.w1.shape[-1], stack.w2.shape[-1]]
+        expect(f"{name}.w1", stack and stack.w1, [count, config.w1_rows(width), columns[0]], width)
+        expect(f"{name}.w2", stack and stack.w2, [count, rows, columns[1]], width)
     shapes = extra_shapes(config, experts)
     for name, tensor in zip(Extras._fields, extras, strict=True):
         expect(name, tensor, list(shapes.get(name, ())), name in shapes)
@@ -143,6 +154,27 @@ def _normal(seed: int, device: torch.device) -> Callable[..., torch.Tensor]:
     return normal
 
 
+def rounded(
+    matrices: Iterable[torch.Tensor],
+    shape: Sequence[int],
+    packing: Packing,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    """A stack of that `shape`, in `dtype` and then perhaps quantised, one matrix at a time."""
+    count, rows, columns = shape
+    if packing == PLAIN:
+        stack = torch.empty(count, rows, columns, dtype=dtype, device=device)
+    else:
+        stack = empty_stack(count, rows, columns, packing, device)
+    for place, matrix in enumerate(() if stack.is_meta else matrices):
+        if packing == PLAIN:
+            stack[place] = matrix
+        else:
+            round_to_nearest(matrix.to(dtype), packing).packed(out=stack[place])
+    return stack
+
+
 def seeded(
     config: LayerConfig, experts: range, seed: int, dtype: torch.dtype, device: torch.device
 ) -> Weights:
@@ -150,20 +182,19 @@ def seeded(
     check_dtype(dtype)
     normal = _normal(seed, device)
 
-    def stack(numbers: range, width: int, hidden: int) -> Experts:
-        w1 = torch.empty(len(numbers), config.w1_rows(width), hidden, dtype=dtype, device=device)
-        w2 = w1.new_empty(len(numbers), hidden, width)
-        for place, number in enumerate(numbers):
-            w1[place] = normal(4 + 2 * number, *w1.shape[1:])
-            w2[place] = normal(5 + 2 * number, *w2.shape[1:])
-        return Experts(w1, w2)
+    def stack(numbers: range, width: int, hidden: int, shared: bool = False) -> Experts:
+        def matrices(first: int, *shape: int) -> torch.Tensor:
+            each = (normal(first + 2 * number, *shape) for number in numbers)
+            return rounded(each, (len(numbers), *shape), config.packing(shared), dtype, device)
+
+        return Experts(matrices(4, config.w1_rows(width), hidden), matrices(5, hidden, width))
 
     total, shared = config.num_experts, config.shared_intermediate
     return Weights(
         router=normal(1, config.choices, config.hidden).to(dtype),
         experts=stack(experts, config.intermediate, config.expert_hidden),
         correction_bias=normal(2, config.choices) if config.correction_bias else None,
-        shared=stack(range(total, total + 1), shared, config.hidden) if shared else None,
+        shared=stack(range(total, total + 1), shared, config.hidden, True) if shared else None,
         shared_gate=normal(3, 1, config.hidden).to(dtype) if config.shared_gate else None,
     )
 

@@ -11,6 +11,7 @@ from tilemoe.group import Group, LocalGroup
 from tilemoe.layer import reference
 from tilemoe.layer.module import MoELayer
 from tilemoe.layer.routed import is_low_latency
+from tilemoe.quantization import PLAIN
 from tilemoe.routing import Routing
 from tilemoe.timing import time_us
 
@@ -25,7 +26,7 @@ class LayerReport:
     intermediate: int
     shared_intermediate: int
     dtype: str  # Of the tokens.
-    weights: str  # The experts' dtype.
+    weights: str  # The experts' dtype, or their packed format.
     exchange: str
     invariant: bool
     us: float
@@ -34,11 +35,12 @@ class LayerReport:
     @classmethod
     def of(cls, layer: MoELayer, group: Group, us: float, error: float) -> "LayerReport":
         low_latency = is_low_latency(group, group.settings.max_tokens)
+        packing, dtype = layer.config.packing(), layer.weights.experts.w1.dtype
         return cls(
             intermediate=layer.config.intermediate,
             shared_intermediate=layer.config.shared_intermediate,
             dtype=str(layer.dtype).removeprefix("torch."),
-            weights=str(layer.weights.experts.w1.dtype).removeprefix("torch."),
+            weights=str(dtype if packing == PLAIN else packing).removeprefix("torch."),
             exchange="low-latency" if low_latency else "normal",
             invariant=layer.invariant,
             us=us,

@@ -25,7 +25,7 @@ def check_memory(
     topk: int,
     device: torch.device,
     *,
-    weight_bytes: int,
+    weight_bytes: float,
     uses_router: bool,
     ranks: int,
     ranks_here: int,
