@@ -91,9 +91,12 @@ def experts_forward(
 ) -> Tensor:
     first = _first(module)
     w1, w2 = getattr(module, first), module.down_proj
-    if w1.dtype not in DTYPES:
-        _decline(module, f"its weights are {w1.dtype}, not bfloat16 or float16")
-    options = _activation(module)
+    packed, dtype = hasattr(module, "weight_format"), w1.dtype
+    if packed:
+        dtype = hidden_states.dtype if hidden_states.dtype in DTYPES else torch.bfloat16
+    if dtype not in DTYPES:
+        _decline(module, f"its weights are {dtype}, not bfloat16 or float16")
+    options = _activation(module) | ({"weight_format": module.weight_format} if packed else {})
     if module.is_transposed:
         w1, w2 = w1.mT, w2.mT
     if module.has_bias:
@@ -102,7 +105,7 @@ def experts_forward(
     def run(x: Tensor, ids: Tensor, weights: Tensor) -> Any:
         return ops.fused_experts(x, w1, w2, ids, weights, **options)
 
-    routes = hidden_states.to(w1.dtype), top_k_index, top_k_weights
+    routes = hidden_states.to(dtype), top_k_index, top_k_weights
     normed = getattr(module, "has_post_expert_norm", False)
     y: Tensor = _normed_routes(module, run, *routes) if normed else run(*routes)
     return y.to(hidden_states.dtype)

@@ -1,8 +1,8 @@
 """The models for which transformers accepts `experts_implementation="tilemoe"` and would never call
-it. Llama 4's blocks are made to, and of any other the user is warned.
+it. Llama 4 and GPT-OSS in MXFP4 are made to, and of any other the user is warned.
 
-transformers has no hook for this, so two methods of its PreTrainedModel are wrapped. They do more
-only when they are asked for tilemoe.
+transformers has no hook for this, so two methods of its PreTrainedModel are wrapped, and so is its
+choice of a quantizer. They do more only when they are asked for tilemoe.
 """
 
 import functools
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe.errors import InvalidArgumentError
 from tilemoe.integrations.after_import import after_import
 from tilemoe.integrations.probing import origin
 from tilemoe.integrations.transformers_experts import gate_of
@@ -103,6 +104,30 @@ def _release(model: Any) -> None:
                 setattr(block, name, type(block).forward.__get__(block))
 
 
+def _refuse_leaving(model: Any) -> None:
+    if any(hasattr(m, "weight_format") and hasattr(m, "is_concatenated") for m in model.modules()):
+        raise InvalidArgumentError(
+            "the model's experts are packed for tilemoe; load it again for another "
+            "experts_implementation"
+        )
+
+
+def _with_mxfp4(choose: Any) -> Any:
+    @functools.wraps(choose)
+    def get_hf_quantizer(config: Any, given: Any, device_map: Any, *rest: Any, **named: Any) -> Any:
+        stored = getattr(config, "quantization_config", None)
+        settings = stored if isinstance(stored, dict) else getattr(stored, "__dict__", {})
+        wanted = getattr(config, "_experts_implementation", None) == "tilemoe"
+        if wanted and config.model_type == "gpt_oss" and settings.get("quant_method") == "mxfp4":
+            from tilemoe.integrations.transformers_mxfp4 import quantizer_for
+
+            if (quantizer := quantizer_for(config, given)) is not None:
+                return quantizer, config, device_map
+        return choose(config, given, device_map, *rest, **named)
+
+    return get_hf_quantizer
+
+
 def _wrap(module: ModuleType) -> None:
     base = module.PreTrainedModel
     post_init, choose = base.post_init, getattr(base, "set_experts_implementation", None)
@@ -117,14 +142,17 @@ def _wrap(module: ModuleType) -> None:
 
     @functools.wraps(choose)
     def after_choice(model: torch.nn.Module, experts_implementation: Any) -> None:
-        choose(model, name := experts_implementation)
-        if isinstance(name, dict):
+        if isinstance(name := experts_implementation, dict):
             name = name.get("text_config", name.get(""))
+        if name not in (None, "tilemoe"):
+            _refuse_leaving(model)
+        choose(model, experts_implementation)
         if name is not None:
             (_adopt if name == "tilemoe" else _release)(model)
 
     after_init.for_tilemoe = True  # type: ignore[attr-defined]
     base.post_init, base.set_experts_implementation = after_init, after_choice
+    vars(module)["get_hf_quantizer"] = _with_mxfp4(module.get_hf_quantizer)
 
 
 def install() -> None:
