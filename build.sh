@@ -17,6 +17,9 @@ usage: ./build.sh COMMAND [ARGS]
   build [OPTS]   Only set up and build. The command is then .venv/bin/tilemoe.
   package [OPTS] Write a self-extracting installer and a wheel to build_out.
   test-package   Package a copy of the source, install it in every way, and run the examples.
+  test-engines [--all] [ARGS]
+                 Install vLLM and SGLang in build/engines, and test the plugins in them on the twin.
+                 With --all, in every release that is supported, and with the slow tests.
   sanitize       Run the C++ tests on the twin under ASan and UBSan, then TSan.
                  With --build-only, just compile them.
   fuzz [ARGS]    Fuzz the expression parser: a short seeded run, or as libFuzzer's ARGS say.
@@ -187,6 +190,7 @@ case $command in
   build) read_options "$@"; build ;;
   package) read_options "$@"; prepare; source "$ROOT/scripts/package.sh" ;;
   test-package) test_package "$@" ;;
+  test-engines) build; source "$ROOT/scripts/engines.sh" ;;
   sanitize) sanitize "$@" ;;
   fuzz) fuzz "$@" ;;
   docs) build; for script in op_reference chart; do "$VENV/bin/python" "$ROOT/scripts/$script.py"; done ;;

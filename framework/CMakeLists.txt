@@ -25,5 +25,17 @@ target_include_directories(tilemoe_schema PRIVATE ${PROJECT_SOURCE_DIR}/op_host/
 set_target_properties(tilemoe_schema PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 install(DIRECTORY python/tilemoe/ DESTINATION tilemoe COMPONENT python PATTERN __pycache__ EXCLUDE)
+install(FILES python/tilemoe_plugins.py DESTINATION . COMPONENT python)
+if(NOT SKBUILD)
+  # A wheel has its own metadata. This lets the engines find the plugins in a build tree too.
+  file(READ ${PROJECT_SOURCE_DIR}/pyproject.toml project)
+  string(REGEX MATCHALL "entry-points\\.[^\n]+\n[^\n]+\n" entries "${project}")
+  string(REPLACE "entry-points." "[" entries "${entries}")
+  string(REGEX REPLACE "[\";]" "" entries "${entries}")
+  set(metadata ${CMAKE_CURRENT_BINARY_DIR}/tilemoe.egg-info)
+  file(WRITE ${metadata}/entry_points.txt "${entries}")
+  file(WRITE ${metadata}/PKG-INFO "Metadata-Version: 2.1\nName: tilemoe\nVersion: ${PROJECT_VERSION}\n")
+  install(DIRECTORY ${metadata} DESTINATION . COMPONENT python)
+endif()
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/benchmarks DESTINATION tilemoe COMPONENT python
         PATTERN __pycache__ EXCLUDE PATTERN *.cpp EXCLUDE)

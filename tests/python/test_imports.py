@@ -14,7 +14,7 @@ FOLDERS = [
     {""},
     {"group", "quantization", "routing"},
     {"layer"},
-    {"compat", "integrations", "run", "st"},
+    {"compat", "engines", "integrations", "run", "st"},
     {"__init__.py"},
     {"benchmarks"},
     {"cli"},

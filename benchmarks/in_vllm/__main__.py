@@ -1,0 +1,150 @@
+"""Times vLLM's steps on one GPU, stock and with tilemoe. All engines start at once, and are then
+timed in turn. Together they take about 60 GB; --cases runs fewer."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tilemoe import devices
+
+from . import checkpoints, engine
+
+CASES = ("bf16", "fp8", "bf16-invariant", "fp8-invariant", "mxfp4")
+_ROUNDS = 2
+_MOST_DIFFERENCE = 0.1  # The median over log-probabilities, whose own spread is 1.
+
+_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+class FailedError(Exception):
+    pass
+
+
+class Side:
+    """An engine's process."""
+
+    def __init__(self, case: str, name: str, logs: Path, environment: dict[str, str]) -> None:
+        self.name, self.log = name, logs / f"{case}.{name}.log"
+        invariant = {"VLLM_BATCH_INVARIANT": str(int(case.endswith("-invariant")))}
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        arguments = theirs, self.log, _ENVIRONMENT | invariant | environment
+        self._process = context.Process(target=engine.serve, args=arguments)
+        self._process.start()
+
+    def ask(self, message: Any) -> None:
+        if self._process.is_alive():
+            self._pipe.send(message)
+
+    def answer(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            last = self.log.read_text().strip().rpartition("\n")[2]
+            raise FailedError(f"{last} (see {self.log})") from None
+
+    def stop(self) -> None:
+        self._process.kill()
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=CASES)
+    add("--logs", type=Path, default=Path("vllm-logs"), help="a folder (default: %(default)s)")
+    add("--tuned", metavar="FOLDER", help="also run stock with these MoE configs; the best counts")
+    add("--vllm", type=json.loads, default={}, metavar="JSON", help="more arguments for vllm.LLM")
+    add("--json", action="store_true")
+    return parser.parse_args()
+
+
+def _start(case: str, args: argparse.Namespace) -> list[Side]:
+    """Ours is first."""
+    sides: dict[str, dict[str, str]] = {"tilemoe": {}, "stock": {}}
+    if args.tuned and case in ("bf16", "fp8"):  # The others read no such config.
+        sides["tuned"] = {"VLLM_TUNED_CONFIG_FOLDER": args.tuned}
+    return [Side(case, name, args.logs, environment) for name, environment in sides.items()]
+
+
+def _verify(sides: list[Side]) -> float:
+    """Waits for all to be ready. Only right results are timed."""
+    ours, *others = (side.answer() for side in sides)
+    if "tilemoe computes model.layers" not in sides[0].log.read_text():
+        raise FailedError(f"the layers are not tilemoe's (see {sides[0].log})")
+    difference = statistics.median(abs(a - b) for a, b in zip(ours, others[0], strict=True))
+    if not difference < _MOST_DIFFERENCE:
+        raise FailedError(f"log-probabilities differ from stock's by {difference:.3f}")
+    return float(difference)
+
+
+def _time(sides: list[Side]) -> dict[str, dict[str, float]]:
+    """The sides take turns, so that a change of clocks falls on all."""
+    best: dict[str, dict[str, float]] = {}
+    for side in sides * _ROUNDS:
+        side.ask(True)
+        for step, us in side.answer().items():
+            times = best.setdefault(step, {})
+            times[side.name] = min(us, times.get(side.name, us))
+    return best
+
+
+def _print(case: str, times: dict[str, dict[str, float]], difference: float) -> None:
+    print(f"{case}: log-probabilities differ by {difference:.3f}")
+    for step, sides in times.items():
+        ours, stock = sides["tilemoe"], min(us for name, us in sides.items() if name != "tilemoe")
+        print(f"  {step:14} {stock:9.1f} {ours:9.1f} {ours / stock:6.3f}", flush=True)
+
+
+def main() -> int:
+    args = _arguments()
+    device = devices.resolve(devices.GPU_PLATFORM)
+    args.logs.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+    cases = {case: _start(case, args) for case in args.cases}
+    differences, results = {}, {}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for case, sides in cases.items():
+                weights = case.removesuffix("-invariant")
+                if not (model := Path(folder, weights)).exists():
+                    checkpoints.write(model, checkpoints.CONFIGS[weights], device)
+                for side in sides:
+                    flag = {"tilemoe": True} if side.name == "tilemoe" else {}
+                    side.ask({"model": str(model), "additional_config": flag} | args.vllm)
+            for case, sides in cases.items():
+                try:
+                    differences[case] = _verify(sides)
+                except FailedError as error:
+                    print(f"{case} failed: {error}", file=sys.stderr)
+                    for side in sides:
+                        side.stop()
+        if not args.json:
+            print(f"{devices.name_of(device)}; us of stock and of tilemoe, and their ratio")
+        for case, difference in differences.items():
+            results[case] = _time(cases[case])
+            if not args.json:
+                _print(case, results[case], difference)
+    finally:
+        for sides in cases.values():
+            for side in sides:
+                side.stop()
+    if args.json:
+        print(json.dumps(results, indent=2))
+    return int(len(results) < len(cases))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""SGLang with the one flag, beside transformers."""
+
+import json
+
+import pytest
+from checkpoints import CLOSE, CLOSE_IN_FP8
+from launching import PATIENCE_S, free_port, python
+
+LAYER_CALLS = 2 * 3 * 3  # Layers, prompts and steps.
+ON_CPU = """
+    --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
+    --disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule
+    --disable-radix-cache --skip-tokenizer-init
+    --max-total-tokens 512 --context-length 128 --chunked-prefill-size 128 --mem-fraction-static 0.9
+    --host 127.0.0.1 --moe-runner-backend tilemoe
+"""
+
+
+def served(model, folder, flags=""):
+    """The sequences, each rank's count of our calls, and the log."""
+    result, log = folder / "result", folder / "log"
+    flags = f"{ON_CPU} {flags} --nccl-port {free_port()}".split()
+    ranks = {"SGLANG_NCCL_SO_PATH": folder / "none", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    ranks = ranks if "--tp-size" in flags else {}
+    command = "-m", "sglang_client", result, "--model-path", model.folder, *flags
+    with python(log, *command, PROBE=folder, **ranks) as client:
+        assert client.wait(PATIENCE_S) == 0
+    calls = [json.loads(file.read_text()) for file in sorted(folder.glob("?.json"))]
+    return json.loads(result.read_text()), calls, log.read_text()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "line"),
+    [
+        ("glm4_moe", "fp8_by_block", "fp8 weights, silu"),
+        slow("qwen3_moe", None, "16-bit weights, silu"),
+        slow("qwen3_moe", "fp8_by_tensor", "fp8 weights, silu"),
+        slow("gpt_oss", "mxfp4", "mxfp4 weights, clamped_swiglu"),
+        slow("gpt_oss", None, "16-bit weights, clamped_swiglu"),
+    ],
+)
+def test_a_model_gives_what_transformers_does(checkpoint, tmp_path, family, scheme, line):
+    model = checkpoint(family, scheme)
+    found, calls, log = served(model, tmp_path)
+    assert f"tilemoe computes model.layers.{{0-1}}.mlp.experts: {line}; SGLang's router" in log
+    assert calls == [{"local": LAYER_CALLS}]
+    model.verify(found, CLOSE_IN_FP8 if "fp8" in line else CLOSE)
+
+
+@pytest.mark.slow
+def test_what_the_op_refuses_goes_back_to_sglang(checkpoint, tmp_path):
+    model = checkpoint("qwen3_moe")
+    found, calls, log = served(model, tmp_path, "--dtype float32")
+    assert "mlp.experts to SGLang, because fused_experts: x is float32" in log
+    assert calls == [{}]
+    model.verify(found, CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "way"),
+    [("", "local"), ("--ep-size 2", "local"), ("--moe-a2a-backend deepep", "exchanged")],
+)
+def test_two_ranks(checkpoint, tmp_path, flags, way):
+    model = checkpoint("glm4_moe")
+    found, calls, _ = served(model, tmp_path, f"--tp-size 2 {flags}")
+    assert calls == [{way: LAYER_CALLS}] * 2
+    model.verify(found, CLOSE)
