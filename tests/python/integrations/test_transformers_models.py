@@ -83,7 +83,7 @@ def test_settings_that_change_are_probed_again_and_compiled_apart():
     assert torch.compile(block.router, fullgraph=True, backend="eager")(x[0])[2].shape == (3, 3)
 
 
-@pytest.mark.parametrize("block_size", [(128, 128), None])
+@pytest.mark.parametrize("block_size", [(128, 128), (64, 32), None])
 @torch.no_grad()
 def test_fp8_experts_run_on_the_kernels(block_size, device):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear

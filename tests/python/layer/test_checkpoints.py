@@ -12,6 +12,7 @@ from tiny_models import tiny_model
 
 import tilemoe
 from tilemoe import MoELayer
+from tilemoe.layer import reference
 from tilemoe.layer.checkpoint import to_fnuz
 from tilemoe.layer.families import ModelConfig
 
@@ -72,9 +73,12 @@ def test_a_rank_needs_only_its_own_experts_files(tmp_path):
     assert len(fourth.w1) == 0
 
 
-@pytest.mark.parametrize(("block", "stays_fp8"), [((128, 128), True), ((64, 32), False)])
-def test_block_scaled_fp8(block, stays_fp8, tmp_path, device):
-    model = make("deepseek_v3", hidden_size=160, moe_intermediate_size=128, n_shared_experts=1)
+@pytest.mark.parametrize(
+    ("block", "width", "stays_fp8"),
+    [((128, 128), 128, True), ((128, 128), 192, True), ((64, 32), 96, True), ((16, 16), 32, False)],
+)
+def test_block_scaled_fp8(block, width, stays_fp8, tmp_path, device):
+    model = make("deepseek_v3", hidden_size=160, moe_intermediate_size=width, n_shared_experts=1)
     model.save_pretrained(tmp_path / "fp8")
 
     def quantize(tensors):
@@ -99,9 +103,30 @@ def test_block_scaled_fp8(block, stays_fp8, tmp_path, device):
     layer = MoELayer.from_pretrained(tmp_path / "fp8", 1, device=device)
     assert (layer.w1.itemsize, layer.shared_w2.itemsize) == ((1, 1) if stays_fp8 else (2, 2))
     assert errors_against(block_of(model), layer).max() < (0.08 if stays_fp8 else 0.01)
+    x = torch.randn(5, 160, device=device).bfloat16()
+    expected = reference.forward(layer.config, [layer.weights], x, layer.route(x))
+    assert not expected.wrong(layer(x)).any()
     layer.half()
     assert (layer.router.dtype, layer.correction_bias.dtype) == (torch.float16, torch.float32)
     assert layer.w1.itemsize == (1 if stays_fp8 else 2)
+
+
+def test_a_block_across_the_gate_and_the_up_of_a_stack_is_widened(tmp_path):
+    def quantize(tensors):
+        for name in "gate_up_proj", "down_proj":
+            weights = getattr(block.experts, name).data
+            weights.copy_(values := weights.to(torch.float8_e4m3fn))
+            scale = torch.ones(6, *(-(-size // 128) for size in weights.shape[1:]))
+            scale[:, 1:], weights[:, 128:] = 4, 4 * weights[:, 128:]
+            stem = f"{BLOCK}.experts.{name}"
+            tensors[stem], tensors[f"{stem}_scale_inv"] = values, scale
+
+    model = make("qwen3_moe", moe_intermediate_size=96)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    block = block_of(model)
+    edit_tensors(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=FP8)
+    assert errors_against(block, MoELayer.from_pretrained(tmp_path, 1, device="cpu")).max() < 0.01
 
 
 def with_scale(folder, scale):

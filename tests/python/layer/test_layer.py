@@ -13,6 +13,7 @@ from tilemoe.layer import Experts, reference
 
 PLAIN = LayerConfig(hidden=40, intermediate=24, num_experts=10, topk=3)
 GATED = dataclasses.replace(PLAIN, shared_intermediate=16, shared_gate=True, renormalize=True)
+PACKED = dataclasses.replace(PLAIN, hidden=64, intermediate=32, weight_format="nvfp4")
 DEEP = LayerConfig(
     hidden=136,
     intermediate=128,

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from test_layer import DEEP, GATED, PLAIN, group_of, make, tokens
+from test_layer import DEEP, GATED, PACKED, PLAIN, group_of, make, tokens
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tilemoe import MismatchError, MoELayer
@@ -145,7 +145,12 @@ for bound, outputs in expected.items():
 
 @pytest.mark.parametrize(
     ("config", "bound", "invariant"),
-    [(DEEP, LOW_LATENCY, False), (GATED, NORMAL, False), (PLAIN, NORMAL, True)],
+    [
+        (DEEP, LOW_LATENCY, False),
+        (GATED, NORMAL, False),
+        (PLAIN, NORMAL, True),
+        (PACKED, LOW_LATENCY, False),
+    ],
 )
 def test_a_layer_runs_in_onnx_runtime(config, bound, invariant):
     from onnx_support import exported  # It skips if that is not installed.

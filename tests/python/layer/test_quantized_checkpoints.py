@@ -1,14 +1,16 @@
 """Checkpoints in 4 bits and in weight-only 8, as their makers store them."""
 
 import copy
+import functools
 import json
 
 import pytest
 import torch
 from makers import MAKERS, gptq, mxfp4
+from processes import exit_codes
 from safetensors.torch import load_file, save_file
 from small_models import block_of, make, row_errors, shared, transformers
-from test_checkpoints import BLOCK, WHOLE, adding, edit_config, edit_tensors, errors_against
+from test_checkpoints import BLOCK, INDEX, WHOLE, adding, edit_config, edit_tensors, errors_against
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilemoe
@@ -121,6 +123,18 @@ def test_ranks_load_their_own_and_run_checks_them(run, tmp_path):
         "run", "--model", tmp_path, "--ranks", 3, "--tokens", 6, "--device", "cpu", "--json"
     )
     assert (report["ok"], report["layer"]["weights"]) == (True, "nvfp4")
+
+
+@pytest.mark.parametrize("name", ["modelopt", "gptq"])
+def test_a_rank_opens_no_file_of_another_ranks_experts(name, tmp_path):
+    """Not even for their inputs' scales, or their biases of zeros."""
+    block = save(tmp_path, MAKERS[name])
+    files = {n: "gone" if ".experts.0." in n else "here" for n in load_file(tmp_path / WHOLE)}
+    edit_tensors(tmp_path, lambda tensors: [tensors.pop(n) for n in files if files[n] == "gone"])
+    (tmp_path / WHOLE).rename(tmp_path / "here")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
+    with tilemoe.LocalGroup(2, num_experts=4, hidden=256, max_tokens=1, device="cpu") as ranks:
+        assert_holds(load(tmp_path, group=ranks[1]), block)
 
 
 class Largest(TorchDispatchMode):
@@ -249,6 +263,24 @@ def test_gpt_oss_as_a_layer(gpt_oss, tmp_path, device):
     layer, x = load(tmp_path, device=device), torch.randn(1, 9, 96).bfloat16()
     assert layer.config.weight_format == "mxfp4"
     assert row_errors(layer(x.to(device)), block_of(gpt_oss).float()(x.float())[0]).max() < 0.01
+
+
+@torch.no_grad()
+def in_parallel(folder, rank, device):
+    from transformers.distributed import DistributedConfig
+
+    tokens, kind = torch.arange(3, 9)[None], transformers.AutoModelForCausalLM
+    load = functools.partial(kind.from_pretrained, folder, experts_implementation="tilemoe")
+    model = load(
+        distributed_config=DistributedConfig(fsdp_size=2, ep_size=2, ep_implementation="all_to_all")
+    )
+    assert row_errors(model(tokens).logits, load()(tokens).logits).median() < 0.02
+
+
+def test_gpt_oss_under_expert_parallelism(gpt_oss, tmp_path):
+    pytest.importorskip("transformers.distributed.expert_parallel")
+    work = functools.partial(in_parallel, tmp_path)
+    assert exit_codes(work, 2, torch.device("cpu"), tmp_path) == [0, 0]
 
 
 @torch.no_grad()

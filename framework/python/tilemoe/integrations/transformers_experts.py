@@ -12,7 +12,7 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.integrations.after_import import after_import
 from tilemoe.integrations.probing import origin, settings_of
 from tilemoe.integrations.transformers_gates import probe_gate
-from tilemoe.layer.weights import DTYPES, SCALE_BLOCK
+from tilemoe.layer.weights import BLOCK_SIDES, DTYPES
 
 _KINDS: dict[str, Any] = {"activation": str, "interleaved": bool}
 
@@ -131,8 +131,11 @@ def fp8_experts_forward(
         return experts_forward(module, hidden_states, top_k_index, top_k_weights)
     if not w1.is_floating_point():
         _decline(module, "its weights are packed in 4 bits")
-    if module.block_size is not None and tuple(module.block_size) != (SCALE_BLOCK, SCALE_BLOCK):
-        _decline(module, f"its scales are for blocks of {list(module.block_size)}, not [128, 128]")
+    if (block := module.block_size) is not None:
+        if any(side not in BLOCK_SIDES for side in block):
+            _decline(module, f"its scales are for blocks of {list(block)}, not of 128, 64 or 32")
+        if first == "gate_up_proj" and w2.shape[2] % block[0]:
+            _decline(module, f"a block of {block[0]} rows has both gate rows and up rows")
     x = hidden_states if hidden_states.dtype in DTYPES else hidden_states.bfloat16()
     scales = _fp8_scale(module, first), _fp8_scale(module, "down_proj")
     y: Tensor = ops.fused_experts(

@@ -177,7 +177,7 @@ class _Block:
                 continue
             module = layer + name.removeprefix(layer).split(".")[0] + "."
             if shards.was_read(module):
-                if not shards.is_empty(name) and not self._matrices.is_idle(name):
+                if not self._matrices.is_idle(name) and not shards.is_empty(name):
                     raise self._error(f"has {name}, but the layer in config.json has no use for it")
             elif self._model.renamed and _OF_THE_BLOCK.search(name.removeprefix(layer)):
                 raise self._model.unknown(f"the family that it resembles has no {name}")
@@ -244,7 +244,12 @@ class _Block:
             self._matrix(name, (*stack, *shape), number if stack else None, transposed)
             for name, shape in zip(names, shapes, strict=True)
         )
-        return [w1[0].deinterleaved()] if layout.interleaved else w1, [w2]
+        if layout.interleaved:
+            return [w1[0].deinterleaved()], [w2]
+        block = w1[0].block if isinstance(w1[0], Matrix) else None
+        if block and piece[0] > width and width % block[0]:  # One has both gate rows and up rows.
+            return [Matrix(w1[0].widened())], [w2]
+        return w1, [w2]
 
     def _routed(self, held: range) -> tuple[Experts, Packing]:
         """Ranks exchange rows in the weights' dtype, so all must come to the same: from the names
@@ -272,5 +277,5 @@ class _Block:
         def read(number: int) -> Expert:
             return self._expert(layout, number, width, hidden, stack)
 
-        shapes = (self._config.w1_rows(width), hidden), (hidden, width)
+        shapes = (self._config.w1_rows(1), width, hidden), (1, hidden, width)
         return stacked(read, numbers, sample, shapes, self._dtype, self._device)

@@ -9,11 +9,10 @@ import torch
 
 from tilemoe import devices
 from tilemoe.errors import InvalidArgumentError
-from tilemoe.layer.weights import SCALE_BLOCK, Experts, dequantized
+from tilemoe.layer.weights import BLOCK_SIDES, SCALE_BLOCK, Experts, dequantized
 from tilemoe.quantization import PLAIN, Packing, Quantized, empty_stack
 
 EIGHT_BIT = (torch.float8_e4m3fn, torch.int8)
-_KERNEL_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 
 
 class Matrix(NamedTuple):
@@ -26,7 +25,7 @@ class Matrix(NamedTuple):
     def widened(self) -> torch.Tensor:
         if self.scale is None:
             return self.values
-        return dequantized(self.values, self.scale, self.block or _KERNEL_BLOCK)
+        return dequantized(self.values, self.scale, self.block or (1, self.values.shape[1]))
 
     def deinterleaved(self) -> "Matrix":
         """The even rows, and then the odd ones."""
@@ -38,7 +37,7 @@ class Matrix(NamedTuple):
 
 Piece = Matrix | Quantized
 Expert = tuple[list[Piece], list[Piece]]  # The rows of w1 and of w2, each in equal pieces.
-_Shape = tuple[int, int]
+_Shape = tuple[int, int, int]  # Parts, the rows of each, and columns.
 
 
 class _Scaled(NamedTuple):
@@ -49,11 +48,11 @@ class _Scaled(NamedTuple):
 _Form = Packing | _Scaled | None  # None is the dtype of the tokens.
 
 
-def _form_of(piece: Piece, width: int) -> _Form:
+def _form_of(piece: Piece) -> _Form:
     if isinstance(piece, Quantized):
         return piece.packing
-    blocks = (None, _KERNEL_BLOCK) if width % SCALE_BLOCK == 0 else (None,)
-    taken = piece.scale is not None and piece.block in blocks
+    sides = BLOCK_SIDES if piece.values.is_floating_point() else (SCALE_BLOCK,)
+    taken = piece.scale is not None and all(side in sides for side in piece.block or ())
     return _Scaled(piece.values.dtype, piece.block) if taken else None
 
 
@@ -64,18 +63,20 @@ def _shared(one: _Form, other: _Form) -> _Form:
 
 
 class _Stack:
-    """Of w1 or of w2."""
+    """Of w1 or of w2. A gate and an up each have blocks of their own."""
 
     def __init__(
         self, form: _Form, count: int, shape: _Shape, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._form, self.scale = form, None
+        self._form, self.scale, (parts, rows, columns) = form, None, shape
+        sizes = count, parts * rows, columns
         if isinstance(form, Packing):
-            self.values = empty_stack(count, *shape, form, device)
+            self.values = empty_stack(*sizes, form, device)
             return
-        self.values = torch.empty(count, *shape, dtype=form.dtype if form else dtype, device=device)
+        self.values = torch.empty(sizes, dtype=form.dtype if form else dtype, device=device)
         if form is not None:
-            grid = [-(-size // SCALE_BLOCK) for size in shape] if form.block else [shape[0], 1]
+            high, wide = form.block or (1, columns)
+            grid = parts * -(-rows // high), -(-columns // wide)
             self.scale = self.values.new_empty(count, *grid, dtype=torch.float32)
 
     def put(self, place: int, pieces: list[Piece]) -> None:
@@ -116,7 +117,7 @@ def stacked(
     why = "not all of their matrices have that format"
 
     def holding(expert: Expert, *forms: _Form) -> _Form:
-        own = [_form_of(piece, shapes[1][1]) for piece in expert[0] + expert[1]]
+        own = [_form_of(piece) for piece in expert[0] + expert[1]]
         packings.update(form for form in own if isinstance(form, Packing))
         return functools.reduce(_shared, [*forms, *own])
 

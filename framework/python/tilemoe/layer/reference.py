@@ -7,8 +7,16 @@ import torch
 from torch.nn import functional
 
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.weights import NO_EXTRAS, SCALE_BLOCK, Experts, Extras, Weights, dequantized
-from tilemoe.quantization import PLAIN, Quantized
+from tilemoe.layer.weights import (
+    BLOCK_SIDES,
+    NO_EXTRAS,
+    SCALE_BLOCK,
+    Experts,
+    Extras,
+    Weights,
+    dequantized,
+)
+from tilemoe.quantization import PLAIN, Packing, Quantized
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -127,6 +135,22 @@ def _rounded(rows: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> to
     return (quotients.to(dtype).float() if dtype.is_floating_point else quotients.round()) * scales
 
 
+def _widened(
+    values: torch.Tensor, scale: torch.Tensor | None, parts: int, packing: Packing
+) -> torch.Tensor:
+    """Each of the `parts`, a gate and an up, has its own blocks, whose count tells their size."""
+    if packing != PLAIN:
+        return Quantized.unpacked(values, packing).widened()
+    if scale is None or scale.numel() == 1:
+        return dequantized(values, scale)
+    pairs = list(zip(values.chunk(parts), scale.chunk(parts), strict=True))
+    high, wide = (
+        next(side for side in (*BLOCK_SIDES, 1, size) if -(-size // side) == count)
+        for size, count in zip(*(tensor.shape for tensor in pairs[0]), strict=True)
+    )
+    return torch.cat([dequantized(*pair, (high, wide)) for pair in pairs])
+
+
 def _expert(
     config: LayerConfig, experts: Experts, extras: Extras | None, index: int, x: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -138,10 +162,11 @@ def _expert(
     """
     packing = config.packing(shared=extras is None)
     w1, w2 = (
-        dequantized(values[index], None if scale is None else scale[index])
-        if packing == PLAIN
-        else Quantized.unpacked(values[index], packing).widened()
-        for values, scale in ((experts.w1, experts.w1_scale), (experts.w2, experts.w2_scale))
+        _widened(values[index], None if scale is None else scale[index], parts, packing)
+        for values, scale, parts in (
+            (experts.w1, experts.w1_scale, config.w1_rows(1)),
+            (experts.w2, experts.w2_scale, 1),
+        )
     )
     dtype, quantised = experts.w1.dtype, experts.w1_scale is not None
     rounding, inputs = torch.finfo(torch.bfloat16 if quantised else x.dtype).eps, x.float()

@@ -13,11 +13,12 @@ from tilemoe.quantization import PLAIN, Packing, empty_stack, round_to_nearest
 
 DTYPES = (torch.bfloat16, torch.float16)  # Of the tokens.
 SCALE_BLOCK = 128
+BLOCK_SIDES = (SCALE_BLOCK, 64, 32)  # Of fp8 weights. int8 has only the first.
 
 
 class Experts(NamedTuple):
-    """In 16 bits; or in 8, with a float32 scale for each row or each block of 128 × 128; or
-    from `pack_weights`, if the LayerConfig has a weight_format."""
+    """In 16 bits; or in 8, with a float32 scale for each row or each block; or from
+    `pack_weights`, if the LayerConfig has a weight_format."""
 
     w1: torch.Tensor  # [experts, 2 × intermediate, hidden]: the gate's rows, then the up rows.
     w2: torch.Tensor  # [experts, hidden, intermediate]
