@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 
 import tilemoe
 from tilemoe import devices, ops
+from tilemoe.definitions import DEFINITIONS
 from tilemoe.layer import reference
 from tilemoe.quantization import Packing, Quantized, layouts, round_to_nearest
 
@@ -18,7 +19,8 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def keys_of(device):
-    keys = [key for key in devices.tiling_keys(device, "fused_experts") if 505 <= key <= 508]
+    packed = {key["key"] for key in DEFINITIONS["fused_experts"].keys if "packed" in key["name"]}
+    keys = sorted(packed & set(devices.tiling_keys(device, "fused_experts")))
     assert keys
     return keys
 
