@@ -18,6 +18,13 @@ namespace tilemoe::ops::combine {
 
 enum class Way { kPull, kPush };
 
+// L2 prefetch of what the headers need, before the PDL wait: the experts' weights have evicted it.
+__device__ inline void prefetch_handle(const Tensors& t, int ranks) {
+  if (block::index() != 0 || wave::index() != wave::count() - 1) return;
+  prefetch_bytes(t.rank_counts, ranks * ranks * int{sizeof(int32_t)});
+  if (t.dispatch_id != nullptr) prefetch_bytes(t.dispatch_id, sizeof(int32_t));
+}
+
 // `Answers` supplies the rows that this rank returns, one for each row that it received:
 //
 //   lie_in(buffer)                 whether the rows are in that buffer already
@@ -41,16 +48,19 @@ class Combine {
 
   __device__ void process() const {
     const bool staging = kWay == Way::kPull && !answers_.lie_in(link_.own(window_.combine_x));
-    peers_.clear();
+    const bool announces = link_.runs(kAnnounce) && block::index() == 0;
+    // The dispatch id and the windows' addresses load along with the epoch.
+    const Identity identity(tiling_.link, nullptr, announces ? t_.dispatch_id : nullptr, nullptr);
+    peers_.start();
     block::sync();
-    if (link_.runs(kAnnounce) && !staging && block::index() == 0) announce();
+    if (announces && !staging) announce(identity);
     const Slot first_slot = slot_for(grid::wave());  // Loads while the headers are in flight.
     bool ok = read_handle();
     if (link_.runs(kAnnounce) && staging && ok) {
       stage();
       link_.barrier_arrive(kFirstBarrier);
       link_.mark(kStaged);
-      if (block::index() == 0 && link_.barrier_wait(kFirstBarrier)) announce();
+      if (announces && link_.barrier_wait(kFirstBarrier)) announce(identity);
     }
 
     if (link_.runs(kTransfer)) {
@@ -78,9 +88,8 @@ class Combine {
     return t_.rank_counts + source * link_.ranks();
   }
 
-  __device__ void announce() const {
+  __device__ void announce(const Identity& identity) const {
     if (block::thread() == 0) link_.control().next_item = 2 * grid::waves();
-    const Identity identity(tiling_.link, nullptr, t_.dispatch_id, nullptr);
     link_.post({0, link_.ranks()}, identity, [&](int /*peer*/, void* payload) {
       for (const int i : wave::by_lane(link_.ranks()))
         static_cast<int32_t*>(payload)[i] = counts_of(link_.rank())[i];
@@ -88,7 +97,6 @@ class Combine {
   }
 
   __device__ bool read_handle() const {
-    peers_.find_windows();
     bool ok = true;
     for (const int source : block::by_wave(link_.ranks()))
       ok &= link_.accepts(source, peers_.add(source, counts_of(source)));

@@ -30,6 +30,7 @@ struct Copies {
 template <class T, Way kWay>
 TILEMOE_KERNEL(kExchangeThreads)
 void combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  prefetch_handle(tensors, tiling.link.rank_size);
   Combine<T, kWay, Copies<T>>(tensors, tiling, context, tensors).process();
 }
 

@@ -79,6 +79,7 @@ void combine_by_expert(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_I
   by_rank.rank_counts = t.rank_counts;
   by_rank.dispatch_id = t.dispatch_id;
   by_rank.y = t.y;
+  combine::prefetch_handle(by_rank, tiling.by_rank.link.rank_size);
   combine::Combine<T, kWay, Sums<T>>(by_rank, tiling.by_rank, context, t, tiling).process();
 }
 

@@ -128,8 +128,7 @@ class Dispatch {
   }
 
   __device__ bool read_headers() const {
-    peers_.clear();
-    peers_.find_windows();
+    peers_.start();
     block::sync();
     // L2 prefetch of the first pieces of x, while the headers are in flight. Issued earlier, it
     // would delay block 0's loads of topk_ids.

@@ -79,7 +79,6 @@ class Link : public CallState {
   // The release of a header's flag also covers all that the block has written before.
   template <class Write>
   __device__ void post(Range peers, const Identity& identity, Write write) const {
-    if (block::thread() == 0) identity.name_call(epoch);
     const int count = peers.end - peers.begin;
     for (const int i : block::by_wave(count)) {
       // A poisoned rank writes to its own window. Skipping the write would put the payload's loads
@@ -106,7 +105,9 @@ class Link : public CallState {
       store_relaxed(&context.status->op, tiling.signature[kFieldOp]);
       store_relaxed(&context.status->epoch, epoch);
     }
-    stamp(block::thread() == block::threads() - 1, kPosted, 0);
+    const bool last = block::thread() == block::threads() - 1;
+    if (last) identity.name_call(epoch);
+    stamp(last, kPosted, 0);
   }
 
   // A wave acquires the peer's header, and returns whether it came and is acceptable. The lanes
@@ -196,7 +197,9 @@ class Link : public CallState {
   // A block acquires the done flags of every block of every rank. It must have received every
   // header. Returns whether all flags came, and the call's identity was the same on all ranks.
   __device__ bool await_done() const {
-    bool ok = wave::index() != wave::count() - 1 || is_one_call();
+    // In a group of few ranks, these two waves have no flags to poll.
+    bool ok = wave::index() != wave::count() - 1 || identities_agree();
+    if (block::index() == 0 && wave::index() == wave::count() / 2) ok = ok && runs_alone();
     for (const int peer : block::by_wave(ranks())) {
       ok = ok && await(peer, own(tiling.window.done_flags) + peer * tiling.window.max_blocks,
                        block::count());
@@ -258,29 +261,45 @@ class Link : public CallState {
   // Each lane handles one field of a signature.
   __device__ static int own_field() { return least(wave::lane(), kFieldCount - 1); }
 
-  // A wave checks that all ranks' identities agree, and that no other call of this rank has started
-  // beside this one, on a stream that is not ordered after it.
-  __device__ bool is_one_call() const {
-    const auto next = static_cast<int32_t>(epoch + 1);
-    const int32_t announced = block::index() == 0 ? load_relaxed(&control().announced) : next;
+  // A wave checks that no other call of this rank has started beside this one, on a stream that is
+  // not ordered after it.
+  __device__ bool runs_alone() const {
+    const bool alone = load_relaxed(&control().announced) == static_cast<int32_t>(epoch + 1);
+    return accepts(rank(), {alone ? FaultKind::kNone : FaultKind::kOverlap});
+  }
+
+  __device__ const int32_t* identity_of(int peer) const {
+    return &mailbox(context.window, peer)->signature[kFieldBound];
+  }
+
+  // A wave compares all ranks' identities. The usual case, that they are equal, takes no longer
+  // than one poll of the done flags.
+  __device__ bool identities_agree() const {
+    int32_t differences = 0;
+    for (const int peer : wave::by_lane(ranks())) {
+      TILEMOE_UNROLL
+      for (int i = 0; i < kIdentityFields; ++i)
+        differences |= identity_of(peer)[i] ^ identity_of(rank())[i];
+    }
+    return wave::all(differences == 0) || stated_identities_agree();
+  }
+
+  __device__ bool stated_identities_agree() const {
     Agreement agreements[kIdentityFields];
     for (const int first : Stride<int>{0, ranks(), wave::kSize}) {
       const int peer = least(first + wave::lane(), ranks() - 1);
-      int32_t theirs[kIdentityFields];
-      TILEMOE_UNROLL
-      for (int i = 0; i < kIdentityFields; ++i)
-        theirs[i] = mailbox(context.window, peer)->signature[kFieldBound + i];
       FaultCause cause;
       int32_t stated_by = 0;
       TILEMOE_UNROLL
       for (int i = kIdentityFields - 1; i >= 0; --i) {
-        if (!agreements[i].dissents(first, theirs[i])) continue;
-        cause = {FaultKind::kSignature, kFieldBound + i, theirs[i], agreements[i].value};
+        const int32_t theirs = identity_of(peer)[i];
+        if (!agreements[i].dissents(first, theirs)) continue;
+        cause = {FaultKind::kSignature, kFieldBound + i, theirs, agreements[i].value};
         stated_by = agreements[i].rank;
       }
       if (!accepts(peer, cause, stated_by)) return false;
     }
-    return accepts(rank(), {announced == next ? FaultKind::kNone : FaultKind::kOverlap});
+    return true;
   }
 
   __device__ void mark_wait(Milestone milestone, int peer) const {

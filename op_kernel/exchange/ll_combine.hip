@@ -18,6 +18,16 @@
 namespace tilemoe::ops::ll_combine {
 namespace {
 
+// L2 prefetch of what the headers need, before the PDL wait: the experts' weights have evicted it.
+__device__ void prefetch_handle(const Tensors& t, const Tiling& tiling) {
+  if (block::index() != 0 || wave::index() != wave::count() - 1) return;
+  const int ranks = tiling.ranks.value;
+  prefetch_bytes(t.recv_counts, ranks * int{sizeof(int32_t)});
+  if (t.dispatch_id != nullptr) prefetch_bytes(t.dispatch_id, sizeof(int32_t));
+  if (tiling.form == Form::kByExpert)
+    prefetch_bytes(t.layout_range, tiling.runs.value * ranks * int{sizeof(int64_t)});
+}
+
 template <class T>
 class Combine {
  public:
@@ -38,14 +48,15 @@ class Combine {
     const bool announces = link_.runs(kAnnounce) && block::index() == 0;
     const Identity identity(tiling_.link, nullptr, announces ? t_.dispatch_id : nullptr, nullptr);
 
-    bool sound = !link_.poisoned();
+    bool sound = true;
     for (const int peer : block::by_thread(link_.ranks())) {
       origins_[peer] = {link_.window_of(peer), link_.failed(peer) ? 0 : t_.recv_counts[peer]};
       sound &= accepts(peer, origins_[peer].entries, tiling_.slots + 1);
     }
-    const Route first_route = route_for(grid::wave());  // Loads while the headers are in flight.
-    bool ok = block::all(sound);
+    // Read any earlier, poisoned() would make the loads above wait for the epoch's.
+    bool ok = block::all(sound && !link_.poisoned());
     if (announces && ok && !staging) announce(identity);
+    const Route first_route = route_for(grid::wave());  // Loads while the headers are in flight.
     if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
 
     if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
@@ -241,6 +252,7 @@ class Combine {
 template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void ll_combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  prefetch_handle(tensors, tiling);
   Combine<T>(tensors, tiling, context).process();
 }
 

@@ -30,9 +30,14 @@ class Dispatch {
         members_(block::shared(tiling.shared_members)) {}
 
   __device__ void process() const {
+    // The layer's samples and the windows' addresses load along with the epoch. The last call's op
+    // loads after the headers have gone, as they would wait for it.
+    const bool announces = link_.runs(kAnnounce) && block::index() == 0;
+    const Identity identity =
+        announces ? Identity(tiling_.link, t_.layer_id, nullptr, t_.dispatch_id) : Identity();
+    for (const int peer : block::by_thread(link_.ranks())) windows_[peer] = link_.window_of(peer);
+    if (announces) link_.post_headers(identity);
     const bool slots_in_use = link_.follows(Collective::kLlDispatch);
-    if (link_.runs(kAnnounce) && block::index() == 0)
-      link_.post_headers({tiling_.link, t_.layer_id, nullptr, t_.dispatch_id});
     if (link_.runs(kTransfer)) lay_out();
     bool ok = block::all(!link_.poisoned());
     const bool waits = link_.runs(kTransfer) && slots_in_use;
@@ -85,7 +90,7 @@ class Dispatch {
     }
   }
 
-  // Fills `members_` and `windows_`. A block barrier must come before they are read.
+  // Fills `members_`. A block barrier must come before it is read.
   __device__ void lay_out() const {
     for (const int i : block::by_thread(link_.ranks() * tiling_.words)) members_[i] = {};
     block::sync();
@@ -98,7 +103,6 @@ class Dispatch {
           const uint32_t token = tiling_.topk.quotient(route);
           if (rank_of(id) >= 0) atomic::bit_or(&members(rank_of(id), token).bits, 1U << token % 32);
         });
-    for (const int peer : block::by_thread(link_.ranks())) windows_[peer] = link_.window_of(peer);
     block::sync();
     for (const int peer : block::by_thread(link_.ranks())) {
       int count = 0;

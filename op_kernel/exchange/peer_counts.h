@@ -13,16 +13,10 @@ class PeerCounts {
   __device__ PeerCounts(const Link& link, Region<Peer> shared)
       : link_(link), peers_(block::shared(shared)) {}
 
-  // A block barrier must come between clear() and add().
-  __device__ void clear() const {
-    for (const int peer : block::by_thread(link_.ranks())) {
-      peers_[peer] = {};
-    }
-  }
-
-  __device__ void find_windows() const {
+  // Finds the windows, and clears the counts. A block barrier must come before add().
+  __device__ void start() const {
     for (const int peer : block::by_thread(link_.ranks()))
-      peers_[peer].window = link_.window_of(peer);
+      peers_[peer] = {.window = link_.window_of(peer)};
   }
 
   // A wave adds one source's row of the count matrix to the table. If a handle's `rank_counts` is
