@@ -24,7 +24,7 @@ class Dequantizer {
   struct Stored {
     Word codes[kPlanes];
     uint32_t scales[2];
-    uint32_t zeros;
+    uint32_t zeros[2];
   };
 
   __device__ explicit Dequantizer(int32_t group)
@@ -48,7 +48,7 @@ class Dequantizer {
             start + packing_.zeros_offset() + (pair << last_group())};
   }
 
-  // The record may be in shared or in global memory.
+  // The record may be in shared or in global memory. Nothing here waits for the loads.
   __device__ Stored load(const std::byte* record, const Offsets& offsets) const {
     Stored stored{};
     TILEMOE_UNROLL
@@ -67,7 +67,8 @@ class Dequantizer {
     }
     if constexpr (kFormat == WeightFormat::kUint4) {
       const auto* zeros = reinterpret_cast<const uint8_t*>(record + offsets.zeros);
-      stored.zeros = zeros[0] | zeros[last_group()] << 16;
+      stored.zeros[0] = zeros[0];
+      stored.zeros[1] = zeros[last_group()];
     }
     return stored;
   }
@@ -106,7 +107,10 @@ class Dequantizer {
   }
   static constexpr uint32_t kSigns = twice(0x8000);
 
-  __device__ static uint32_t times(uint32_t a, uint32_t b) { return fma_pairs<T>(a, b, kSigns); }
+  template <bool kExact = true>
+  __device__ static uint32_t times(uint32_t a, uint32_t b) {
+    return fma_pairs<T, kExact>(a, b, kSigns);
+  }
 
   // Moves bits from `from` on to `to` on, and keeps `count` of them, in both halves.
   __device__ static uint32_t moved(uint32_t part, int from, int to, int count) {
@@ -157,7 +161,8 @@ class Dequantizer {
       return times(e2m1(part, j % 4), scale);
     } else if constexpr (kE4M3) {
       const int byte = 8 * (j % 2);
-      return times(moved(part, byte + 7, 15, 1) | moved(part, byte, kMantissa - 3, 7), scale);
+      return times<kE8M0>(moved(part, byte + 7, 15, 1) | moved(part, byte, kMantissa - 3, 7),
+                          scale);
     } else if constexpr (kFormat == WeightFormat::kInt8) {
       return fma_pairs<T>(moved(part, 8 * (j % 2), 0, 8), scale, times(scale, kSigns | twice(128)));
     } else {
@@ -169,8 +174,9 @@ class Dequantizer {
         return fma_pairs<T>(codes, nibble == 0 ? scale : times(scale, power_of_two(-4)),
                             times(scale, kSigns | twice(8)));
       } else {
-        const uint32_t zero = both_halves(moved(stored.zeros, 4 * row, 0, 4) | kSigns, j / 4);
-        return times(fma_pairs<T>(codes, power_of_two(-nibble), zero), scale);
+        const uint32_t zeros = stored.zeros[0] | stored.zeros[1] << 16;
+        const uint32_t zero = both_halves(moved(zeros, 4 * row, 0, 4) | kSigns, j / 4);
+        return times<false>(fma_pairs<T, true>(codes, power_of_two(-nibble), zero), scale);
       }
     }
   }

@@ -2,10 +2,11 @@
 //
 //   wave::max_word(v)          the largest uint32_t, in every lane
 //   fast_exp2, fast_reciprocal within 2 units in the last place; subnormals may become zero
-//   fma_pairs<T>(a, b, c)      a × b + c on two 16-bit floats at once, with subnormals, rounded
-//   once both_halves(pair, half)    that 16-bit half, twice permute_bytes(low, high, selector) byte
-//   i is the one of those eight that nibble i names kPacksNatively<T>, pack_quad_natively<T>   what
-//   the chip offers to eight_bit.h
+//   fma_pairs<T, kExact>(a, b, c)   a × b + c on two finite 16-bit floats at once, with subnormals,
+//                              rounded once. kExact says that only an underflow needs rounding.
+//   both_halves(pair, half)    that 16-bit half, twice
+//   permute_bytes(low, high, selector)   byte i is the one of those eight that nibble i names
+//   kPacksNatively<T>, pack_quad_natively<T>   what the chip offers to eight_bit.h
 #pragma once
 
 #include "op_kernel/platform/platform.h"

@@ -8,9 +8,6 @@ namespace tilemoe {
 
 inline constexpr Abilities kAbilities = Abilities::of(Vendor::kRocm, wave::kSize);
 
-template <class T, int kCount>
-using Vector = T __attribute__((ext_vector_type(kCount)));
-
 namespace matrix {
 
 template <Side kSide, class WordAt>

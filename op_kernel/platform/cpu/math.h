@@ -17,14 +17,16 @@ inline float fast_exp2(float value) { return std::exp2(value); }
 inline float fast_reciprocal(float value) { return 1.0F / value; }
 
 // In double, since the host is slow to multiply subnormal floats. What kernels ask for is exact in
-// a float, and so is rounded only once.
-template <class T>
+// a float, and so is rounded only once. A bfloat16 that is wrongly said to be exact becomes NaN.
+template <class T, bool kExact = false>
 uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int shift) {
     const auto value = [&](uint32_t pair) -> double {
       return to_float(T{static_cast<uint16_t>(pair >> shift)});
     };
-    return static_cast<float>(value(a) * value(b) + value(c));
+    const auto sum = static_cast<float>(value(a) * value(b) + value(c));
+    const bool inexact = std::isnormal(sum) && (bit_cast<uint32_t>(sum) & 0xffff) != 0;
+    return kExact && std::is_same_v<T, BFloat16> && inexact ? NAN : sum;
   };
   return pack_pair<T>(half(0), half(16));
 }

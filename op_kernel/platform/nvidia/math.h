@@ -21,7 +21,7 @@ __device__ inline float fast_reciprocal(float value) {
   return value;
 }
 
-template <class T>
+template <class T, bool kExact = false>
 __device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   if constexpr (std::is_same_v<T, Half>) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
