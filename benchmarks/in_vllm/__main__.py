@@ -2,6 +2,8 @@
 timed in turn. Together they take about 60 GB; --cases runs fewer."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -11,6 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tilemoe import devices
 
 from . import checkpoints, engine
@@ -19,6 +23,10 @@ CASES = ("bf16", "fp8", "bf16-invariant", "fp8-invariant", "mxfp4")
 _ROUNDS = 2
 _MOST_DIFFERENCE = 0.1  # The median over log-probabilities, whose own spread is 1.
 
+_FLAGS: dict[str, dict[str, Any]] = {
+    "tilemoe": {"additional_config": {"tilemoe": True}},
+    "marlin": {"moe_backend": "marlin"},
+}
 _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -58,6 +66,7 @@ class Side:
 
     def stop(self) -> None:
         self._process.kill()
+        self._process.join()
 
 
 def _arguments() -> argparse.Namespace:
@@ -71,20 +80,34 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _start(case: str, args: argparse.Namespace) -> list[Side]:
-    """Ours is first."""
+def _start(case: str, args: argparse.Namespace, scratch: Path) -> list[Side]:
+    """Ours is first. Of the others, the fastest at each step counts as stock."""
     sides: dict[str, dict[str, str]] = {"tilemoe": {}, "stock": {}}
     if args.tuned and case in ("bf16", "fp8"):  # The others read no such config.
         sides["tuned"] = {"VLLM_TUNED_CONFIG_FOLDER": args.tuned}
-    return [Side(case, name, args.logs, environment) for name, environment in sides.items()]
+    if case == "mxfp4":
+        sides["marlin"] = {}
+    return [
+        Side(case, name, args.logs, own | {"VLLM_CACHE_ROOT": str(scratch / f"{case}.{name}")})
+        for name, own in sides.items()
+    ]
 
 
 def _verify(sides: list[Side]) -> float:
-    """Waits for all to be ready. Only right results are timed."""
-    ours, *others = (side.answer() for side in sides)
+    """Waits for all to be ready, and drops those that failed. Only right results are timed."""
+    answers = {}
+    for side in sides.copy():
+        try:
+            answers[side.name] = side.answer()
+        except FailedError as error:
+            print(f"{side.log.stem} failed: {error}", file=sys.stderr, flush=True)
+            sides.remove(side)
+    if "tilemoe" not in answers or len(answers) < 2:
+        raise FailedError("there is nothing to compare")
+    ours, stock, *_ = answers.values()
     if "tilemoe computes model.layers" not in sides[0].log.read_text():
         raise FailedError(f"the layers are not tilemoe's (see {sides[0].log})")
-    difference = statistics.median(abs(a - b) for a, b in zip(ours, others[0], strict=True))
+    difference = statistics.median(abs(a - b) for a, b in zip(ours, stock, strict=True))
     if not difference < _MOST_DIFFERENCE:
         raise FailedError(f"log-probabilities differ from stock's by {difference:.3f}")
     return float(difference)
@@ -104,8 +127,30 @@ def _time(sides: list[Side]) -> dict[str, dict[str, float]]:
 def _print(case: str, times: dict[str, dict[str, float]], difference: float) -> None:
     print(f"{case}: log-probabilities differ by {difference:.3f}")
     for step, sides in times.items():
-        ours, stock = sides["tilemoe"], min(us for name, us in sides.items() if name != "tilemoe")
-        print(f"  {step:14} {stock:9.1f} {ours:9.1f} {ours / stock:6.3f}", flush=True)
+        ours = sides["tilemoe"]
+        stock, best = min((us, name) for name, us in sides.items() if name != "tilemoe")
+        print(f"  {step:14} {stock:9.1f} {ours:9.1f} {ours / stock:6.3f}  {best}", flush=True)
+
+
+def _prepare(
+    cases: dict[str, list[Side]], args: argparse.Namespace, scratch: Path
+) -> dict[str, float]:
+    """Gives the cases that started and are right, with how far their results are from stock's."""
+    for case, sides in cases.items():
+        weights = case.removesuffix("-invariant")
+        if not (model := scratch / weights).exists():
+            checkpoints.write(model, checkpoints.CONFIGS[weights], torch.device("cuda"))
+        for side in sides:
+            side.ask({"model": str(model)} | _FLAGS.get(side.name, {}) | args.vllm)
+    differences = {}
+    for case, sides in cases.items():
+        try:
+            differences[case] = _verify(sides)
+        except FailedError as error:
+            print(f"{case} failed: {error}", file=sys.stderr, flush=True)
+            for side in sides:
+                side.stop()
+    return differences
 
 
 def main() -> int:
@@ -113,34 +158,18 @@ def main() -> int:
     device = devices.resolve(devices.GPU_PLATFORM)
     args.logs.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", "2")
-    cases = {case: _start(case, args) for case in args.cases}
-    differences, results = {}, {}
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            for case, sides in cases.items():
-                weights = case.removesuffix("-invariant")
-                if not (model := Path(folder, weights)).exists():
-                    checkpoints.write(model, checkpoints.CONFIGS[weights], device)
-                for side in sides:
-                    flag = {"tilemoe": True} if side.name == "tilemoe" else {}
-                    side.ask({"model": str(model), "additional_config": flag} | args.vllm)
-            for case, sides in cases.items():
-                try:
-                    differences[case] = _verify(sides)
-                except FailedError as error:
-                    print(f"{case} failed: {error}", file=sys.stderr)
-                    for side in sides:
-                        side.stop()
-        if not args.json:
-            print(f"{devices.name_of(device)}; us of stock and of tilemoe, and their ratio")
-        for case, difference in differences.items():
+    if not args.json:
+        print(f"{devices.name_of(device)}; us of stock and of tilemoe, and their ratio", flush=True)
+    results = {}
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cases = {case: _start(case, args, scratch) for case in args.cases}
+        for side in itertools.chain(*cases.values()):
+            stack.callback(side.stop)
+        for case, difference in _prepare(cases, args, scratch).items():
             results[case] = _time(cases[case])
             if not args.json:
                 _print(case, results[case], difference)
-    finally:
-        for sides in cases.values():
-            for side in sides:
-                side.stop()
     if args.json:
         print(json.dumps(results, indent=2))
     return int(len(results) < len(cases))

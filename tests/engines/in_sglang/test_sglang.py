@@ -36,11 +36,11 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("family", "scheme", "line"),
     [
-        ("glm4_moe", "fp8_by_block", "fp8 weights, silu"),
-        slow("qwen3_moe", None, "16-bit weights, silu"),
-        slow("qwen3_moe", "fp8_by_tensor", "fp8 weights, silu"),
-        slow("gpt_oss", "mxfp4", "mxfp4 weights, clamped_swiglu"),
-        slow("gpt_oss", None, "16-bit weights, clamped_swiglu"),
+        ("glm4_moe", "fp8_by_block", "fp8, silu"),
+        slow("qwen3_moe", None, "16-bit, silu"),
+        slow("qwen3_moe", "fp8_by_tensor", "fp8, silu"),
+        slow("gpt_oss", "mxfp4", "mxfp4, clamped_swiglu"),
+        slow("gpt_oss", None, "16-bit, clamped_swiglu"),
     ],
 )
 def test_a_model_gives_what_transformers_does(checkpoint, tmp_path, family, scheme, line):

@@ -28,16 +28,19 @@ def served(model, **settings):
 @pytest.mark.parametrize(
     ("family", "scheme", "line"),
     [
-        ("qwen3_moe", None, "16-bit weights, silu; our router"),
-        ("deepseek_v3", "fp8_by_block", "fp8 weights, silu; our router"),
-        ("gpt_oss", "mxfp4", "mxfp4 weights, clamped_swiglu; our router"),
-        slow("qwen3_moe", "nvfp4_modelopt", "nvfp4 weights, silu; our router"),
-        slow("qwen3_moe", "nvfp4_compressed", "nvfp4 weights, silu; our router"),
-        slow("qwen3_moe", "int4", "int4 weights, silu; our router"),
-        slow("gpt_oss", None, "16-bit weights, clamped_swiglu; our router"),
-        slow("qwen2_moe", None, "16-bit weights, silu; our router"),
-        slow("qwen3_moe", "fp8_by_tensor", "fp8 weights, silu; our router"),
-        slow("qwen3_moe", "fp8_by_row", "fp8 weights, silu; our router"),
+        ("qwen3_moe", None, "16-bit, silu; our router"),
+        ("deepseek_v3", "fp8_by_block", "fp8, silu; our router"),
+        ("gpt_oss", "mxfp4", "mxfp4, clamped_swiglu; our router"),
+        slow("qwen3_moe", "nvfp4_modelopt", "nvfp4, silu; our router"),
+        slow("qwen3_moe", "nvfp4_compressed", "nvfp4, silu; our router"),
+        slow("qwen3_moe", "int4", "int4 in groups of 32, silu; our router"),
+        slow("qwen3_moe", "uint4", "uint4 in groups of 32, silu; our router"),
+        slow("qwen3_moe", "gptq", "int4 in groups of 32, silu; our router"),
+        slow("qwen3_moe", "awq", "uint4 in groups of 32, silu; our router"),
+        slow("gpt_oss", None, "16-bit, clamped_swiglu; our router"),
+        slow("qwen2_moe", None, "16-bit, silu; our router"),
+        slow("qwen3_moe", "fp8_by_tensor", "fp8, silu; our router"),
+        slow("qwen3_moe", "fp8_by_row", "fp8, silu; our router"),
     ],
 )
 def test_a_model_gives_what_transformers_does(checkpoint, log, family, scheme, line):
@@ -136,6 +139,6 @@ def test_in_invariant_mode_a_layer_has_the_same_bits_in_any_batch(checkpoint, lo
         for tokens in 1, len(PROMPTS[0]), len(x):
             with set_forward_context(None, llm.llm_engine.vllm_config), torch.inference_mode():
                 rows.append(block(x[:tokens])[0])
-    assert log() == [f"tilemoe computes {LAYERS}: fp8 weights, silu, invariant; our router"]
+    assert log() == [f"tilemoe computes {LAYERS}: fp8, silu, invariant; our router"]
     assert rows[0].any()
     assert all(torch.equal(row, rows[0]) for row in rows)

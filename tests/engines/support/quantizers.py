@@ -1,5 +1,7 @@
 """Experts as their makers store them. A quantiser gives the tensors, and what they stand for."""
 
+from functools import partial
+
 import torch
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -67,13 +69,43 @@ def nvfp4_compressed(name, matrix):
     return {f"{name}_{part}": tensor for part, tensor in parts.items()}, restored
 
 
-def int4(name, matrix):
+def _integers(matrix, symmetric):
+    """Codes and zero points from 0 to 15, in groups of 32."""
     groups = matrix.unflatten(-1, (-1, 32))
-    scales = (groups.abs().amax(-1, keepdim=True) / 7).bfloat16()
-    codes = (groups / scales).round().clamp(-8, 7)
-    packed = _nibbles(codes + 8).view(torch.int32)
-    parts = {"packed": packed, "scale": scales[..., 0], "shape": torch.tensor(matrix.shape)}
-    return {f"{name}_{part}": t for part, t in parts.items()}, (codes * scales).flatten(-2)
+    scales = (groups.abs().amax(-1, keepdim=True) / 6).bfloat16()
+    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(6, 10, scales.shape)
+    codes = (groups / scales).round() + zeros
+    restored = ((codes - zeros) * scales).flatten(-2)
+    return codes.flatten(-2), scales[..., 0], zeros[..., 0], restored
+
+
+def _words(values, order=range(8)):
+    """Eight of the last dimension in each."""
+    return _nibbles(values.unflatten(-1, (-1, 8))[..., list(order)]).contiguous().view(torch.int32)
+
+
+def compressed_integers(name, matrix, symmetric):
+    codes, scales, zeros, restored = _integers(matrix, symmetric)
+    parts = {"packed": _words(codes), "scale": scales, "shape": torch.tensor(matrix.shape)}
+    parts |= {} if symmetric else {"zero_point": _words(zeros.T).T}
+    return {f"{name}_{part}": tensor for part, tensor in parts.items()}, restored
+
+
+def gptq(name, matrix):
+    codes, scales, zeros, restored = _integers(matrix, symmetric=True)
+    parts = {"qweight": _words(codes).T, "scales": scales.T, "qzeros": _words(zeros.T - 1)}
+    return {name.replace("weight", part): tensor for part, tensor in parts.items()}, restored
+
+
+def awq(name, matrix):
+    codes, scales, zeros, restored = _integers(matrix, symmetric=False)
+    order = 0, 2, 4, 6, 1, 3, 5, 7
+    parts = {
+        "qweight": _words(codes.T, order),
+        "scales": scales.T,
+        "qzeros": _words(zeros.T, order),
+    }
+    return {name.replace("weight", part): tensor for part, tensor in parts.items()}, restored
 
 
 def _declared_fp8(**settings):
@@ -88,6 +120,8 @@ def _declared_compressed(layout, weights, inputs=None):
 
 
 _FLOAT8, _BITS4 = {"type": "float", "num_bits": 8}, {"num_bits": 4, "symmetric": True}
+_INT4 = _BITS4 | {"type": "int", "strategy": "group", "group_size": 32}
+_GROUPS = {"bits": 4, "group_size": 32}
 
 # Each with the quantization_config of a model whose other modules, `dense`, have 16 bits.
 SCHEMES = {
@@ -114,9 +148,18 @@ SCHEMES = {
         ),
     ),
     "int4": (
-        int4,
-        _declared_compressed(
-            "pack-quantized", _BITS4 | {"type": "int", "strategy": "group", "group_size": 32}
+        partial(compressed_integers, symmetric=True),
+        _declared_compressed("pack-quantized", _INT4),
+    ),
+    "uint4": (
+        partial(compressed_integers, symmetric=False),
+        _declared_compressed("pack-quantized", _INT4 | {"symmetric": False}),
+    ),
+    "gptq": (gptq, lambda _: _GROUPS | {"quant_method": "gptq", "sym": True, "desc_act": False}),
+    "awq": (
+        awq,
+        lambda dense: (
+            _GROUPS | {"quant_method": "awq", "zero_point": True, "modules_to_not_convert": dense}
         ),
     ),
 }

@@ -74,6 +74,6 @@ class ServedExperts:
         return (routed.with_weighted_input(run) if self.weight_on_input else run)(x, weights, ids)
 
     def _of(self, layer: Any) -> routed.Compute:
-        experts, options = self.format.experts(layer), self.constants | self.format.options
         biases: Any = tuple(layer._parameters.get(f"{matrix}_{self.bias}") for matrix in MATRICES)
-        return routed.Compute(experts, self.activation, self.invariant, self.dtype, options, biases)
+        settings = self.activation, self.invariant, self.dtype, self.constants
+        return routed.Compute(self.format.experts(layer), *settings, biases, self.format.packing)

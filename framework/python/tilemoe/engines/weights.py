@@ -5,15 +5,14 @@ them. A `Format` turns those into operands under the same names. Nothing derived
 else, since the engines move experts between ranks and reload weights by rewriting parameters.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from tilemoe import devices, ops
+from tilemoe import devices
 from tilemoe.layer.formats import to_fnuz
 from tilemoe.layer.weights import Experts
+from tilemoe.quantization import PLAIN, Packing, Quantized, layouts
 
 MATRICES = ("w13", "w2")
 
@@ -21,13 +20,10 @@ MATRICES = ("w13", "w2")
 class Format:
     """16 bits, which are used as they are."""
 
-    def __str__(self) -> str:
-        return "16-bit weights"
+    packing = PLAIN
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """For the expert ops."""
-        return {}
+    def __str__(self) -> str:
+        return "16-bit"
 
     def convert(self, layer: Any) -> None:
         """After each loading."""
@@ -44,65 +40,43 @@ class Fp8(Format):
     scales: str = "weight_scale"
 
     def __str__(self) -> str:
-        return "fp8 weights"
+        return "fp8"
 
     def convert(self, layer: Any) -> None:
         for matrix in MATRICES:
-            names = f"{matrix}_weight", f"{matrix}_{self.scales}"
-            values, scale = (getattr(layer, name).data for name in names)
-            if scale.dim() < 3:
-                _replace(layer, names[1], scale := _by_row(scale, values)[..., None])
+            values, scale = (getattr(layer, f"{matrix}_{n}") for n in ("weight", self.scales))
+            if scale.dim() < 3:  # For each expert, or for each of its gate and up halves.
+                parts = scale.data.reshape(len(values), -1, 1)
+                scale.data = parts.repeat_interleave(values.shape[1] // parts.shape[1], 1)
             if values.dtype != devices.native_fp8(values.device):
-                for name, tensor in zip(names, to_fnuz(values, scale), strict=True):
-                    _replace(layer, name, tensor)
+                values.data, scale.data = to_fnuz(values.data, scale.data)
 
     def experts(self, layer: Any) -> Experts:
         scales = (getattr(layer, f"{matrix}_{self.scales}") for matrix in MATRICES)
         return Experts(layer.w13_weight, layer.w2_weight, *scales)
 
 
-@dataclass(frozen=True)
 class Packed(Format):
-    """4 bits, low nibble first. `pack_weights` puts the codes and their scales in one tensor."""
+    """Weights for 16-bit tokens. `read` takes the parameters of those `names`, of which the first
+    then holds the packed matrix. The others are removed."""
 
-    weight_format: str
-    group_size: int  # Or 0, for a scale a row.
-    codes: str = "weight"
-    global_scale: str | None = None  # NVFP4's, for each of gate, up and down,
-    divides: bool = False  # which some checkpoints store as its reciprocal.
+    def __init__(self, packing: Packing, read: Callable[..., Quantized], *names: str) -> None:
+        self.packing, self._read, self._names = packing, read, names
 
     def __str__(self) -> str:
-        return f"{self.weight_format} weights"
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"weight_format": self.weight_format, "group_size": self.group_size}
+        return str(self.packing)
 
     def convert(self, layer: Any) -> None:
         for matrix in MATRICES:
-            if (scales := getattr(layer, f"{matrix}_weight_scale")) is None:
-                continue  # It is packed already.
-            codes, factors = getattr(layer, f"{matrix}_{self.codes}").data.view(torch.uint8), None
-            if self.global_scale:
-                factors = _by_row(getattr(layer, f"{matrix}_{self.global_scale}").data, codes)
-                factors = factors.reciprocal() if self.divides else factors
-            packed = ops.pack_weights(codes, scales.data, row_scale=factors, **self.options)
-            _replace(layer, f"{matrix}_{self.codes}", packed)
-            _replace(layer, f"{matrix}_weight_scale", None)
+            first, *others = names = [f"{matrix}_{name}" for name in self._names]
+            if getattr(layer, others[0]) is not None:  # Or it is packed already.
+                stored = self._read(*(getattr(layer, name).data for name in names))
+                getattr(layer, first).data = stored.packed()
+                for name in others:
+                    setattr(layer, name, None)
 
     def experts(self, layer: Any) -> Experts:
-        return Experts(*(getattr(layer, f"{matrix}_{self.codes}") for matrix in MATRICES))
+        return Experts(*(getattr(layer, f"{matrix}_{self._names[0]}") for matrix in MATRICES))
 
 
-def _by_row(scale: Tensor, values: Tensor) -> Tensor:
-    """[E, rows], from a scale for each expert, or for each of its gate and up halves."""
-    parts = scale.reshape(len(values), -1)
-    return parts.repeat_interleave(values.shape[1] // parts.shape[1], 1)
-
-
-def _replace(layer: Any, name: str, tensor: Tensor | None) -> None:
-    """The parameter stays, with the loader that the engine has hung on it."""
-    if tensor is None:
-        setattr(layer, name, None)
-    else:
-        getattr(layer, name).data = tensor
+MXFP4 = Packed(Packing("mxfp4"), layouts.mxfp4, "weight", "weight_scale")

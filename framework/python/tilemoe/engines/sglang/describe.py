@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_exec, get_lora
 
 from tilemoe.engines.experts import ServedExperts
 from tilemoe.engines.report import Declined, decline_if
-from tilemoe.engines.weights import Format, Fp8, Packed
+from tilemoe.engines.weights import MXFP4, Format, Fp8
 
 
 def check_engine(layer: Any) -> None:
@@ -50,7 +50,7 @@ def _format(method: Any) -> Format:
     if name == "UnquantizedFusedMoEMethod":
         return Format()
     if name == "Mxfp4MoEMethod":
-        return Packed("mxfp4", 32)
+        return MXFP4
     if name == "Fp8MoEMethod":
         decline_if(
             {

@@ -16,9 +16,10 @@ from tilemoe.engines import exchange
 from tilemoe.engines.experts import ServedExperts
 from tilemoe.engines.hooks import mix_in
 from tilemoe.engines.report import Declined, Report
-from tilemoe.engines.vllm import describe
+from tilemoe.engines.vllm import describe, formats
 from tilemoe.engines.vllm.options import Options
 from tilemoe.engines.vllm.routing import Routing, adopt_gate
+from tilemoe.engines.weights import MXFP4
 from tilemoe.group import Group
 
 REPORT = Report("vLLM", init_logger("vllm.tilemoe"))
@@ -63,7 +64,7 @@ class Method:
 
     def maybe_roundup_sizes(self, hidden: int, intermediate: int, *_: Any) -> tuple[int, int]:
         """A shard of MXFP4 ends with a whole group. Its loaders fill the rest with zeros."""
-        multiple = 32 if self.served.format.options.get("weight_format") == "mxfp4" else 1
+        multiple = 32 if self.served.format is MXFP4 else 1
         return hidden, -(-intermediate // multiple) * multiple
 
     def get_fused_moe_quant_config(self, _layer: Any) -> Any:
@@ -148,7 +149,7 @@ class Method:
 def take_over(layer: Any, make: Callable[[], Any], config: Any, options: Options) -> Method:
     """Raises `Declined`, or gives the layer's method. `make` gives vLLM's own."""
     describe.check_engine(layer, config)
-    method, moe = describe.without_kernel(make), layer.moe_config
+    method, moe = formats.without_kernel(make), layer.moe_config
     served = describe.experts_of(layer, method)
     mix_in(Method, method)
     method.served, method.options = served, options

@@ -1,0 +1,110 @@
+"""The weight formats of vLLM's quantisation methods."""
+
+import contextlib
+import importlib
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from tilemoe.engines.report import Declined, decline_if
+from tilemoe.engines.weights import MXFP4, Format, Fp8, Packed
+from tilemoe.quantization import Packing, Quantized, layouts
+
+_COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_MODULES = (  # Of the methods in _FORMATS.
+    "fused_moe.unquantized_fused_moe_method",
+    "quantization.auto_awq",
+    "quantization.auto_gptq",
+    "quantization.fp8",
+    "quantization.modelopt",
+    "quantization.mxfp4",
+    f"{_COMPRESSED}_w4a4_nvfp4",
+    f"{_COMPRESSED}_w8a8_fp8",
+    f"{_COMPRESSED}_wna16",
+)
+
+
+def _nvfp4(codes: str, global_scale: str, *, divides: bool) -> Format:
+    read = partial(layouts.nvfp4, divides=divides)
+    return Packed(Packing("nvfp4"), read, codes, "weight_scale", global_scale)
+
+
+def _compressed_integers(method: Any) -> Format:
+    bits, group, symmetric = method.num_bits, max(method.group_size, 0), method.symmetric
+    decline_if(
+        {
+            f"its weights have {bits} bits": bits not in (4, 8),
+            "its 8-bit weights have zero points": bits == 8 and not symmetric,
+            "its weights' groups are reordered": method.weight_quant.actorder == "group",
+        }
+    )
+
+    def read(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantized:
+        return layouts.pack_quantized(words, scales, zeros, group, bits)
+
+    names = ["weight_packed", "weight_scale"] + ([] if symmetric else ["weight_zero_point"])
+    return Packed(Packing(f"int{bits}" if symmetric else "uint4", group), read, *names)
+
+
+def _gptq(method: Any) -> Format:
+    config = method.quant_config
+    bits, group = config.weight_bits, max(config.group_size, 0)
+    decline_if(
+        {
+            "its GPTQ weights have zero points": not config.is_sym,
+            "its weights' groups are reordered": config.full_config.get("desc_act"),
+        }
+    )
+
+    def read(words: Tensor, scales: Tensor, _constant_zeros: Tensor) -> Quantized:
+        return layouts.gptq(words, scales, None, group, bits)
+
+    return Packed(Packing(f"int{bits}", group), read, "qweight", "scales", "qzeros")
+
+
+def _awq(method: Any) -> Format:
+    group = method.quant_config.group_size
+    decline_if({"its AWQ weights have no zero points": not method.quant_config.zero_point})
+    read = partial(layouts.awq, group_size=group)
+    return Packed(Packing("uint4", group), read, "qweight", "scales", "qzeros")
+
+
+_FORMATS: dict[str, Callable[[Any], Format]] = {
+    "UnquantizedFusedMoEMethod": lambda _: Format(),
+    "Fp8MoEMethod": lambda method: Fp8(method.weight_scale_name),
+    "CompressedTensorsW8A8Fp8MoEMethod": lambda _: Fp8(),
+    "ModelOptFp8MoEMethod": lambda _: Fp8(),
+    "GptOssMxfp4MoEMethod": lambda _: MXFP4,
+    "Mxfp4MoEMethod": lambda _: MXFP4,
+    "ModelOptNvFp4FusedMoE": lambda _: _nvfp4("weight", "weight_scale_2", divides=False),
+    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _nvfp4(
+        "weight_packed", "weight_global_scale", divides=True
+    ),
+    "CompressedTensorsWNA16MoEMethod": _compressed_integers,
+    "AutoGPTQMoEMethod": _gptq,
+    "AutoAWQMoEMethod": _awq,
+}
+
+
+def format_of(method: Any) -> Format:
+    if (name := type(method).__name__) not in _FORMATS:
+        raise Declined(f"it does not know the weights of {name}")
+    return _FORMATS[name](method)
+
+
+def without_kernel(make: Callable[[], Any]) -> Any:
+    """vLLM's method for the layer, which creates and loads its weights. It is kept from choosing a
+    kernel, for which it would pad them, and which models would go on to call by themselves."""
+    with contextlib.ExitStack() as stack:
+        for name in _MODULES:
+            module = importlib.import_module(f"vllm.model_executor.layers.{name}")
+            for choose in [n for n in vars(module) if re.fullmatch(r"select_\w+_moe_backend", n)]:
+                stack.enter_context(mock.patch.object(module, choose, return_value=(None, None)))
+        try:
+            return make()
+        except Exception as error:  # If the fault is not ours, vLLM meets it again.
+            raise Declined(f"its quantisation needs one of vLLM's kernels ({error!r})") from None
