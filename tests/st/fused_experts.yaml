@@ -199,3 +199,40 @@
     - {name: topk_ids, type: int32, shape: [[18, 2], [3, 2]], value_range: [0, 2]}
     - {name: topk_weights, type: float32, shape: [[18, 2], [3, 2]]}
   attr: {interleaved: [false, true]}
+
+# Packed weights have here the shapes that they have unpacked. 96 and 160 end in half a record.
+- &packed
+  <<: *common
+  case_name: Test_FusedExperts_packed_formats
+  calc_input_func_file: goldens/packed.py
+  input_desc:
+    - {name: x, type: [bfloat16, float16], shape: [11, 160], value_range: [-1, 1], row_padding: 8}
+    - {name: w1, type: uint8, shape: [2, 192, 160]}
+    - {name: w2, type: uint8, shape: [2, 160, 96]}
+    - {name: topk_ids, type: int32, shape: [11, 2], value_range: [-0.2, 2]}
+    - {name: topk_weights, type: float32, shape: [11, 2], value_range: [0, 0.6]}
+  attr: {weight_format: [mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8]}
+
+- <<: *packed
+  case_name: Test_FusedExperts_packed_groups_without_gate
+  input_desc:
+    - {name: x, type: bfloat16, shape: [3, 288], value_range: [-1, 1]}
+    - {name: w1, type: uint8, shape: [2, 32, 288]}
+    - {name: w2, type: uint8, shape: [2, 288, 32]}
+    - {name: topk_ids, type: int32, shape: [3, 2], value_range: [0, 2]}
+    - {name: topk_weights, type: float32, shape: [3, 2], value_range: [0, 0.6]}
+  attr: {weight_format: [int4, uint4, int8, fp8], group_size: [32, 128], activation: relu2}
+
+- <<: *packed
+  case_name: Test_FusedExperts_packed_unaligned_with_biases_and_map
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[0, 96], [1, 96], [9, 96]], value_range: [-1, 1], offset: 1}
+    - {name: w1, type: uint8, shape: [3, 64, 96], offset: 3}
+    - {name: w2, type: uint8, shape: [3, 96, 32], offset: 8}
+    - {name: topk_ids, type: int64, shape: [[0, 4], [1, 4], [9, 4]], value_range: [-1, 7]}
+    - {name: topk_weights, type: bfloat16, shape: [[0, 4], [1, 4], [9, 4]], value_range: [0, 0.4]}
+    - {name: w1_bias, type: bfloat16, shape: [3, 64], value_range: [-1, 1]}
+    - {name: w2_bias, type: bfloat16, shape: [3, 96], value_range: [-1, 1]}
+    - {name: expert_map, type: int32, value: [2, -1, 0, 4, 1, 1]}
+  output_desc: [{name: y, offset: 1, row_padding: 2}]
+  attr: {weight_format: mxfp4, activation: clamped_swiglu, interleaved: true, limit: 1.5}

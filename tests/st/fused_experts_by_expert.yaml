@@ -33,3 +33,14 @@
     - {name: w1_scale, type: float32, shape: [2, 2, 2], value_range: [0.00001, 0.00003]}
     - {name: w2_scale, type: float32, shape: [2, 256, 1], value_range: [0.001, 0.002]}
     - {name: x_scale, type: [float32, float32, UNDEFINED], shape: [2, 9, 2], value_range: [0.5, 1.5]}
+
+# Packed weights have here the shapes that they have unpacked.
+- <<: *common
+  case_name: Test_FusedExpertsByExpert_packed_weights
+  calc_input_func_file: goldens/packed.py
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[3, 20, 96], [1, 30, 96]], value_range: [-1, 1]}
+    - {name: w1, type: uint8, shape: [3, 128, 96]}
+    - {name: w2, type: uint8, shape: [3, 96, 64]}
+    - {name: count, type: int32, value: [17, 0, 33]}
+  attr: {weight_format: uint4, group_size: 64}

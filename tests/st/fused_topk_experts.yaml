@@ -83,3 +83,14 @@
   case_name: Test_FusedTopkExperts_no_groups
   attr: {topk: 1, num_expert_group: 0, scoring_func: sigmoid}
   expect_message: num_expert_group is 0, which does not divide 4 experts
+
+# Packed weights have here the shapes that they have unpacked.
+- <<: *common
+  case_name: Test_FusedTopkExperts_packed_weights
+  calc_input_func_file: goldens/packed.py
+  input_desc:
+    - {name: x, type: float16, shape: [[1, 64], [17, 64]], value_range: [-1, 1]}
+    - {name: w1, type: uint8, shape: [3, 64, 64]}
+    - {name: w2, type: uint8, shape: [3, 64, 32]}
+    - {name: logits, type: float32, shape: [[1, 3], [17, 3]], value_range: [-2, 2]}
+  attr: {topk: 2, weight_format: nvfp4, weight_first: true}

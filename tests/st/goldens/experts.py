@@ -93,6 +93,17 @@ def activated(z, columns, activation, interleaved=False, alpha=None, limit=None,
     return gate * share(gate) * up
 
 
+def _unpacked(x, weight_format, group_size, *weights):
+    """Packed weights meet x in its own dtype."""
+    if weight_format == "plain":
+        return weights
+    weights_of = runpy.run_path(str(Path(__file__).with_name("packed.py")))["weights_of"]
+    return [
+        {"value": weights_of(w, weight_format, group_size, x["dtype"]), "dtype": x["dtype"]}
+        for w in weights
+    ]
+
+
 def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, *activation):
     _, interleaved, *_ = activation
     halves = w1["shape"][1] > w2["shape"][2] and not interleaved
@@ -114,13 +125,14 @@ def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, 
 def fused_experts(
     x, w1, w2, topk_ids, topk_weights, w1_scale, w2_scale, x_scale, w1_bias, w2_bias, expert_map,
     activation, interleaved, alpha, limit, shuffled, weight_first, y,
-    gate_cap=0, up_cap=0, identity_experts=0,
+    gate_cap=0, up_cap=0, identity_experts=0, weight_format="plain", group_size=0,
 ):  # fmt: skip
+    w1, w2 = _unpacked(x, weight_format, group_size, w1, w2)
     run = _expert_function(
         x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
         activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
-    rows, experts = real(x, x_scale), w1["shape"][0]
+    rows, experts = real(x, x_scale), len(w1["value"])
     local = range(experts) if expert_map is None else expert_map["value"]
     out = np.zeros(rows.shape)
     for (t, j), expert in np.ndenumerate(topk_ids["value"]):
@@ -147,7 +159,9 @@ def fused_topk_experts(y, **arguments):
 def fused_experts_by_expert(
     x, w1, w2, count, w1_scale, w2_scale, x_scale, w1_bias, w2_bias,
     activation, interleaved, alpha, limit, shuffled, gate_cap=0, up_cap=0,
+    weight_format="plain", group_size=0,
 ):  # fmt: skip
+    w1, w2 = _unpacked(x, weight_format, group_size, w1, w2)
     run = _expert_function(
         x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
         activation, interleaved, alpha, limit, gate_cap, up_cap,

@@ -177,8 +177,8 @@ def unpack_weights(packed, weight_format, group_size):
     return [o if o is None else o.reshape(*packed["shape"][:2], *o.shape[1:]) for o in outputs]
 
 
-def weights_of(packed, weight_format, group_size):
-    """In float64."""
+def weights_of(packed, weight_format, group_size, dtype="float64"):
+    """In float64, after code × scale is rounded to the precision of `dtype`."""
     name, order = weight_format, Order.of(packed["value"], weight_format, group_size)
     codes, scales, zeros, factors = order.read(packed["value"])
     if "fp" in name:
@@ -192,6 +192,9 @@ def weights_of(packed, weight_format, group_size):
         values *= 2 ** (scales.astype(np.float64) - 254).repeat(32, 1)
     elif order.group:
         values *= scales.astype(np.float64).repeat(order.slot_columns, 1) / 2**14
+    mantissas, exponents = np.frexp(values)
+    rounded = torch.from_numpy(mantissas).to(getattr(torch, dtype)).double().numpy()
+    values = np.ldexp(rounded, exponents)
     return (values * factors[:, None])[:, : order.k].reshape(*packed["shape"][:2], order.k)
 
 
@@ -210,7 +213,7 @@ def random_packed(rng, shape, name, group_size):
     elif name in OWN_GROUP:
         scales = rng.integers(125, 129, by_group)
     else:
-        scales = (rng.uniform(0.3, 2, by_group) * rng.choice([-1, 1], by_group)).astype(np.float16)
+        scales = rng.integers(40, 256, by_group) * rng.choice([-1, 1], by_group) / 128
     zeros = rng.integers(0, 16, by_group, np.uint8) if name == "uint4" else None
     spread = 90 if order.bits == 8 else 3 if "fp" in name else 6
     row_scale = (rng.uniform(0.5, 1.5, shape[:2]) / spread / k**0.5).astype(np.float32)
