@@ -13,6 +13,8 @@ from torch.nn.functional import silu
 from tilemoe import devices
 from tilemoe.routing import Routing
 
+from .quantised import FORMATS, Quantised
+
 _BLOCK = 128
 _ROTATION_BYTES = 400 << 20  # Between two uses of a weight, several times any L2 goes by.
 _CHECKED_TOKENS = 64
@@ -42,8 +44,9 @@ class Model:
 class Case:
     name: str
     model: Model
-    form: str  # "bf16", "fp8" or "int8".
+    form: str  # "bf16", "fp8", "int8", or one of quantised.FORMATS.
     routes: Routing
+    portable: bool = False  # Whether to time the best portable key, and not tiling's choice.
 
     @property
     def flops(self) -> int:
@@ -51,6 +54,8 @@ class Case:
 
     @property
     def expert_bytes(self) -> int:
+        if self.form in FORMATS:
+            return int(self.model.expert_elements * FORMATS[self.form].bytes_per_weight)
         return self.model.expert_elements * (2 if self.form == "bf16" else 1)
 
     @property
@@ -79,7 +84,8 @@ def on_each(function: Function, inputs: Sequence[Inputs]) -> Callable[[], object
 
 
 def dtype_of(form: str, device: torch.device) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp8": devices.native_fp8(device), "int8": torch.int8}[form]
+    """In which the products run."""
+    return {"fp8": devices.native_fp8(device), "int8": torch.int8}.get(form, torch.bfloat16)
 
 
 class Matrices:
@@ -89,6 +95,7 @@ class Matrices:
         self, shape: tuple[int, int, int], dtype: torch.dtype, seeded: torch.Generator
     ) -> None:
         (experts, rows, depth), device = shape, seeded.device
+        self.shape = shape
         self.values = torch.empty(shape, dtype=dtype, device=device)
         self.scales: Tensor | None = None
         spread = depth**-0.5
@@ -125,9 +132,15 @@ class Expected:
 class Experts:
     def __init__(self, model: Model, form: str, device: torch.device) -> None:
         self.model, self.form = model, form
-        dtype, seeded = dtype_of(form, device), torch.Generator(device).manual_seed(0)
-        self.first = Matrices((model.experts, model.first_rows, model.hidden), dtype, seeded)
-        self.second = Matrices((model.experts, model.hidden, model.intermediate), dtype, seeded)
+        self._dtype, seeded = dtype_of(form, device), torch.Generator(device).manual_seed(0)
+
+        def drawn(rows: int, depth: int) -> Matrices | Quantised:
+            if form in FORMATS:
+                return Quantised((model.experts, rows, depth), FORMATS[form], seeded)
+            return Matrices((model.experts, rows, depth), self._dtype, seeded)
+
+        self.first = drawn(model.first_rows, model.hidden)
+        self.second = drawn(model.hidden, model.intermediate)
 
     def expected(self, inputs: Inputs) -> Expected:
         checked = slice(None, None, max(len(inputs[0]) // _CHECKED_TOKENS, 1))
@@ -140,4 +153,4 @@ class Experts:
             h = silu(gate) * up if self.model.gated else z.relu().square()
             rows = h @ self.second.real(expert).double().T
             y.index_add_(0, tokens, rows * weights[tokens, choices, None])
-        return Expected(checked, y.cpu(), 0.01 if self.form == "bf16" else 0.08)
+        return Expected(checked, y.cpu(), 0.01 if self._dtype.itemsize == 2 else 0.08)

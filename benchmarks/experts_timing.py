@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from .bench import Bench, Row, verify
 from .experts_case import Case, Experts, Function, Model, dtype_of, on_each
 from .peers import PEERS
 from .peers.processes import Peers
+from .quantised import Quantised
 
 _OURS = "tilemoe"
 
@@ -27,7 +29,7 @@ def grid(
         model = Model(min(model.experts, 8), 2, 256, 128, model.gated)
         sizes = [tokens for tokens in sizes if tokens <= 128] or [16]
     for form, tokens in itertools.product(forms, sizes):
-        if bench.wants(case := f"{name}-{form}-{tokens}"):
+        if bench.wants(case := f"{name}-{form.partition('/')[0]}-{tokens}"):
             routes = routing.generate(tokens, model.experts, model.topk, skew=0, seed=tokens)
             yield Case(case, model, form, routes)
 
@@ -53,30 +55,51 @@ def _dense_flops_per_us(device: torch.device, dtype: torch.dtype, is_steady: boo
     return 2 * size**3 / time_us(product, device)
 
 
-def _ours(experts: Experts, key: int) -> Function:
-    first, second = experts.first, experts.second
-    options = {"activation": "silu" if experts.model.gated else "relu2", "tiling_key": key}
+def _arguments(experts: Experts) -> dict[str, Any]:
+    """Those of fused_experts that the weights decide."""
+    arguments: dict[str, Any] = {"activation": "silu" if experts.model.gated else "relu2"}
+    for name, matrices in ("w1", experts.first), ("w2", experts.second):
+        if isinstance(matrices, Quantised):
+            form = matrices.format
+            arguments |= {
+                name: matrices.packed(),
+                "weight_format": form.name,
+                "group_size": form.group,
+            }
+        else:
+            arguments |= {name: matrices.values, f"{name}_scale": matrices.scales}
+    return arguments
+
+
+def _ours(arguments: dict[str, Any], key: int) -> Function:
     return lambda x, ids, weights: ops.fused_experts(
-        x, first.values, second.values, ids, weights, first.scales, second.scales, **options
+        x, topk_ids=ids, topk_weights=weights, tiling_key=key, **arguments
     )
 
 
-def _keys(bench: Bench) -> dict[str, int]:
+def _keys(bench: Bench, case: Case) -> dict[str, int]:
     """Tiling's own choice, and with --every-key each key that the device has."""
-    available = devices.tiling_keys(bench.device, "fused_experts") if bench.every_key else []
-    keys = DEFINITIONS["fused_experts"].keys
-    return {_OURS: -1} | {key["name"]: key["key"] for key in keys if key["key"] in available}
+    available = devices.tiling_keys(bench.device, "fused_experts")
+    keys = {k["name"]: k["key"] for k in DEFINITIONS["fused_experts"].keys if k["key"] in available}
+    if case.portable:
+        return {name: key for name, key in keys.items() if not name.startswith("hopper")}
+    return {_OURS: -1} | (keys if bench.every_key else {})
 
 
 def _measure(
-    bench: Bench, case: Case, experts: Experts, peers: Peers, is_steady: bool
+    bench: Bench,
+    case: Case,
+    experts: Experts,
+    arguments: dict[str, Any],
+    peers: Peers,
+    is_steady: bool,
 ) -> tuple[dict[str, float], dict[str, str]]:
     """The time of each key and peer, and the setting of each peer."""
     device, inputs = bench.device, case.inputs(bench.device)
     expected = experts.expected(inputs[0])
     works = {}
-    for name, key in _keys(bench).items():
-        function = _ours(experts, key)
+    for name, key in _keys(bench, case).items():
+        function = _ours(arguments, key)
         try:
             verify(case.name, expected.matches(function(*inputs[0])))
             works[name] = on_each(function, inputs)
@@ -100,12 +123,14 @@ def rows(
     with Peers(usable, bench.device, cases) as peers:
         for (model, form), alike in itertools.groupby(cases, lambda case: (case.model, case.form)):
             experts = Experts(model, form, bench.device)
+            arguments = _arguments(experts)
             for case in alike:
                 is_steady = any(peer.takes(case) for peer in usable.values())
                 rate = dense_rate(dtype_of(form, bench.device), is_steady)
                 floor = max(bench.floor_us(case.weight_bytes), case.flops / rate)
-                times, settings = _measure(bench, case, experts, peers, is_steady)
-                us, theirs = times.pop(_OURS), {name: times.pop(name) for name in settings}
+                times, settings = _measure(bench, case, experts, arguments, peers, is_steady)
+                theirs = {name: times.pop(name) for name in settings}
+                us = min(times.values()) if case.portable else times.pop(_OURS)
                 keys = {name: round(time, 1) for name, time in times.items()}
                 device = bench.device_name
                 yield Row(suite, case.name, device, us, floor, theirs, keys, is_steady, settings)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..experts_case import Experts, Function, Matrices
+from ..quantised import Quantised
 from . import glue
 
 
@@ -21,7 +22,7 @@ def _experts(
     hint = (ids.numel() // count or None) if psum else None
     options = {"use_psum_layout": psum, "expected_m_for_psum_layout": hint}
 
-    def product(a: glue.Operand, b: Matrices) -> Tensor:
+    def product(a: glue.Operand, b: Matrices | Quantised) -> Tensor:
         out = x.new_empty(order.rows, b.values.shape[1], dtype=torch.bfloat16)
         if b.scales is None:
             deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a.values, b.values, out, layout, **options)

@@ -1,9 +1,10 @@
 """What a peer's grouped GEMMs need around them: sort, permute and quantise, activate, and sum.
 
 Slow glue would flatter us. So each step makes one pass over its rows, skips padding, starts early
-under PDL, and never waits for the host. Widths are multiples of 128.
+under PDL, and never waits for the host. Widths are multiples of 64, and in fp8 of 128.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from . import glue_kernels as kernels
 
-_GROUP, _CHUNK = kernels.GROUP.value, kernels.CHUNK.value
+_GROUP, _CHUNK = 128, kernels.CHUNK.value
 _TMA_ROWS = 4  # A column of float32 scales must be a multiple of 16 bytes.
 
 # None for bfloat16. In fp8, whether a row's scales lie together or a group's.
@@ -44,8 +45,12 @@ def _launch(kernel: Any, blocks: int, first: Tensor, /, *others: object, **optio
 
 
 def _by_tiles(kernel: Any, rows: int, width: int, tile: int, *arguments: Any, **more: Any) -> None:
-    blocks = triton.cdiv(rows * width // _GROUP, tile)
-    _launch(kernel, blocks, *arguments, WIDTH=width, TILE=tile, **more)
+    """A block takes as many values as `tile` whole groups have."""
+    group = math.gcd(width, _GROUP)
+    blocks = triton.cdiv(rows * width, tile * _GROUP)
+    _launch(
+        kernel, blocks, *arguments, WIDTH=width, GROUP=group, TILE=tile * _GROUP // group, **more
+    )
 
 
 def sort(

@@ -1,14 +1,13 @@
 """The Triton kernels of glue.py.
 
-Those that move rows work on tiles of TILE groups. A group is 128 columns of one row, which in fp8
-share a scale. `places` holds each route's row, or -1; where it is None, route i has row i.
+Those that move rows work on tiles of TILE groups. A group is GROUP columns of one row, which in
+fp8 share a scale. `places` holds each route's row, or -1; where it is None, route i has row i.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-GROUP = tl.constexpr(128)
 CHUNK = tl.constexpr(1024)  # The routes that one block sorts.
 _FP8_MAX = tl.constexpr(448.0)
 
@@ -103,7 +102,7 @@ def place(
 
 
 @triton.jit
-def _tile(WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _tile(WIDTH: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr):
     """The row of each of this block's groups, and its number in the row.
 
     Both stay vectors: Triton would repeat a load of shape [TILE, 1] for each of a thread's columns.
@@ -113,21 +112,21 @@ def _tile(WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _groups(matrix, row, group, WIDTH: tl.constexpr):
+def _groups(matrix, row, group, WIDTH: tl.constexpr, GROUP: tl.constexpr):
     first = row.to(tl.int64) * WIDTH + group * GROUP
     return matrix + first[:, None] + tl.arange(0, GROUP)[None, :]
 
 
 @triton.jit
-def _read(matrix, row, group, WIDTH: tl.constexpr):
+def _read(matrix, row, group, WIDTH: tl.constexpr, GROUP: tl.constexpr):
     """Zeros for row -1. Nothing is read twice."""
-    source = _groups(matrix, row, group, WIDTH)
+    source = _groups(matrix, row, group, WIDTH, GROUP)
     return tl.load(source, row[:, None] >= 0, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
-def _write(matrix, row, group, WIDTH: tl.constexpr, values):
-    tl.store(_groups(matrix, row, group, WIDTH), values, row[:, None] >= 0)
+def _write(matrix, row, group, WIDTH: tl.constexpr, GROUP: tl.constexpr, values):
+    tl.store(_groups(matrix, row, group, WIDTH, GROUP), values, row[:, None] >= 0)
 
 
 @triton.jit
@@ -152,19 +151,20 @@ def permute(
     group_stride,
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Reads and quantises each token once, and writes it to the rows of its routes."""
     _begin(PDL)
-    token, group = _tile(WIDTH, TILE)
+    token, group = _tile(WIDTH, GROUP, TILE)
     present = token < tokens
-    values = _read(x, tl.where(present, token, -1), group, WIDTH)
+    values = _read(x, tl.where(present, token, -1), group, WIDTH, GROUP)
     if scales is not None:
         values, scale = _quantise(values.to(tl.float32))
     for copy in tl.static_range(COPIES):
         row = _row_of(places, token * COPIES + copy, present)
-        _write(out, row, group, WIDTH, values)
+        _write(out, row, group, WIDTH, GROUP, values)
         if scales is not None:
             target = scales + row * row_stride + group * group_stride
             tl.store(target, scale, row >= 0, eviction_policy="evict_last")
@@ -180,20 +180,21 @@ def activate(
     row_stride,
     group_stride,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Goes by route, and so touches no padding."""
     _begin(PDL)
-    route, group = _tile(WIDTH, TILE)
+    route, group = _tile(WIDTH, GROUP, TILE)
     row = _row_of(places, route, route < routes)
-    gate = _read(gate_up, row, group, 2 * WIDTH).to(tl.float32)
-    up = _read(gate_up + WIDTH, row, group, 2 * WIDTH).to(tl.float32)
+    gate = _read(gate_up, row, group, 2 * WIDTH, GROUP).to(tl.float32)
+    up = _read(gate_up + WIDTH, row, group, 2 * WIDTH, GROUP).to(tl.float32)
     values = gate * tl.sigmoid(gate) * up
     if scales is not None:
         values, scale = _quantise(values)
         tl.store(scales + row * row_stride + group * group_stride, scale, row >= 0)
-    _write(out, row, group, WIDTH, values)
+    _write(out, row, group, WIDTH, GROUP, values)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -206,11 +207,12 @@ def weighted_sum(
     BY_ROUTE: tl.constexpr,
     TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):
     _begin(PDL)
-    token, group = _tile(WIDTH, TILE)
+    token, group = _tile(WIDTH, GROUP, TILE)
     present = token < tokens
     total = tl.zeros([TILE, GROUP], tl.float32)
     for choice in tl.static_range(TOPK):
@@ -219,5 +221,5 @@ def weighted_sum(
         if BY_ROUTE:
             row = tl.where(row >= 0, route, -1)
         weight = tl.load(weights + route, present, 0.0)
-        total += _read(rows, row, group, WIDTH).to(tl.float32) * weight[:, None]
-    _write(y, tl.where(present, token, -1), group, WIDTH, total)
+        total += _read(rows, row, group, WIDTH, GROUP).to(tl.float32) * weight[:, None]
+    _write(y, tl.where(present, token, -1), group, WIDTH, GROUP, total)

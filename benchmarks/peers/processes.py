@@ -5,6 +5,7 @@ or the failure. Apart from warming, only one process works at a time.
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import queue
@@ -74,19 +75,20 @@ class _Process:
             self._socket.close()
 
 
-def _room_for(cases: Sequence[Case], device: torch.device) -> int:
-    """How many processes can hold the largest case at once."""
+def _room_for(jobs: Sequence[tuple[Peer, Case]], device: torch.device) -> int:
+    """How many of the largest jobs the device can hold at once."""
 
-    def bytes_of(case: Case) -> int:
+    def bytes_of(peer: Peer, case: Case) -> int:
         model = case.model
         route_bytes = 2 * (2 * model.hidden + model.first_rows + model.intermediate)
-        return model.experts * case.expert_bytes + case.routes.topk_ids.numel() * route_bytes
+        weight_bytes = peer.copies * model.experts * case.expert_bytes
+        return _CONTEXT_BYTES + weight_bytes + case.routes.topk_ids.numel() * route_bytes
 
     if device.type == "cpu":
-        return len(cases)
-    return max(
-        torch.cuda.mem_get_info(device)[0] // (_CONTEXT_BYTES + max(map(bytes_of, cases))), 1
-    )
+        return len(jobs)
+    free = torch.cuda.mem_get_info(device)[0]
+    totals = itertools.accumulate(sorted(itertools.starmap(bytes_of, jobs), reverse=True))
+    return max(sum(total <= free for total in totals), 1)
 
 
 def _report(name: str, case: Case, failure: str) -> None:
@@ -159,20 +161,26 @@ class Peers(contextlib.AbstractContextManager["Peers"]):
         """Fills the peers' caches on disk. Jobs go by size, so neighbours share no kernel."""
         by_size = sorted(self._cases, key=lambda case: len(case.routes.topk_ids))
         warmed = {name: peer for name, peer in self._peers.items() if peer.warms}
-        jobs = [(name, case) for case in by_size for name in warmed if warmed[name].takes(case)]
-        if not jobs:
+        pairs = [(name, case) for case in by_size for name in warmed if warmed[name].takes(case)]
+        if not pairs:
             return
         cores = len(os.sched_getaffinity(0))
-        count = min(cores, _room_for([case for _, case in jobs], self._device), len(jobs))
+        jobs = []
+        for name, case in pairs:
+            shares = min(max(cores // len(pairs), 1), warmed[name].settings)
+            jobs += [(name, case, slice(first, None, shares)) for first in range(shares)]
+        count = min(
+            cores, _room_for([(warmed[name], case) for name, case, _ in jobs], self._device)
+        )
         print(f"bench: warming {', '.join(warmed)} in {count} processes", file=sys.stderr)
         idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(count):
             idle.put(number)
 
-        def warm(name: str, case: Case) -> None:
-            number = idle.get()
+        def warm(name: str, case: Case, share: slice) -> None:
+            number, request = idle.get(), ("warm", warmed[name].module, case, share)
             try:
-                self._call(number, name, case, COMPILE_SECONDS, ("warm", warmed[name].module, case))
+                self._call(number, name, case, COMPILE_SECONDS, request)
             finally:
                 idle.put(number)
 

@@ -27,12 +27,12 @@ class Worker:
         self._functions: Mapping[str, Function] = {}
         self._best: Turn | None = None
 
-    def warm(self, module: str, case: Case) -> None:
-        """Runs every setting once. `prepare` meets any failure again, and reports it."""
+    def warm(self, module: str, case: Case, share: slice) -> None:
+        """Runs some settings once. `prepare` meets any failure again, and reports it."""
         with contextlib.suppress(Exception):
             self._load(module, case)
             inputs = case.inputs(self._device)[0]
-            for function in self._functions.values():
+            for function in list(self._functions.values())[share]:
                 with contextlib.suppress(Exception):
                     function(*inputs)
 

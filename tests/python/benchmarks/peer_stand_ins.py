@@ -18,6 +18,13 @@ from triton.runtime import interpreter
 from tilemoe import routing
 
 CPU = torch.device("cpu")
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+CODES = {
+    "uint4": torch.arange(16.0) - 8,
+    "uint8": torch.arange(256.0) - 128,
+    "float4e2m1": torch.cat([E2M1, -E2M1]),
+    "float8e4m3": torch.arange(256).byte().view(torch.float8_e4m3fn).float(),
+}
 
 
 def convert_float(data, source, target, rounding):
@@ -86,17 +93,33 @@ class DeepGemm:
 
 
 class HummingLayer:
-    def __init__(self, shape_n, shape_k, num_experts, **_):
-        self.num_experts, self.humming_config = num_experts, shape_n
+    locks = None
 
-    def load_from_tensors(self, tensors):
-        self.b = real(tensors["weight"].view(torch.float8_e4m3fn), tensors["weight_scale"])
+    def __init__(self, shape_n, shape_k, num_experts, weight_config, **_):
+        self.num_experts, self.humming_config = num_experts, shape_n
+        self.config = weight_config
+
+    def load_state_dict(self, tensors, assign):
+        codes, scales = tensors["weight"].view(torch.uint8), tensors["weight_scale"]
+        if "group_size_n" in self.config:
+            self.b = real(codes.view(torch.float8_e4m3fn), scales)
+            return
+        assert self.config["scale_dtype"] in str(scales.dtype).replace("_", "")
+        if self.config["dtype"] in ("uint4", "float4e2m1"):
+            codes = torch.stack([codes % 16, codes // 16], -1).flatten(2)
+        values = CODES[self.config["dtype"]][codes.long()]
+        self.b = values * scales.float().repeat_interleave(
+            self.config["group_size"] or codes.shape[2], 2
+        )
+        if self.config.get("scale_2_type") == "tensor":
+            self.b *= tensors["weight_scale_2"][:, None, None]
 
     def transform(self):
         pass
 
     def __call__(self, a, input_scale, compute_config, tuning_config, valid_shape_m, **layout):
-        assert input_scale.is_contiguous()
+        assert (input_scale is None) == (a.dtype == torch.bfloat16)
+        assert input_scale is None or input_scale.is_contiguous()
         m_major = compute_config.get("use_m_major_input_scale")
         assert not m_major or input_scale.shape[1] % 4 == 0
         a = real(a, input_scale.T if m_major else input_scale)
@@ -164,11 +187,12 @@ def settings_of(peer, experts):
 
 def verdicts():
     """Whether each setting is right, by the benchmark's own check."""
-    model = Model(5, 3, 384, 128)
     peers = {"bf16": ["deep_gemm", "sonic", "pytorch"], "fp8": ["deep_gemm", "humming"]}
+    peers |= {form: ["humming"] for form in ("mxfp4", "nvfp4", "int4/32", "int8a16", "mxfp8")}
     for form, names in peers.items():
+        model = Model(5, 3, 384, 128) if len(names) > 1 else Model(5, 3, 320, 192)
         experts = Experts(model, form, CPU)
-        for tokens in (1, 7):
+        for tokens in (1, 7) if len(names) > 1 else [3]:
             routes = routing.generate(tokens, 5, 3, skew=1, seed=0)
             routes.topk_ids[1::2, 1] = -1
             [inputs] = Case("", model, form, routes).inputs(CPU)
