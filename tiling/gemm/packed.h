@@ -18,7 +18,7 @@
 
 #include <cstdint>
 
-#include "tiling/platform.h"
+#include "tiling/arena.h"
 
 namespace tilemoe::gemm {
 

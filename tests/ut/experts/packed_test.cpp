@@ -67,16 +67,17 @@ TEST(Packed, TheDefinitionsAgreeWithTheOrderOnARowsSize) {
     for (const int32_t k : {32, 64, 96, 128, 160, 2880}) {
       SCOPED_TRACE(concat(form.name, " by ", form.packing.group, ", ", k, " columns"));
       const Tensor packed = pack_pattern(form, k);
-      EXPECT_EQ(packed.row_bytes(), form.packing.row_bytes(k));
+      const int64_t row_bytes = packed.desc().shape[2];
+      EXPECT_EQ(row_bytes, form.packing.row_bytes(k));
       const Call unpack("unpack_weights", {{"packed", packed}}, attrs_of(form));
-      EXPECT_EQ(unpack["codes"].row_bytes(), k * form.packing.bits() / 8);
+      EXPECT_EQ(unpack["codes"].desc().shape[2], k * form.packing.bits() / 8);
 
       // The refusal tells which intermediate size the op has read from w2.
       const auto plan_experts = [&] {
         return Call("fused_experts_by_expert",
                     {{"x", Tensor(TILEMOE_FLOAT16, {1, 1, k})},
-                     {"w1", Tensor(TILEMOE_UINT8, {1, 1, packed.row_bytes()})},
-                     {"w2", Tensor(TILEMOE_UINT8, {1, k, packed.row_bytes()})},
+                     {"w1", Tensor(TILEMOE_UINT8, {1, 1, row_bytes})},
+                     {"w2", Tensor(TILEMOE_UINT8, {1, k, row_bytes})},
                      {"count", Tensor(TILEMOE_INT32, {1})}},
                     attrs_of(form));
       };
