@@ -28,8 +28,9 @@ attrs:
   capacity:
     type: int
     default: -1
-    doc: The rows of a group; -1 is rank_size × max_tokens if padded, and N × K if packed.
+    doc: The rows of a group; -1 is rank_size × max_tokens if padded, and N × K with every gap if packed.
   transpose_scales: {type: bool, default: false, doc: "Whether packed_scales is [G, S, C]."}
+  alignment: {type: int, default: 1, since: 2, doc: "If packed, each expert's rows start at a multiple of this."}
 
 require:
   - that: 1 <= experts_per_rank <= 8192
@@ -41,11 +42,16 @@ require:
   - {that: H <= 16777216, else: "x has rows of {H}, more than 16777216"}
   - {that: S <= 16777216, else: "scales has {S} columns, more than 16777216"}
   - {that: N * K <= 2147483647, else: "topk_ids has {N} × {K} routes, which overflows int32"}
+  - {that: 1 <= alignment <= 65536, else: "alignment is {alignment}, outside 1 to 65536"}
+  - {that: alignment == 1 or layout == 'packed', else: "alignment is {alignment}, but is for the packed layout"}
+  - that: N * K + alignment * experts_per_rank <= 2147483647 or alignment == 1
+    else: "{N * K} routes to {experts_per_rank} experts, aligned to {alignment}, overflow int32"
   - {that: G * C <= 2147483647, else: "packed_x would have {G} × {C} rows, which overflows int32"}
 
 let:
+  Gaps: (alignment - 1) * experts_per_rank
   G: experts_per_rank if layout == 'padded' else 1
-  C: capacity if capacity >= 0 else rank_size * max_tokens if layout == 'padded' else N * K
+  C: capacity if capacity >= 0 else rank_size * max_tokens if layout == 'padded' else N * K + Gaps
 
 outputs:
   packed_x: {type: "Row[G, C, H]", doc: The rows by expert. Those that no route takes are not written.}

@@ -18,11 +18,18 @@ struct Input : sorting::Routes {
                                                  tiling.sort.columns.value)}} {}
 };
 
-// Cuts the sorted routes into groups, each of which keeps as many as it has slots.
+// Cuts the sorted routes into groups, each of which keeps as many as it has slots. In an aligned
+// group, a gap follows each expert's routes.
 class Groups {
  public:
+  // All threads of the block construct it together.
   __device__ Groups(const Tiling& tiling, const sorting::Sort& sort)
-      : tiling_(tiling), sort_(sort) {}
+      : tiling_(tiling), sort_(sort), gaps_(block::shared(tiling.shared_gaps)) {
+    if (!aligned()) return;
+    sorting::prefix_sums(
+        tiling.sort, tiling.local_experts, [&](int expert) { return gap_after(expert); },
+        [&](int expert, int32_t gaps) { gaps_[expert] = gaps; });
+  }
 
   __device__ int32_t slot(int bin, int32_t rank) const {
     const int group = tiling_.bins_per_group.quotient(bin);
@@ -30,30 +37,54 @@ class Groups {
     return i < tiling_.capacity ? group * tiling_.capacity + i : kNoSlot;
   }
 
-  __device__ bool is_taken(int32_t slot) const {
-    const int group = tiling_.by_group.quotient(slot);
-    return slot - group * tiling_.capacity < routes(first_bin(group), first_bin(group + 1));
+  // The grid calls `fill(slot)` once for each slot that no route takes.
+  template <class Fill>
+  __device__ void pad(Fill fill) const {
+    sorting::for_range(0, tiling_.slots, [&](int32_t slot) {
+      const int group = tiling_.by_group.quotient(slot);
+      const int32_t used = through(first_bin(group + 1) - 1) - before(first_bin(group));
+      if (slot - group * tiling_.capacity >= used) fill(slot);
+    });
+    for (const int expert : grid::by_wave(aligned() ? tiling_.local_experts - 1 : 0)) {
+      const int32_t first = through((expert + 1) * tiling_.ranks - 1);
+      for (const int i : wave::by_lane(least(gap_after(expert), tiling_.capacity - first)))
+        fill(first + i);
+    }
   }
 
-  // The routes in bins [first, end) of one group.
-  __device__ int32_t routes(int first, int end) const { return before(end) - before(first); }
+  __device__ int32_t routes(int expert) const {
+    return sorted_before((expert + 1) * tiling_.ranks) - sorted_before(expert * tiling_.ranks);
+  }
 
-  // The slots of bins [first, end) of one group, cut off at the group's capacity.
+  // The slots of bins [first, end) of one expert, cut off at the group's capacity.
   __device__ sorting::Run kept(int first, int end) const {
     const int32_t base = before(first_bin(tiling_.bins_per_group.quotient(first)));
     const int32_t start = least(before(first) - base, tiling_.capacity);
-    return {start, least(before(end) - base, tiling_.capacity) - start};
+    return {start, least(through(end - 1) - base, tiling_.capacity) - start};
   }
 
  private:
   __device__ int first_bin(int group) const { return group * tiling_.bins_per_group.value; }
 
-  __device__ int32_t before(int bin) const {
+  __device__ bool aligned() const { return tiling_.alignment.value > 1; }
+
+  __device__ int32_t sorted_before(int bin) const {
     return bin < tiling_.sort.experts ? sort_.run(bin).start : sort_.size();
   }
 
+  __device__ int32_t gap_after(int expert) const {
+    return tiling_.alignment.round_up(routes(expert)) - routes(expert);
+  }
+
+  // The routes and gaps before a bin's first route, and through its last.
+  __device__ int32_t before(int bin) const {
+    return sort_.run(bin).start + (aligned() ? gaps_[tiling_.bins_per_expert.quotient(bin)] : 0);
+  }
+  __device__ int32_t through(int bin) const { return before(bin) + sort_.run(bin).count; }
+
   const Tiling& tiling_;
   const sorting::Sort& sort_;
+  int32_t* gaps_;
 };
 
 // Writes layout_range, count, dropped, and src_info of the unused slots. An expert that lacks room
@@ -65,15 +96,13 @@ __device__ void describe(const Tensors& t, const Tiling& tiling, const Groups& g
     const auto [start, count] = groups.kept(bin, bin + 1);
     t.layout_range[bin] = int64_t{start} << 32 | count;
   });
-  sorting::for_range(0, tiling.slots, [&](int32_t slot) {
-    if (!groups.is_taken(slot)) t.src_info[slot] = -1;
-  });
+  groups.pad([&](int32_t slot) { t.src_info[slot] = -1; });
   if (grid::wave() + 1 < grid::waves()) return;
   int32_t dropped = 0;
   for (const int expert : wave::by_lane(tiling.local_experts)) {
     const int first = expert * tiling.ranks;
     const int32_t kept = groups.kept(first, first + tiling.ranks).count;
-    const int32_t routes = groups.routes(first, first + tiling.ranks);
+    const int32_t routes = groups.routes(expert);
     t.count[expert] = kept;
     dropped += routes - kept;
     if (kept < routes) overflow(expert, routes, kept);

@@ -49,6 +49,9 @@ Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t wo
       .capacity = static_cast<int32_t>(call.C),
       .by_group = Divisor::of(call.C),
       .slots = static_cast<int32_t>(call.G * call.C),
+      .alignment = Divisor::of(call.alignment),
+      .bins_per_expert = Divisor::of(call.rank_size),
+      .shared_gaps = {},
       .scales = static_cast<int32_t>(call.S),
       .transpose_scales = call.transpose_scales,
   };
@@ -56,10 +59,13 @@ Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t wo
 
 void tile(const Call& call, Plan& plan) {
   const Platform& platform = plan.platform;
-  const sorting::Tiling sort = sorting::tile(sorting_problem(call), kSmall, plan);
+  Arena shared(16);
+  const auto gaps = shared.add<int32_t>(call.alignment > 1 ? call.experts_per_rank : 0);
+  const sorting::Tiling sort = sorting::tile(sorting_problem(call), kSmall, plan, shared);
   const int32_t depth = depth_for(sort, call.H * itemsize(call.Row), platform);
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling = tile_regrouping(call, sort, depth, platform);
+  tiling.shared_gaps = gaps;
   if (plan.key() != kSmall)
     plan.launches.push_back(streaming::launch(kCopy, call.N * tiling.pieces.per_row, platform));
 }

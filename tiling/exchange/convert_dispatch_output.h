@@ -34,6 +34,10 @@ struct Tiling {
   Divisor by_group;  // `capacity` as a divisor, which cannot be 0.
   int32_t slots;     // Slots in all groups.
 
+  Divisor alignment;  // Of each expert's first slot.
+  Divisor bins_per_expert;
+  Region<int32_t> shared_gaps;  // [L] the slots left empty before each expert, if it is aligned
+
   int32_t scales;  // 32-bit words of scales in a row.
   bool transpose_scales;
 };

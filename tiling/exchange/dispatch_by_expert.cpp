@@ -34,6 +34,7 @@ convert_dispatch_output::Call as_convert(const Call& call) {
       .rank_size = call.rank_size,
       .max_tokens = call.max_tokens,
       .transpose_scales = call.transpose_scales,
+      .alignment = 1,
       .N = call.N,
       .H = call.H,
       .S = call.S,

@@ -54,6 +54,11 @@ def test_the_manuals_example(device):
     y = ops.convert_combine_input(out["packed_x"], out["slot_map"])
     assert y.tolist() == [[10], [40], [0]]
 
+    out = regroup(device, x, ids, src, None, 2, 2, 2, "packed", 6, False, 2)
+    assert out["src_info"].tolist() == [[1, -1, 0, 1, 2, -1]]
+    assert out["layout_range"].tolist() == [[1, 1 << 32], [2 << 32 | 2, 4 << 32 | 1]]
+    assert out["slot_map"].tolist() == [[2, -1], [0, 3], [-1, 4]]
+
 
 @both_layouts
 @pytest.mark.parametrize("waits", [True, False], ids=["exact", "capacity"])

@@ -19,6 +19,7 @@ def convert_dispatch_output(
     layout="padded",
     capacity=-1,
     transpose_scales=False,
+    alignment=1,
 ):
     ids, src = topk_ids["value"].tolist(), src_pos["value"].tolist()
     rows, topk = topk_ids["value"].shape
@@ -26,6 +27,7 @@ def convert_dispatch_output(
     groups = experts_per_rank if padded else 1
     if capacity < 0:
         capacity = rank_size * max_tokens if padded else rows * topk
+        capacity += (alignment - 1) * experts_per_rank
 
     routes = {}
     for n in range(_rows_in_use(total, rows)):
@@ -39,6 +41,8 @@ def convert_dispatch_output(
     dropped = 0
     for expert in range(experts_per_rank):
         g = expert if padded else 0
+        while len(members[g]) % alignment and len(members[g]) < capacity:
+            members[g].append(None)
         for rank in range(rank_size):
             wanted = routes.get((expert, rank), [])
             kept = wanted[: capacity - len(members[g])]
@@ -53,7 +57,8 @@ def convert_dispatch_output(
         shape = (groups, capacity, *values.shape[1:])
         out = np.ma.masked_array(np.zeros(shape, values.dtype), mask=True)
         for g, taken in enumerate(members):
-            out[g, : len(taken)] = values[taken]
+            slots = [i for i, n in enumerate(taken) if n is not None]
+            out[g, slots] = values[[taken[i] for i in slots]]
         return out
 
     out = {"packed_x": gathered(x["value"])}
