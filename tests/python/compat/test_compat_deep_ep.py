@@ -162,7 +162,9 @@ def _sglang(rank, device):
         low_latency_mode=True,
         num_qps_per_rank=LOCAL,
         allow_mnnvl=True,
+        use_fabric=True,
     )
+    assert Buffer.is_sm90_compiled()
     assert (buffer.group_size, buffer.low_latency_mode) == (RANKS, True)
 
     for seed, packed in enumerate([False, True]):
@@ -249,6 +251,8 @@ def _training(rank, device):
         *received, handle, _ = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, **layout)
         assert len(handle.rounds) == -(-max(counts) // room)
         check_by_rank(tokens, rank, *received)
+        sent = [[int(p.sum()) for p in tokens.sent_to(to).split(counts)] for to in range(RANKS)]
+        assert same(handle[0], torch.tensor(sent).T.cumsum(0).int())
 
         again, *nothing, _ = buffer.dispatch(-x, handle=handle)
         assert same(again, -received[0].cpu())
@@ -371,6 +375,7 @@ def test_the_shim_is_opt_in_and_reaches_new_processes(monkeypatch, capsys):
             cleanup.callback(sys.modules.pop, name, None)
         deep_ep.install_shim()
         assert importlib.import_module("deep_ep").Buffer is Buffer
+        assert importlib.import_module("deep_ep").ElasticBuffer is deep_ep.ElasticBuffer
         assert importlib.import_module("deep_ep.utils").EventHandle is deep_ep.EventHandle
         deep_ep.install_shim()
     assert sys.path.count(folder) == os.environ["PYTHONPATH"].count(folder) == 1

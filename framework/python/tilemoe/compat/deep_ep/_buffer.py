@@ -1,12 +1,9 @@
 """DeepEP's Buffer: both modes, its size hints and its end."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tilemoe.compat.deep_ep import _config
-from tilemoe.compat.deep_ep._base import synchronize
 from tilemoe.compat.deep_ep._checks import require
 from tilemoe.compat.deep_ep._config import Config
 from tilemoe.compat.deep_ep._low_latency_calls import LowLatencyCalls
@@ -28,17 +25,17 @@ class Buffer(NormalCalls, LowLatencyCalls):
 
     @exclusive
     def destroy(self) -> None:
-        groups = [*self._normal_groups.values(), *self._all_low_latency_groups()]
         try:
             self._receive()
         finally:
-            self._destroyed = True
-            synchronize(groups)
-            for group in groups:
-                group.close()
-            self._normal_groups.clear()
+            self._close(self._all_low_latency_groups())
             self._low_latency_groups.clear()
             self._outgrown.clear()
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask in order to learn whether fp8 rows work, and they do on every device."""
+        return True
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -64,9 +61,6 @@ class Buffer(NormalCalls, LowLatencyCalls):
         return _config.low_latency_window_bytes(
             num_max_dispatch_tokens_per_rank, 2 * hidden, num_ranks, num_experts
         )
-
-    def get_comm_stream(self) -> Any:
-        return self._side_stream(current_device()).stream
 
     @exclusive
     def get_local_buffer_tensor(

@@ -7,8 +7,14 @@ from tilemoe.errors import InvalidArgumentError
 _MAX_TOKENS = 1 << 20  # A group's own limit.
 _MAX_TOPK = 32
 _DECODE_TOKENS = 4096  # More than any engine gives the low-latency mode by default.
+WEIGHT_BYTES = 4 * _MAX_TOPK  # A row of top-k weights goes through combine too.
 _MAILBOX_BYTES = 4 << 20  # With the flags, on any number of ranks.
 _HINT_ROWS = 32768  # 4,096 tokens from each of 8 ranks.
+
+
+def row_bytes(hidden: int, itemsize: int = 2) -> int:
+    """Of a normal window. Rows of 8 bits come back in 16."""
+    return max(hidden * max(itemsize, 2), WEIGHT_BYTES)
 
 
 def max_scales(row_bytes: int) -> int:

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from tilemoe.compat.deep_ep import _config, _low_latency
-from tilemoe.compat.deep_ep._base import Base, Rows, as_given, synchronize
-from tilemoe.compat.deep_ep._checks import check_device, check_shape, known, refuse, require
+from tilemoe.compat.deep_ep._base import Base
+from tilemoe.compat.deep_ep._checks import (
+    check_bound,
+    check_counter,
+    check_shape,
+    known,
+    refuse,
+    require,
+)
 from tilemoe.compat.deep_ep._low_latency import Hook
+from tilemoe.compat.deep_ep._member import Rows, as_given, synchronize
 from tilemoe.compat.deep_ep._streams import (
     EventHandle,
     EventOverlap,
@@ -57,14 +65,9 @@ class LowLatencyCalls(Base):
         )
         require(call, round_scale or not (use_fp8 and use_ue8m0), "use_ue8m0 needs round_scale")
         check_shape(call, "x", x, "T", "H")
-        if most < max(len(x), 1):
-            raise InvalidArgumentError(
-                f"{call}: x has {len(x)} tokens, but num_max_dispatch_tokens_per_rank is {most}"
-            )
+        check_bound(call, x, "num_max_dispatch_tokens_per_rank", most)
         if stats is not None:
-            local = -(-num_experts // self.group_size)
-            check_shape(call, "cumulative_local_expert_recv_stats", stats, local)
-            check_device(call, "cumulative_local_expert_recv_stats", stats, x)
+            check_counter(call, stats, -(-num_experts // self.group_size), x)
         self._begin_low_latency(call, x, async_finish, return_recv_hook)
         group = self._low_latency_group(x, most, num_experts)
 

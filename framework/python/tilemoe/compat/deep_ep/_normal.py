@@ -32,12 +32,19 @@ class Round:
 
 @dataclass(frozen=True)
 class Routing:
-    """The handle, which callers treat as opaque."""
+    """The handle. Of DeepEP's tuple it has only the first item."""
 
     group: Group
     tokens: int
     rows: int
     rounds: list[Round]
+
+    def __getitem__(self, index: int) -> Tensor:
+        """The matrix whose [s][d] counts the rows that rank d receives from ranks 0 to s."""
+        if index != 0:
+            raise IndexError(f"the handle has only item 0, the ranks' prefix sums, and not {index}")
+        counts = torch.stack([each.handle.rank_counts for each in self.rounds]).sum(0)
+        return counts.cumsum(0, dtype=torch.int32)
 
 
 def _send(

@@ -7,19 +7,16 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe._arguments import takes_tensors
-from tilemoe.compat.deep_ep import _config, _normal
-from tilemoe.compat.deep_ep._base import Base, Rows, as_given
-from tilemoe.compat.deep_ep._checks import check_device, check_shape, require
+from tilemoe.compat.deep_ep import _normal
+from tilemoe.compat.deep_ep._base import Base
+from tilemoe.compat.deep_ep._checks import biases_of, check_returning_weights, check_shape, require
 from tilemoe.compat.deep_ep._config import Config
-from tilemoe.compat.deep_ep._streams import (
-    EventOverlap,
-)
+from tilemoe.compat.deep_ep._member import Rows, as_given, with_biases
+from tilemoe.compat.deep_ep._streams import EventOverlap
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
 from tilemoe.group.internode.checks import Checks
 from tilemoe.group.turns import exclusive
-
-_WEIGHT_BYTES = 32 * 4  # A row of top-k weights goes through combine too.
 
 
 class NormalCalls(Base):
@@ -101,6 +98,7 @@ class NormalCalls(Base):
         require(call, expert_alignment >= 1, f"expert_alignment is {expert_alignment}")
         require(call, num_worst_tokens >= 0, f"num_worst_tokens is {num_worst_tokens}")
         require(call, topk_idx is not None or topk_weights is None, "topk_weights needs topk_idx")
+        require(call, self.num_nvl_bytes > 0, "the Buffer has no num_nvl_bytes")
         group = self._normal_group(rows, len(per_expert))
         blocks = self._blocks(group, config)
         self._check_form(group, x=rows, scales=scales, topk_ids=topk_idx, topk_weights=topk_weights)
@@ -140,18 +138,13 @@ class NormalCalls(Base):
         check_shape(call, "x", x, routing.rows, "H")
         if topk_weights is not None:
             check_shape(call, "topk_weights", topk_weights, routing.rows, "K")
-            _check_returning_weights(topk_weights, x)
-        addends = [b for b in (bias if isinstance(bias, tuple) else (bias,)) if b is not None]
-        for addend in addends:
-            check_shape(call, "bias", addend, routing.tokens, x.shape[1])
-            check_device(call, "bias", addend, x)
+            check_returning_weights(topk_weights, x)
+        biases = biases_of(bias, routing.tokens, x)
         blocks = self._blocks(routing.group, config)
         routing.group._admit(call)
 
         def work() -> tuple[Tensor, Tensor | None]:
-            y = _normal.combine(routing, x, blocks)
-            if addends:
-                y = sum(addends, y.float()).to(y.dtype)
+            y = with_biases(_normal.combine(routing, x, blocks), biases)
             if topk_weights is None:
                 return y, None
             return y, _normal.combine(routing, topk_weights, blocks)
@@ -173,34 +166,6 @@ class NormalCalls(Base):
 
     def _blocks(self, group: Group, config: Config | None) -> int:
         return min((config or self).num_sms, group.max_blocks)
-
-    def _normal_group(self, x: Tensor, experts: int) -> Group:
-        # Rows of 8 bits come back in 16.
-        row_bytes = max(x.shape[1] * max(x.itemsize, 2), _WEIGHT_BYTES)
-        key = x.device, experts, row_bytes
-        if key not in self._normal_groups:
-            require("dispatch", self.num_nvl_bytes > 0, "the Buffer has no num_nvl_bytes")
-            self._admit_new_sizes(x.device)
-            self._normal_groups[key] = Group(
-                self.group,
-                device=x.device,
-                num_experts=experts,
-                hidden=row_bytes // 2,
-                max_scales=_config.max_scales(row_bytes),
-                max_tokens=_config.tokens_in(self.num_nvl_bytes, row_bytes, self.group_size),
-            )
-        return self._normal_groups[key]
-
-
-def _check_returning_weights(weights: Tensor, x: Tensor) -> None:
-    """They have a combine of their own, before which the rows have gone."""
-    check_device("combine", "topk_weights", weights, x)
-    is_row = weights.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if not is_row or weights.shape[1] * weights.itemsize > _WEIGHT_BYTES:
-        raise InvalidArgumentError(
-            f"combine: topk_weights is {weights.dtype} {list(weights.shape)}, "
-            "but must be float32, with a top-k of at most 32"
-        )
 
 
 def _routing(call: str, handle: object) -> _normal.Routing:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from tilemoe.compat.deep_ep._checks import require
+
 T = TypeVar("T")
 
 
@@ -41,16 +43,35 @@ class EventOverlap:
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
+        self._hook: Callable[[], Any] | None = None
+        self._release_on_exit = False
 
-    def current_stream_wait(self) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """The first wait runs the hook, if there is one, and returns its result."""
         if self.event is not None:
             self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
+        hook, self._hook = self._hook, None
+        return None if hook is None else hook()
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        require("register_hook_after_wait", self._hook is None, "the event has a hook already")
+        self._hook = hook_after_wait
+
+    def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        self._release_on_exit = release_handle
+        return self
 
     def __enter__(self) -> "EventOverlap":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.current_stream_wait()
+        release, self._release_on_exit = self._release_on_exit, False
+        self.current_stream_wait(release)
 
 
 def _gpu_tensors(value: object) -> Iterator[torch.Tensor]:

@@ -1,7 +1,8 @@
 """tilemoe.compat.deep_ep under DeepEP's own name, for programs that cannot be edited."""
 
-from tilemoe.compat.deep_ep import Buffer, Config, EventHandle, EventOverlap, topk_idx_t
+from tilemoe.compat import deep_ep as _ours
+from tilemoe.compat.deep_ep import *  # noqa: F403
 
-from . import utils
+from . import utils as utils
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t", "utils"]
+__all__ = [*_ours.__all__, "utils"]
