@@ -1,5 +1,7 @@
 """AITER's expert functions, called as its users call them."""
 
+import functools
+
 import pytest
 import torch
 from experts_support import FP8, Experts
@@ -174,11 +176,78 @@ def test_bad_arguments_are_named(function, change, message):
         function(**arguments | dict(zip(names, lists, strict=True)) | change)
 
 
-@pytest.mark.parametrize(
-    ("quant_type", "message"),
-    [(QuantType.per_1x32, "per_1x32 is not supported"), (QuantType.No, "No, but the weights are")],
-)
-def test_fused_moe_names_a_quant_type_that_cannot_be(quant_type, message):
+def test_a_kernels_name_may_come_before_the_optional_arguments():
+    e = Experts(CPU, FP8, BY_ROW)
+    smooth, x = smoothing(e, e.intermediate), e.x.to(FP8)
+    for scale, rows in (None, x), (smooth, x.expand(e.topk, -1, -1)):
+        first = rows, torch.ones(rows.shape[:-1]), e.w1_scale, e.w2_scale
+        run = functools.partial(call, aiter.fmoe_g1u1, e, *first)
+        y = run(scale, ActivationType.Gelu)
+        e.check(y, e.exact(gelu, smooth2=scale))
+        for name in "", None:
+            assert torch.equal(run(name, scale, 1), y)
+        assert torch.equal(run(kernelName="any", fc2_smooth_scale=scale, activation=1), y)
+    e.check(run("", smooth), e.exact(smooth2=smooth))
+
     e = Experts(CPU, FP8)
+    lists, out = lists_of(e, block_size=16)
+    inputs = e.x.to(FP8), shuffle_weight(x=e.w1), shuffle_weight(x=e.w2), *lists, e.topk
+    scales = torch.ones(2, 20), e.w1_scale, e.w2_scale
+    aiter.fmoe_fp8_blockscale_g1u1(out, *inputs, *scales, None, 128, 128, None, 1, 16)
+    e.check(out, e.exact(gelu))
+
+
+def _capped(values, cap):
+    return cap * torch.tanh(values / cap)
+
+
+@pytest.mark.parametrize(
+    ("options", "function"),
+    [
+        ({"swiglu_limit": 0.0, "gate_mode": ""}, lambda g, u: silu(g) * u),
+        ({"swiglu_limit": 0.5}, lambda g, u: silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)),
+        (
+            {"activation": ActivationType.Swiglu, "swiglu_limit": 1.0},
+            lambda g, u: silu(1.702 * g.clamp(max=1)) / 1.702 * (u.clamp(-1, 1) + 1),
+        ),
+        (
+            {"activation": ActivationType.Situv2, "beta": 0.5, "linear_beta": 2.0},
+            lambda g, u: _capped(g, 0.5) * g.sigmoid() * _capped(u, 2),
+        ),
+    ],
+)
+def test_fused_moe_with_biases_a_token_count_and_each_gate(device, options, function):
+    e = Experts(device, hidden=64, intermediate=32)
+    bias1, bias2 = (torch.randn(e.experts, 64, device=device) / 4 for _ in range(2))
+    count = torch.tensor([17], dtype=torch.int32, device=device)
+    y = aiter.fused_moe(
+        e.x, shuffle_weight(e.w1), shuffle_weight(e.w2), e.weights, e.ids,
+        num_local_tokens=count, dtype=torch.float16, bias1=bias1, bias2=bias2, **options,
+    )  # fmt: skip
+    ids = e.ids.long()
+    z = torch.einsum("tknd,td->tkn", e.real1[ids], e.x.double()) + bias1[ids]
+    rows = torch.einsum("tkdi,tki->tkd", e.real2[ids], function(*z.chunk(2, 2))) + bias2[ids]
+    assert y.dtype == torch.float16
+    e.check(y[:17], (rows * e.weights[..., None]).sum(1)[:17])
+    assert not y[17:].any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quant_type": QuantType.per_256x128}, "per_256x128 is not supported"),
+        ({"quant_type": QuantType.No}, "No, but the weights are"),
+        ({"shared_expert_id": 2}, "does not support shared_w1"),
+        ({"dtype": torch.float32}, "dtype is torch.float32"),
+        ({"gate_mode": "interleave"}, "only per_1x32"),
+        ({"activation": ActivationType.Gelu, "swiglu_limit": 7.0}, "for Silu and Swiglu, not Gelu"),
+        ({"activation": ActivationType.Situv2}, "needs beta and linear_beta"),
+        ({"beta": 4.0}, "for Situv2, not Silu"),
+        ({"doweight_stage1": True, "bias1": torch.ones(3, 256)}, "cannot go with bias1"),
+    ],
+)
+def test_fused_moe_names_what_cannot_be(change, message):
+    e = Experts(CPU, FP8)
+    options = {"quant_type": QuantType.per_128x128, "w1_scale": e.w1_scale, "w2_scale": e.w2_scale}
     with pytest.raises(tilemoe.InvalidArgumentError, match=message):
-        aiter.fused_moe(e.x, e.w1, e.w2, e.weights, e.ids, quant_type=quant_type)
+        aiter.fused_moe(e.x, e.w1, e.w2, e.weights, e.ids, **options | change)

@@ -1,26 +1,32 @@
-"""The expert functions of tilemoe.compat.aiter."""
+"""The expert functions of tilemoe.compat.aiter that take sorted routes."""
 
 import enum
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilemoe import ops
 from tilemoe._arguments import takes_tensors
+from tilemoe.compat._aiter_arguments import kernel_name_at
 from tilemoe.errors import InvalidArgumentError
 
 _BLOCK = 128
-_SHUFFLED_ROWS, _SHUFFLED_BYTES = 16, 16
-_LISTS = ("sorted_token_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids", "topk")
+_FOUR_BITS = torch.int32, torch.uint32, torch.uint8, torch.int4, torch.float4_e2m1fn_x2
 
-Lists = tuple[Tensor, Tensor, Tensor, Tensor, int]
+Arguments = dict[str, Any]  # Of an op.
+Activation = int | None
 
 
 class ActivationType(enum.IntEnum):
     No = -1
     Silu = 0
     Gelu = 1
+    Swiglu = 2
+    Situv2 = 3
 
 
 class QuantType(enum.IntEnum):
@@ -30,43 +36,38 @@ class QuantType(enum.IntEnum):
     per_1x32 = 3
     per_1x128 = 4
     per_128x128 = 5
+    per_256x128 = 6
+    per_1024x128 = 7
 
 
-_BY_BLOCKS = (QuantType.per_1x128, QuantType.per_128x128)
+BY_BLOCKS = (QuantType.per_1x128, QuantType.per_128x128)
 
 
-@takes_tensors
-def shuffle_weight(w: Tensor, layout: tuple[int, int] = (16, 16)) -> Tensor:
-    """Interleaves each 16 rows, 16 bytes at a time. The shape stays."""
-    if tuple(layout) != (16, 16):
-        raise InvalidArgumentError(f"shuffle_weight: layout is {layout}, but must be (16, 16)")
-    if w.dim() < 2 or w.shape[-2] % _SHUFFLED_ROWS or w.shape[-1] % 32:
-        raise InvalidArgumentError(
-            f"shuffle_weight: w is {list(w.shape)}, but needs multiples of 16 rows and 32 columns"
-        )
-    per_word = _SHUFFLED_BYTES // w.itemsize
-    words = w.reshape(-1, _SHUFFLED_ROWS, w.shape[-1] // per_word, per_word)
-    return words.transpose(1, 2).contiguous().view(w.shape)
-
-
-def _name(kind: type[enum.IntEnum], value: int) -> str:
+def name_of(kind: type[enum.IntEnum], value: int | None) -> str:
     return next((member.name for member in kind if member == value), repr(value))
 
 
-class _Call:
+class Call:
     """Puts AITER's arguments as the ops take them. `first` is the weights of the first layer."""
 
-    def __init__(self, op: str, first: Tensor, activation: int) -> None:
+    def __init__(self, op: str, first: Tensor) -> None:
         self.op = op
-        if first.dtype in (torch.int32, torch.uint32, torch.uint8):
-            raise self.refusal(f"the weights are {first.dtype}: packed int4 is not supported")
         if first.dim() != 3:
             raise self.refusal(f"the weights are {list(first.shape)}, but must be [E, N, D]")
-        if activation not in (ActivationType.Silu, ActivationType.Gelu):
-            name = _name(ActivationType, activation)
-            raise self.refusal(f"activation is {name}, but must be Silu or Gelu")
         self.experts, self.rows, self.hidden = first.shape
-        self.activation = "silu" if activation == ActivationType.Silu else "gelu"
+
+    def require_plain(self, weights: Tensor) -> None:
+        if weights.dtype in _FOUR_BITS:
+            raise self.refusal(
+                f"the weights are {weights.dtype}: packed int4 is not supported, nor is fp4, "
+                "except by fused_moe with per_1x32"
+            )
+
+    def activation(self, kind: Activation) -> str:
+        if kind not in (None, ActivationType.Silu, ActivationType.Gelu):
+            name = name_of(ActivationType, kind)
+            raise self.refusal(f"activation is {name}, but must be Silu or Gelu")
+        return "gelu" if kind == ActivationType.Gelu else "silu"
 
     def refusal(self, message: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.op}: {message}")
@@ -80,11 +81,7 @@ class _Call:
             raise self.refusal(f"{name} is {list(scale.shape)}, but must be {list(shape)}")
         return scale.reshape(shape)
 
-    def smoothed(self, down: Tensor, *scales: Tensor) -> dict[str, Tensor | None]:
-        names = "fc1_scale", "fc2_scale", "fc1_smooth_scale", "fc2_smooth_scale"
-        return self.by_expert(down, **dict(zip(names, scales, strict=True)))
-
-    def by_expert(self, down: Tensor, **scales: Tensor | None) -> dict[str, Tensor | None]:
+    def by_expert(self, down: Tensor, **scales: Tensor | None) -> Arguments:
         widths = {
             "fc1_scale": self.rows,
             "fc2_scale": self.hidden,
@@ -93,7 +90,7 @@ class _Call:
         }
         return {name: self.scale(name, s, self.experts, widths[name]) for name, s in scales.items()}
 
-    def quantised(self, input: Tensor, input_scale: Tensor) -> dict[str, Tensor | None]:
+    def quantised(self, input: Tensor, input_scale: Tensor) -> Arguments:
         """A row for each route may come as [topk, T, D]."""
         scale = self.scale("input_scale", input_scale, *input.shape[:-1])
         return {
@@ -102,193 +99,133 @@ class _Call:
         }
 
     def by_blocks(self, name: str, scale: Tensor | None, rows: int, columns: int) -> Tensor | None:
-        return self.scale(name, scale, self.experts, _blocks(rows), _blocks(columns))
-
-    def run(self, out: Tensor, gate: Tensor, down: Tensor, lists: Lists, **rest: object) -> None:
-        getattr(ops, self.op)(
-            gate=gate, down=down, **dict(zip(_LISTS, lists, strict=True)), **rest,
-            activation=self.activation, shuffled=True, out=out,
-        )  # fmt: skip
+        return self.scale(name, scale, self.experts, blocks_of(rows), blocks_of(columns))
 
 
-def _blocks(size: int) -> int:
+def blocks_of(size: int) -> int:
     return -(-size // _BLOCK)
 
 
-@takes_tensors
+def _fmoe(own: Callable[..., Arguments], name: str = "") -> Callable[..., None]:
+    """The function for the op of that name. All seven start with the same nine arguments, and
+    `own(call, input, down, ...)` declares and converts the rest."""
+    name = name or own.__name__
+
+    def function(
+        out: Tensor,
+        input: Tensor,
+        gate: Tensor,
+        down: Tensor,
+        sorted_token_ids: Tensor,
+        sorted_weights: Tensor,
+        sorted_expert_ids: Tensor,
+        num_valid_ids: Tensor,
+        topk: int,
+        *rest: Any,
+        **named: Any,
+    ) -> None:
+        call = Call(name, gate)
+        call.require_plain(gate)
+        getattr(ops, name)(
+            gate=gate,
+            down=down,
+            sorted_token_ids=sorted_token_ids,
+            sorted_weights=sorted_weights,
+            sorted_expert_ids=sorted_expert_ids,
+            num_valid_ids=num_valid_ids,
+            topk=topk,
+            **own(call, input, down, *rest, **named),
+            shuffled=True,
+            out=out,
+        )
+
+    first, later = ([*inspect.signature(each).parameters.values()] for each in (function, own))
+    signature = inspect.Signature(first[:-2] + later[3:], return_annotation=None)
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}
+    function.__name__ = function.__qualname__ = name
+    return takes_tensors(function)
+
+
+@_fmoe
 def fmoe(
-    out: Tensor,
+    call: Call, input: Tensor, down: Tensor, activation: Activation = ActivationType.Gelu
+) -> Arguments:
+    return {"input": input, "activation": call.activation(activation)}
+
+
+def _by_token(
+    call: Call,
     input: Tensor,
-    gate: Tensor,
     down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
-    activation: ActivationType = ActivationType.Gelu,
-) -> None:
-    call = _Call("fmoe", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
-    call.run(out, gate, down, lists, input=input)
-
-
-@takes_tensors
-def fmoe_int8_g1u0(
-    out: Tensor,
-    input: Tensor,
-    gate: Tensor,
-    down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
-    input_scale: Tensor,
-    fc1_scale: Tensor,
-    fc2_scale: Tensor,
-    fc2_smooth_scale: Tensor,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_int8_g1u0", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
-    scales = call.by_expert(
-        down, fc1_scale=fc1_scale, fc2_scale=fc2_scale, fc2_smooth_scale=fc2_smooth_scale
-    )
-    call.run(out, gate, down, lists, **call.quantised(input, input_scale), **scales)
-
-
-@takes_tensors
-def fmoe_g1u1(
-    out: Tensor,
-    input: Tensor,
-    gate: Tensor,
-    down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
     input_scale: Tensor,
     fc1_scale: Tensor,
     fc2_scale: Tensor,
     fc2_smooth_scale: Tensor | None = None,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_g1u1", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
-    scales = call.by_expert(
-        down, fc1_scale=fc1_scale, fc2_scale=fc2_scale, fc2_smooth_scale=fc2_smooth_scale
-    )
-    call.run(out, gate, down, lists, **call.quantised(input, input_scale), **scales)
-
-
-@takes_tensors
-def fmoe_g1u1_tkw1(
-    out: Tensor,
-    input: Tensor,
-    gate: Tensor,
-    down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
-    input_scale: Tensor,
-    fc1_scale: Tensor,
-    fc2_scale: Tensor,
-    fc2_smooth_scale: Tensor | None = None,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_g1u1_tkw1", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
+    activation: Activation = ActivationType.Silu,
+) -> Arguments:
+    scales = {"fc1_scale": fc1_scale, "fc2_scale": fc2_scale}
     if fc2_smooth_scale is not None:
-        raise call.refusal("fc2_smooth_scale is not supported")
-    scales = call.by_expert(down, fc1_scale=fc1_scale, fc2_scale=fc2_scale)
-    call.run(out, gate, down, lists, **call.quantised(input, input_scale), **scales)
+        if call.op == "fmoe_g1u1_tkw1":
+            raise call.refusal("fc2_smooth_scale is not supported")
+        scales["fc2_smooth_scale"] = fc2_smooth_scale
+    rows = call.quantised(input, input_scale)
+    return rows | call.by_expert(down, **scales) | {"activation": call.activation(activation)}
 
 
-@takes_tensors
-def fmoe_int8_g1u0_a16(
-    out: Tensor,
+def _smoothed_inside(
+    call: Call,
     input: Tensor,
-    gate: Tensor,
     down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
     fc1_scale: Tensor,
     fc2_scale: Tensor,
     fc1_smooth_scale: Tensor,
     fc2_smooth_scale: Tensor,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_int8_g1u0_a16", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
-    scales = call.smoothed(down, fc1_scale, fc2_scale, fc1_smooth_scale, fc2_smooth_scale)
-    call.run(out, gate, down, lists, input=input, **scales)
+    activation: Activation = ActivationType.Silu,
+) -> Arguments:
+    smoothing = {"fc1_smooth_scale": fc1_smooth_scale, "fc2_smooth_scale": fc2_smooth_scale}
+    scales = call.by_expert(down, fc1_scale=fc1_scale, fc2_scale=fc2_scale, **smoothing)
+    return {"input": input, "activation": call.activation(activation), **scales}
 
 
-@takes_tensors
-def fmoe_g1u1_a16(
-    out: Tensor,
-    input: Tensor,
-    gate: Tensor,
-    down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
-    fc1_scale: Tensor,
-    fc2_scale: Tensor,
-    fc1_smooth_scale: Tensor,
-    fc2_smooth_scale: Tensor,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_g1u1_a16", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
-    scales = call.smoothed(down, fc1_scale, fc2_scale, fc1_smooth_scale, fc2_smooth_scale)
-    call.run(out, gate, down, lists, input=input, **scales)
+fmoe_int8_g1u0 = _fmoe(_by_token, "fmoe_int8_g1u0")
+fmoe_g1u1 = kernel_name_at(12)(_fmoe(_by_token, "fmoe_g1u1"))
+fmoe_g1u1_tkw1 = kernel_name_at(12)(_fmoe(_by_token, "fmoe_g1u1_tkw1"))
+fmoe_int8_g1u0_a16 = _fmoe(_smoothed_inside, "fmoe_int8_g1u0_a16")
+fmoe_g1u1_a16 = _fmoe(_smoothed_inside, "fmoe_g1u1_a16")
 
 
-@takes_tensors
+@kernel_name_at(12)
+@_fmoe
 def fmoe_fp8_blockscale_g1u1(
-    out: Tensor,
+    call: Call,
     input: Tensor,
-    gate: Tensor,
     down: Tensor,
-    sorted_token_ids: Tensor,
-    sorted_weights: Tensor,
-    sorted_expert_ids: Tensor,
-    num_valid_ids: Tensor,
-    topk: int,
     input_scale: Tensor,
     fc1_scale: Tensor,
     fc2_scale: Tensor,
     fc_scale_blkn: int = 128,
     fc_scale_blkk: int = 128,
     fc2_smooth_scale: Tensor | None = None,
-    activation: ActivationType = ActivationType.Silu,
-) -> None:
-    call = _Call("fmoe_fp8_blockscale_g1u1", gate, activation)
-    lists = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, topk
+    activation: Activation = ActivationType.Silu,
+    block_size_M: int = 32,
+) -> Arguments:
     if (fc_scale_blkn, fc_scale_blkk) != (_BLOCK, _BLOCK):
         raise call.refusal(
             f"fc_scale_blkn is {fc_scale_blkn} and fc_scale_blkk is {fc_scale_blkk}, "
             "but both must be 128"
         )
-    scales = call.by_expert(down, fc2_smooth_scale=fc2_smooth_scale) | {
-        "input_scale": call.scale("input_scale", input_scale, _blocks(call.hidden), len(input)),
+    return call.by_expert(down, fc2_smooth_scale=fc2_smooth_scale) | {
+        "input": input,
+        "input_scale": call.scale("input_scale", input_scale, blocks_of(call.hidden), len(input)),
         "fc1_scale": call.by_blocks("fc1_scale", fc1_scale, call.rows, call.hidden),
         "fc2_scale": call.by_blocks("fc2_scale", fc2_scale, call.hidden, down.shape[-1]),
+        "activation": call.activation(activation),
+        "block_size": block_size_M,
     }
-    call.run(out, gate, down, lists, input=input, **scales)
 
 
-def _rows_then_scales(call: _Call, out: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+def _rows_then_scales(call: Call, out: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
     """The two outputs that share AITER's block-scaled buffer."""
     routes, columns = (len(input), out.shape[1]), call.rows // 2
     size = math.prod(routes) * columns
@@ -313,7 +250,7 @@ def moe_stage1_g1u1(
     num_valid_ids: Tensor,
     out: Tensor,
     inter_dim: int,
-    kernelName: str,
+    kernelName: str | None,
     block_m: int,
     ksplit: int = 0,
     activation: ActivationType = ActivationType.Silu,
@@ -323,10 +260,11 @@ def moe_stage1_g1u1(
     sorted_weights: Tensor | None = None,
 ) -> None:
     """w2 and kernelName are not used: w1 gives the sizes, and tiling chooses the kernel."""
-    call = _Call("moe_stage1_g1u1", w1, activation)
-    blocks = quant_type in _BY_BLOCKS
+    call = Call("moe_stage1_g1u1", w1)
+    call.require_plain(w1)
+    blocks = quant_type in BY_BLOCKS
     if not blocks and quant_type != QuantType.per_Token:
-        name = _name(QuantType, quant_type)
+        name = name_of(QuantType, quant_type)
         raise call.refusal(f"quant_type is {name}, but must be per_Token or per_128x128")
     if a1_scale is None or w1_scale is None:
         raise call.refusal("a1_scale and w1_scale are required")
@@ -340,7 +278,7 @@ def moe_stage1_g1u1(
         outputs = out.view(torch.float32), None
     elif blocks:
         outputs = _rows_then_scales(call, out, input)
-    rows, groups = (_blocks(call.rows), _blocks(call.hidden)) if blocks else (call.rows, 1)
+    rows, groups = (blocks_of(call.rows), blocks_of(call.hidden)) if blocks else (call.rows, 1)
     ops.moe_stage1_g1u1(
         input,
         w1,
@@ -351,79 +289,10 @@ def moe_stage1_g1u1(
         call.scale("w1_scale", w1_scale, call.experts, rows, groups),
         sorted_weights,
         topk=out.shape[1],
-        activation=call.activation,
+        activation=call.activation(activation),
         quant_type="per_128x128" if blocks else "per_token",
         block_m=block_m,
         ksplit=ksplit,
         shuffled=True,
         out=outputs,
     )
-
-
-@takes_tensors
-def fused_moe(
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weight: Tensor,
-    topk_ids: Tensor,
-    expert_mask: Tensor | None = None,
-    activation: ActivationType = ActivationType.Silu,
-    quant_type: QuantType = QuantType.No,
-    doweight_stage1: bool = False,
-    w1_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    a1_scale: Tensor | None = None,
-    a2_scale: Tensor | None = None,
-    block_size_M: int | None = None,
-) -> Tensor:
-    """a1_scale is that of 8-bit hidden_states.
-
-    Whatever is quantised here gets scales from its own values, so a fixed a1_scale or a2_scale for
-    that is not used. Nor is block_size_M.
-    """
-    call = _Call("fused_moe", w1, activation)
-    blocks = quant_type in _BY_BLOCKS
-    name = _name(QuantType, quant_type)
-    if not blocks and quant_type not in (QuantType.No, QuantType.per_Tensor, QuantType.per_Token):
-        raise call.refusal(f"quant_type {name} is not supported")
-    if (quant_type == QuantType.No) != (w1.itemsize > 1):
-        raise call.refusal(f"quant_type is {name}, but the weights are {w1.dtype}")
-
-    def weight_scale(name: str, scale: Tensor | None, rows: int, columns: int) -> Tensor | None:
-        if blocks:
-            return call.by_blocks(name, scale, rows, columns)
-        if scale is not None and scale.numel() == 1:
-            return scale.reshape(1, 1, 1).expand(call.experts, 1, 1)
-        return call.scale(
-            name, scale, call.experts, rows if quant_type == QuantType.per_Token else 1, 1
-        )
-
-    x_scale, tokens = None, len(hidden_states)
-    if hidden_states.itemsize == 1 and a1_scale is not None:
-        if a1_scale.numel() == 1:
-            x_scale = a1_scale.reshape(1, 1).expand(tokens, 1)
-        else:
-            x_scale = call.scale(
-                "a1_scale", a1_scale, tokens, _blocks(call.hidden) if blocks else 1
-            )
-    expert_map = None
-    if expert_mask is not None:
-        kept = expert_mask != 0
-        expert_map = kept.cumsum(0, dtype=torch.int32) * kept - 1
-
-    out: Tensor = ops.fused_experts(
-        hidden_states,
-        w1,
-        w2,
-        topk_ids,
-        topk_weight,
-        weight_scale("w1_scale", w1_scale, call.rows, call.hidden),
-        weight_scale("w2_scale", w2_scale, call.hidden, w2.shape[-1]),
-        x_scale,
-        expert_map=expert_map,
-        activation=call.activation,
-        shuffled=True,
-        weight_first=doweight_stage1,
-    )
-    return out
