@@ -242,12 +242,14 @@ def test_fused_moe_with_biases_a_token_count_and_each_gate(device, options, func
         ({"gate_mode": "interleave"}, "only per_1x32"),
         ({"activation": ActivationType.Gelu, "swiglu_limit": 7.0}, "for Silu and Swiglu, not Gelu"),
         ({"activation": ActivationType.Situv2}, "needs beta and linear_beta"),
+        ({"w2": torch.zeros(3, 256, 96)}, "must start a block of 128, but they start at 96"),
         ({"beta": 4.0}, "for Situv2, not Silu"),
         ({"doweight_stage1": True, "bias1": torch.ones(3, 256)}, "cannot go with bias1"),
     ],
 )
 def test_fused_moe_names_what_cannot_be(change, message):
     e = Experts(CPU, FP8)
+    given = {"w2": e.w2, "topk_weight": e.weights, "topk_ids": e.ids}
     options = {"quant_type": QuantType.per_128x128, "w1_scale": e.w1_scale, "w2_scale": e.w2_scale}
     with pytest.raises(tilemoe.InvalidArgumentError, match=message):
-        aiter.fused_moe(e.x, e.w1, e.w2, e.weights, e.ids, **options | change)
+        aiter.fused_moe(e.x, e.w1, **given | options | change)

@@ -12,10 +12,11 @@ from torch import Tensor
 from tilemoe import ops
 from tilemoe._arguments import takes_tensors
 from tilemoe.compat._aiter_arguments import kernel_name_at
+from tilemoe.compat._aiter_shuffle import INT4
 from tilemoe.errors import InvalidArgumentError
 
 _BLOCK = 128
-_FOUR_BITS = torch.int32, torch.uint32, torch.uint8, torch.int4, torch.float4_e2m1fn_x2
+_FOUR_BITS = torch.int32, torch.uint32, torch.uint8, INT4, torch.float4_e2m1fn_x2
 
 Arguments = dict[str, Any]  # Of an op.
 Activation = int | None
@@ -106,9 +107,9 @@ def blocks_of(size: int) -> int:
     return -(-size // _BLOCK)
 
 
-def _fmoe(own: Callable[..., Arguments], name: str = "") -> Callable[..., None]:
+def _fmoe(own: Callable[..., Arguments], name: str = "", required: str = "") -> Callable[..., None]:
     """The function for the op of that name. All seven start with the same nine arguments, and
-    `own(call, input, down, ...)` declares and converts the rest."""
+    `own(call, input, down, ...)` declares and converts the rest. `required` loses its default."""
     name = name or own.__name__
 
     def function(
@@ -140,6 +141,7 @@ def _fmoe(own: Callable[..., Arguments], name: str = "") -> Callable[..., None]:
         )
 
     first, later = ([*inspect.signature(each).parameters.values()] for each in (function, own))
+    later = [p.replace(default=p.empty) if p.name == required else p for p in later]
     signature = inspect.Signature(first[:-2] + later[3:], return_annotation=None)
     function.__signature__ = signature  # type: ignore[attr-defined]
     function.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}
@@ -188,7 +190,7 @@ def _smoothed_inside(
     return {"input": input, "activation": call.activation(activation), **scales}
 
 
-fmoe_int8_g1u0 = _fmoe(_by_token, "fmoe_int8_g1u0")
+fmoe_int8_g1u0 = _fmoe(_by_token, "fmoe_int8_g1u0", required="fc2_smooth_scale")
 fmoe_g1u1 = kernel_name_at(12)(_fmoe(_by_token, "fmoe_g1u1"))
 fmoe_g1u1_tkw1 = kernel_name_at(12)(_fmoe(_by_token, "fmoe_g1u1_tkw1"))
 fmoe_int8_g1u0_a16 = _fmoe(_smoothed_inside, "fmoe_int8_g1u0_a16")

@@ -24,7 +24,7 @@ _PACKED_FORMATS = {
     torch.float4_e2m1fn_x2: "mxfp4",
     torch.uint8: "mxfp4",
     torch.float8_e4m3fn: "mxfp8",
-    torch.int4: "int4",
+    _aiter_shuffle.INT4: "int4",
 }
 _SWIGLU_LIMIT = 7.0  # AITER's, where a call gives none.
 
@@ -146,6 +146,9 @@ def _plain_weights(
     if (kind == QuantType.No) != (w1.itemsize > 1):
         name = name_of(QuantType, kind)
         raise call.refusal(f"quant_type is {name}, but the weights are {w1.dtype}")
+    # AITER's blocks run on from the gate rows into the up rows, and fused_experts' start anew.
+    if kind in BY_BLOCKS and call.rows != w2.shape[-1] and w2.shape[-1] % 128:
+        raise call.refusal(f"up rows must start a block of 128, but they start at {w2.shape[-1]}")
 
     def shaped(name: str, scale: Tensor | None, rows: int, columns: int) -> Tensor | None:
         if kind in BY_BLOCKS:

@@ -7,6 +7,7 @@ from tilemoe._arguments import takes_tensors
 from tilemoe.compat._aiter_arguments import also_named, refuse
 from tilemoe.errors import InvalidArgumentError
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 GROUP = 32  # The columns that share a scale in a 4-bit format.
 _ROWS, _BYTES = 16, 16  # Of a tile of weights.
 _SCALE_COLUMNS = 8  # Of a tile of E8M0 scales, which has 32 rows.
@@ -89,4 +90,5 @@ def _unshuffled(w: Tensor) -> Tensor:
 
 
 def _in_halves(paired: Tensor) -> Tensor:
-    return paired.unflatten(1, (-1, 2, _ROWS)).transpose(1, 2).flatten(1, 3)
+    tiles = paired.reshape(len(paired), -1, 2, _ROWS, paired.shape[2])
+    return tiles.transpose(1, 2).flatten(1, 3)
