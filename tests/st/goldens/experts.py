@@ -98,10 +98,8 @@ def _unpacked(x, weight_format, group_size, *weights):
     if weight_format == "plain":
         return weights
     weights_of = runpy.run_path(str(Path(__file__).with_name("packed.py")))["weights_of"]
-    return [
-        {"value": weights_of(w, weight_format, group_size, x["dtype"]), "dtype": x["dtype"]}
-        for w in weights
-    ]
+    values = (weights_of(w, weight_format, group_size, x["dtype"]) for w in weights)
+    return [{"value": v, "shape": v.shape, "dtype": x["dtype"]} for v in values]
 
 
 def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, *activation):
@@ -132,7 +130,7 @@ def fused_experts(
         x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
         activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
-    rows, experts = real(x, x_scale), len(w1["value"])
+    rows, experts = real(x, x_scale), w1["shape"][0]
     local = range(experts) if expert_map is None else expert_map["value"]
     out = np.zeros(rows.shape)
     for (t, j), expert in np.ndenumerate(topk_ids["value"]):
