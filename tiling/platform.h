@@ -18,12 +18,16 @@ using TensorMap = std::array<uint32_t, 32>;
 struct Abilities {
   bool async_copies;            // From global to shared memory with no registers, as by cp.async.
   bool spare_scalar_registers;  // Enough for a GEMM to read its experts from the top-k ids.
+  bool unaligned_loads;         // Whether a word can be loaded from any address in global memory.
   bool xcds;  // Whether the family has chips of several XCDs; see Platform::xcds().
 
   // The twin stands in for NVIDIA at a wave of 32, and for AMD at 64.
   static constexpr Abilities of(Vendor vendor, int32_t wave) {
     const bool nvidia = vendor == Vendor::kCpu ? wave == 32 : vendor == Vendor::kCuda;
-    return {.async_copies = nvidia, .spare_scalar_registers = nvidia, .xcds = !nvidia};
+    return {.async_copies = nvidia,
+            .spare_scalar_registers = nvidia,
+            .unaligned_loads = vendor == Vendor::kRocm,
+            .xcds = !nvidia};
   }
 };
 

@@ -47,6 +47,7 @@ class EpilogueParams {
 
   // If affine, an accumulator is multiplied by its B row's factor, and gains that row's bias.
   __device__ bool affine() const { return affine_; }
+  __device__ void make_affine() { affine_ = true; }  // For a kernel that has factors of its own.
   __device__ float* factors() const { return block::shared(layout_.factors) + slot_ * b_rows_; }
   __device__ float* biases() const { return block::shared(layout_.biases) + slot_ * b_rows_; }
 

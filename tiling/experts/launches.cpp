@@ -36,9 +36,7 @@ int32_t cores_for(const Problem& problem, const Platform& platform) {
 // In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
 // depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
 const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
-  const bool only_hopper = problem.first.packing.packed();
-  const bool hopper = problem.fits_hopper && (plan.platform.arch_kernels || only_hopper);
-  const Chip chip = hopper ? Chip::kSm90 : Chip::kAny;
+  const Chip chip = problem.fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
   plan.prefer(best_config(workload, chip, plan.platform).key);
   const Config& config = config_of(plan.key());
   require_fit(config, workload, plan.platform);

@@ -17,7 +17,9 @@ enum Key : int32_t {
   kHopperWide,
 
   // For packed weights.
-  kHopperPackedNarrow = 507,
+  kPackedNarrow,
+  kPackedWide,
+  kHopperPackedNarrow,
   kHopperPackedWide,
 };
 
@@ -70,10 +72,11 @@ struct Config {
   Chip chip;
   TileShape tile;
   TileShape wave_tile;
-  int32_t row_step = tile.rows;  // The MMAs cover a tile's rows in steps of this many.
+  int32_t partial_rows =
+      0;  // If set, the MMAs stop after a tile's last row, at a multiple of this.
   int32_t max_stages;
   int32_t stage_k_blocks = 1;
-  int32_t register_stages = 1;  // Without asynchronous copies: the k-blocks in flight to registers.
+  int32_t register_stages = 1;  // The k-blocks in flight, where they go to registers.
 
   // Threads that only load, beside the consumer waves of the tile. A kernel that has them is warp
   // specialised and persistent.
@@ -91,6 +94,7 @@ struct Config {
   CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
+  constexpr int32_t row_step() const { return partial_rows > 0 ? partial_rows : tile.rows; }
   constexpr int32_t waves() const {
     return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
   }
@@ -100,9 +104,10 @@ struct Config {
     return tile.rows + tile.b_rows / kBRowsPerScale * slices;
   }
 
-  // A chip that loads through registers keeps B there, if no two waves share a B row.
+  // A chip that loads through registers keeps B there, if no two waves share a B row. Every
+  // chip does so with a packed B in a portable kernel.
   constexpr bool stages_b(Abilities abilities) const {
-    return abilities.async_copies || wave_tile.rows < tile.rows;
+    return !packed && (abilities.async_copies || wave_tile.rows < tile.rows);
   }
   constexpr int32_t staged_rows(Abilities abilities) const {
     return tile.rows + (stages_b(abilities) ? tile.b_rows : 0);
@@ -119,7 +124,7 @@ struct Config {
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
     const Format& b = desc.b.format;
     if (desc.transposed) return kGemmTransposed;
-    if (packed && kernel_per_format) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
+    if (packed) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
     if (!kernel_per_format) return kGemm;
     if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
     if (b.dtype == DType::kInt8) return d.scaled() ? kFirstInt8 : kSecondInt8;
@@ -168,13 +173,21 @@ inline constexpr Config kConfigs[] = {
      .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
      .clusters = true, .rates = kWgmmaRates},
 
+    {.key = kPackedNarrow, .chip = Chip::kAny, .tile = {16, 128}, .wave_tile = {16, kPanelRows},
+     .max_stages = 2, .register_stages = 4, .blocks_per_core = 16, .min_blocks = 2, .packed = true,
+     .takes_scaled = false},
+
+    // Weights are widened once for all of a tile's rows, so a wave takes them all.
+    {.key = kPackedWide, .chip = Chip::kAny, .tile = {128, 256}, .wave_tile = {128, kPanelRows},
+     .partial_rows = 32, .max_stages = 2, .blocks_per_core = 16, .packed = true, .takes_scaled = false},
+
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
      .max_stages = 4, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
      .min_blocks = 4, .packed = true, .kernel_per_format = true, .swaps_ab = true,
      .rates = kWgmmaRates},
 
     {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
-     .row_step = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
+     .partial_rows = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
      .packed = true, .kernel_per_format = true, .swaps_ab = true, .rates = kWgmmaRates},
 };
 // clang-format on

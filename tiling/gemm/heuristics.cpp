@@ -13,6 +13,7 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
                          bool transposed = false) {
   const auto [rows, b_rows] = config.tile;
   const bool specialized = config.warp_specialized();
+  const bool realigns = config.packed && !platform.abilities().unaligned_loads;
   const int32_t slots = specialized ? kTileSlots : 1;
   Arena shared(16);
   const int32_t staged_rows = transposed ? rows + b_rows : config.staged_rows(platform.abilities());
@@ -31,6 +32,7 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
       .acc = shared.add<float>(config.swaps_ab ? slots * rows * config.acc_pitch() : 0),
       .drawn = shared.add<int32_t>(specialized ? 1 : 0),
       .barriers = shared.add<uint64_t>(specialized ? kTileBarriers + 2 * stages : 0),
+      .realigned = shared.add<std::byte>(realigns ? config.waves() * kLargestRecordBytes : 0),
   };
   return {layout, shared.size()};
 }
@@ -81,7 +83,7 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
 
   const ChipRates chip = rates_of(platform);
   const CostRates& rates = config.chip == Chip::kAny ? chip.portable : config.rates;
-  const double rows = round_up(std::llround(routes / row_tiles + 0.5), config.row_step);
+  const double rows = round_up(std::llround(routes / row_tiles + 0.5), config.row_step());
   const double used_rows = std::min<double>(rows, tile_rows);
   const double b_bytes =
       config.packed ? desc.packing.record_bytes() / double{kPanelRows} : kKBlockBytes;
@@ -90,8 +92,9 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   if (config.packed && rates.widened > 0)
     k_block = std::max(k_block, tile_b_rows * kRecordColumns / rates.widened);
   if (rates.fragment_bytes > 0) {
-    k_block += config.waves() * (config.wave_tile.rows + config.wave_tile.b_rows) * kKBlockBytes /
-               rates.fragment_bytes;
+    const double wave_rows =
+        config.packed ? used_rows : config.wave_tile.rows + config.wave_tile.b_rows;
+    k_block += config.waves() * wave_rows * kKBlockBytes / rates.fragment_bytes;
   }
   const double row_bytes = desc.b.format.bytes_of(desc.k / desc.splits());
   const double b_rows_a_core =

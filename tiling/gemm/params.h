@@ -58,6 +58,8 @@ inline constexpr int32_t kTileSlots = 2;
 // The mbarriers of a warp-specialised block, besides two for each stage.
 inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 5;
 
+inline constexpr int32_t kLargestRecordBytes = Packing{WeightFormat::kFp8, 32}.record_bytes();
+
 // A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
 // and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
 // which it builds a tensor map. If its B is packed, its stages hold only A, and B is in `panels`.
@@ -77,6 +79,9 @@ struct SharedLayout {
   Region<uint64_t> barriers;  // [kTileBarriers + 2 × stages]
   Region<std::byte> panels;   // [stages, B rows / kPanelRows, panel_pitch]
   int32_t panel_pitch;        // A stage's records, and a trailer.
+
+  // Only for a packed B in a portable kernel, on a chip without unaligned loads.
+  Region<std::byte> realigned;  // [waves, kLargestRecordBytes]
 };
 
 // The size and the alignment of a tensor map, and how many a block has: for gates and for ups.

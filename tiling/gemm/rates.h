@@ -35,6 +35,8 @@ constexpr ChipRates rates_of(const Platform& platform) {
   for (const ChipRates& row : kChipRates) {
     if (row.vendor == platform.vendor && row.arch <= platform.arch) found = row;
   }
+  // From a count of instructions. CDNA needs more, as it widens to bfloat16 through float32.
+  found.portable.widened = platform.vendor == Vendor::kRocm ? 14 : 32;
   return found;
 }
 

@@ -74,5 +74,7 @@ tiling_keys:
   502: {name: wide, kernels: experts, when: itemsize(Weight) == 2, doc: Tiles of 128 rows.}
   503: {name: hopper_narrow, kernels: experts, when: not packed and fits_hopper, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
   504: {name: hopper_wide, kernels: experts, when: not packed and fits_hopper, doc: Tiles of 128 rows on wgmma.}
+  505: {name: packed_narrow, kernels: experts, when: packed, doc: "Tiles of 16 rows, which stream packed weights."}
+  506: {name: packed_wide, kernels: experts, when: packed, doc: "Tiles of 32 to 128 rows, for packed weights."}
   507: {name: hopper_packed_narrow, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 rows on wgmma, which stream packed weights."}
   508: {name: hopper_packed_wide, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 16 to 160 rows on wgmma, for packed weights."}

@@ -3,8 +3,7 @@
 //
 // An accumulator runs along k in one order, whatever the tile's shape and whichever rows share it.
 // So a row's bits do not depend on the batch.
-#include "op_kernel/gemm/accumulator_swizzle.h"
-#include "op_kernel/gemm/epilogue.h"
+#include "op_kernel/gemm/portable/kernel.h"
 #include "op_kernel/gemm/portable/mainloop_async.h"
 #include "op_kernel/gemm/portable/mainloop_buffered.h"
 #include "op_kernel/gemm/portable/mainloop_transposed.h"
@@ -48,24 +47,8 @@ class WaveTile {
     }
   }
 
-  // In each pass every wave puts 16 rows of accumulators where the pipeline's stages were, and the
-  // block runs the epilogue on them.
   __device__ void store(const Epilogue& epilogue, const GemmParams& params, int rows) {
-    auto* staged = static_cast<float*>(block::shared_base());
-    const int vector_bits = lowest_bit(static_cast<uint32_t>(params.tile_columns / kVector));
-    for (const int pass : one_by_one(least(kM, ceil_div(rows, matrix::kRows)))) {
-      to_shared(acc_[0], staged + band() * matrix::kRows * kPitch);
-      // The next rows move up, since indexing registers by the pass would put them in memory.
-      TILEMOE_UNROLL
-      for (int i = kN; i < kM * kN; ++i) acc_[i / kN - 1][i % kN] = acc_[i / kN][i % kN];
-      block::sync();
-      for (const int i : block::by_thread(kBands * matrix::kRows << vector_bits)) {
-        const unsigned line = i >> vector_bits;
-        const int row = (line / matrix::kRows * kM + pass) * matrix::kRows + line % matrix::kRows;
-        epilogue.store(staged + line * kPitch, row, i - (line << vector_bits), Swizzle());
-      }
-      block::sync();
-    }
+    store_accumulators<kKey>(acc_, to_shared, epilogue, params, rows);
   }
 
  private:
@@ -73,9 +56,6 @@ class WaveTile {
   static constexpr int kM = config_of(kKey).wave_tile.rows / matrix::kRows;
   static constexpr int kN = config_of(kKey).wave_tile.b_rows / matrix::kRows;
   static constexpr int kBands = kRows / (kM * matrix::kRows);  // Of waves that share rows of A.
-  static constexpr int kPitch = config_of(kKey).tile.b_rows;
-  using Swizzle = AccumulatorSwizzle<kPitch>;
-  static_assert(kBands * matrix::kRows * kPitch * sizeof(float) == config_of(kKey).pass_bytes());
 
   // Without scales there are registers for a second set of fragments.
   static constexpr bool kDoubleBuffered = !Mainloop::kTakesScales && Mainloop::kStagesB &&
@@ -89,16 +69,6 @@ class WaveTile {
   __device__ static int row() { return band() * kM * matrix::kRows; }
   __device__ static int b_row() { return wave::index() / kBands * kN * matrix::kRows; }
 
-  template <matrix::Side kSide, int kCount>
-  __device__ static void load(Word (&fragments)[kCount], const Word* rows, int first_word) {
-    TILEMOE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      fragments[i] = matrix::load<kSide>([&](int row, int word) {
-        return rows + i * matrix::kRows * kKBlockWords + swizzled(row, first_word + word);
-      });
-    }
-  }
-
   // The wave's operands for the k of one MMA, which is matrix::kWords words.
   struct Fragments {
     Word a[kM];
@@ -107,8 +77,8 @@ class WaveTile {
 
   __device__ static Fragments fragments_at(const Word* stage, int word) {
     Fragments fragments;
-    load<matrix::Side::kA>(fragments.a, stage + row() * kKBlockWords, word);
-    load<matrix::Side::kB>(fragments.b, stage + (kRows + b_row()) * kKBlockWords, word);
+    load_fragments<matrix::Side::kA>(fragments.a, stage + row() * kKBlockWords, word);
+    load_fragments<matrix::Side::kB>(fragments.b, stage + (kRows + b_row()) * kKBlockWords, word);
     return fragments;
   }
 
@@ -117,7 +87,7 @@ class WaveTile {
       return fragments_at(k_block.words, word);
     } else {
       Fragments fragments;
-      load<matrix::Side::kA>(fragments.a, k_block.words, word);
+      load_fragments<matrix::Side::kA>(fragments.a, k_block.words, word);
       TILEMOE_UNROLL
       for (int n = 0; n < kN; ++n)
         fragments.b[n] = bit_cast<Word>(k_block.b[word / matrix::kWords * kN + n]);
@@ -233,9 +203,7 @@ class WaveTile {
       TILEMOE_UNROLL
       for (int i = 0; i < matrix::kAccumulators; i += matrix::kRun) {
         const auto [row, column] = matrix::accumulator_at(lane, i);
-        float* at =
-            to + row * kPitch + Swizzle::place_of(row, b_row() + n * matrix::kRows + column);
-        *reinterpret_cast<matrix::Run*>(at) = matrix::run_from(acc[n], i);
+        stage_run<kKey>(to, row, b_row() + n * matrix::kRows + column, matrix::run_from(acc[n], i));
       }
     }
   }
@@ -252,7 +220,7 @@ __device__ void compute(const Arguments& arguments, const Tiling& tiling, const 
   Mainloop mainloop(args, params, tiling.shared, work);
   const EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
   epilogue_params.load(args, params, work, block::thread(),
-                       AccumulatorSwizzle<kTile.b_rows>::place_of(0, block::thread()));
+                       SwizzleOf<kKey>::place_of(0, block::thread()));
   block::sync();
   mainloop.prologue();
   WaveTile<kKey, Mainloop> tile;
@@ -261,20 +229,13 @@ __device__ void compute(const Arguments& arguments, const Tiling& tiling, const 
   tile.store(Epilogue(reread(params), epilogue_params, work.column), params, work.tile.rows);
 }
 
-// It reads nothing before its PDL wait, whatever params.prefetch allows.
 template <int32_t kKey, class Mainloop>
 TILEMOE_KERNEL(config_of(kKey).waves() * wave::kSize * config_of(kKey).min_blocks)
 void gemm_portable(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                    TILEMOE_IN Context context) {
-  const KernelArgs args(arguments, tiling.schedule, context);
-  grid::await_previous();
-  args.write_route_weights(block::threads());
-  const TileScheduler scheduler(args, tiling.gemm);
-  for (const int index : Stride<int>{block::index(), scheduler.count(), block::count()}) {
-    const WorkTile work = scheduler.at(
-        kAbilities.xcds ? gathered_by_xcd(index, scheduler.count(), tiling.xcds) : index);
-    if (work.tile.rows > 0) compute<kKey, Mainloop>(arguments, reread(tiling), context, work);
-  }
+  for_each_work_tile(arguments, tiling, context, [&](const WorkTile& work) {
+    compute<kKey, Mainloop>(arguments, reread(tiling), context, work);
+  });
 }
 
 template <int32_t kKey>

@@ -18,6 +18,17 @@ struct KBlock {
   const NativeWord* b;  // If B is not staged: this lane's fragments of it, by step and MMA tile.
 };
 
+// A step's fragments of the MMA tiles whose rows start at `rows` in a stage.
+template <matrix::Side kSide, int kCount>
+__device__ void load_fragments(Word (&fragments)[kCount], const Word* rows, int first_word) {
+  TILEMOE_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    fragments[i] = matrix::load<kSide>([&](int row, int word) {
+      return rows + i * matrix::kRows * kKBlockWords + swizzled(row, first_word + word);
+    });
+  }
+}
+
 class TileOperands {
  protected:
   // A barrier must come between this and source().

@@ -99,7 +99,7 @@ template <int32_t kKey>
 struct PackedLayout {
   static constexpr int kM = config_of(kKey).wave_tile.b_rows / matrix::kRows;
   static constexpr int kAccumulators = Pipeline<kKey>::kRows / 2;
-  static constexpr int kRowStep = config_of(kKey).row_step;
+  static constexpr int kRowStep = config_of(kKey).row_step();
   static constexpr int kPairs = Pipeline<kKey>::kBRows / 2;
   static constexpr int kPanelPairs = kPanelRows / 2;
 

@@ -63,7 +63,7 @@ class RunScheduler {
 
  private:
   static constexpr int kRows = config_of(kKey).tile.rows;
-  static constexpr int kStep = config_of(kKey).row_step;
+  static constexpr int kStep = config_of(kKey).row_step();
   static constexpr bool kCanPair = config_of(kKey).clusters;
 
   // Where a tile's time follows its rows, a run is shared out evenly, and leaves no thin last tile.

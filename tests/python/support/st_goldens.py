@@ -8,7 +8,7 @@ import torch
 
 
 @functools.cache
-def _functions(file):
+def functions(file):
     return runpy.run_path(str(Path(__file__).parents[2] / "st" / "goldens" / f"{file}.py"))
 
 
@@ -19,4 +19,4 @@ def golden(file, name, *arguments):
         value = argument.float() if argument.is_floating_point() else argument
         return {"value": value.cpu().numpy()}
 
-    return [torch.as_tensor(out) for out in _functions(file)[name](*map(described, arguments))]
+    return [torch.as_tensor(out) for out in functions(file)[name](*map(described, arguments))]

@@ -79,6 +79,39 @@ TEST(Experts, GatedExpertsAreExactUnderEveryKeyOfTheDevice) {
   }
 }
 
+// Both matrices end in a half-empty record.
+TEST(Experts, PackedWeightsGiveWhatPlainOnesDo) {
+  constexpr int kTokens = 35;
+  constexpr int kHidden = 96;
+  constexpr int kColumns = 32;
+  const Call::Tensors rows{
+      {"x", numbers(TILEMOE_FLOAT16, {1, kTokens, kHidden}, draw(kTokens * kHidden, -1, 1))},
+      {"count", numbers(TILEMOE_INT32, {2}, {1, kTokens - 1})}};
+  Call::Tensors plain = rows;
+  Call::Tensors packed = rows;
+  for (const auto& [name, shape] : {std::pair{"w1", Shape{2, 2 * kColumns, kHidden}},
+                                    std::pair{"w2", Shape{2, kHidden, kColumns}}}) {
+    const Numbers weights = draw(shape[0] * shape[1] * shape[2], -1, 1);
+    Bytes codes(weights.size() / 2);
+    for (size_t i = 0; i < codes.size(); ++i)
+      codes[i] = static_cast<uint8_t>(weights[2 * i] + 8 + 16 * (weights[2 * i + 1] + 8));
+    const Call pack("pack_weights",
+                    {{"codes", Tensor(TILEMOE_UINT8, {2, shape[1], shape[2] / 2}, codes)}},
+                    {{"weight_format", "int4"}});
+    plain.emplace(name, numbers(TILEMOE_FLOAT16, shape, weights));
+    packed.emplace(name, pack.run()["packed"]);
+  }
+  const Numbers y = Call("fused_experts_by_expert", plain, {{"activation", "relu2"}}, gemm::kNarrow)
+                        .run()["y"]
+                        .numbers();
+  ASSERT_THAT(y, testing::Contains(testing::Gt(0)));
+  for (const int32_t key : {gemm::kPackedNarrow, gemm::kPackedWide}) {
+    const Call call("fused_experts_by_expert", packed,
+                    {{"activation", "relu2"}, {"weight_format", "int4"}}, key);
+    EXPECT_EQ(call.run()["y"].numbers(), y) << "key " << key;
+  }
+}
+
 // Each byte meets a one in a row of its own, and zeros elsewhere.
 TEST(Experts, EveryByteOfBothFp8FlavoursReachesTheMatrixUnits) {
   for (const bool fnuz : {false, true}) {
