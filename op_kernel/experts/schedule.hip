@@ -48,8 +48,8 @@ __device__ inline void place_routes(const KernelArgs& args, const ScheduleTiling
         args.scratch(schedule.order)[position] = index;
         args.route_weight(index) = {args.topk_weight(route), here};
         if (tile_rows.remainder(rank) != 0) return;
-        args.scratch(schedule.runs)[tile_rows.quotient(position)] = {
-            expert, start, here ? count : 0, tile_rows.quotient(start)};
+        args.list(tile_rows.quotient(position),
+                  {expert, start, here ? count : 0, tile_rows.quotient(start)});
       },
       [&](int32_t index) { args.route_weight(index) = {0, false}; });
   if (grid::thread() == 0) args.close_list(tile_rows.quotient(sort.size()));
@@ -171,7 +171,7 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
     const int32_t end = tiles_before + wave::inclusive_sum(tiles);
     tiles_before = wave::broadcast(end, wave::kSize - 1);
     const Run run{expert, static_cast<int32_t>(start), count, end - tiles};
-    for (const int i : block::by_wave(tiles)) args.scratch(schedule.runs)[run.first_tile + i] = run;
+    for (const int i : block::by_wave(tiles)) args.list(run.first_tile + i, run);
   }
   if (block::thread() == 0) args.close_list(tiles_before);
 }

@@ -114,6 +114,16 @@ class KernelArgs {
     return whole.part((index - whole.first_tile) * rows, rows);
   }
 
+  // The launch that lists the row tiles calls this for each.
+  __device__ void list(int tile, const Run& run) const {
+    scratch(schedule_.runs)[tile] = run;
+    if (schedule_.chained) *finished(tile) = 0;
+  }
+
+  __device__ bool chained() const { return schedule_.chained; }
+  __device__ int32_t* finished(int tile) const { return scratch(schedule_.finished) + tile; }
+  __device__ bool is_first_gemm() const { return context_.part == 0; }
+
   // One thread of the launch that lists the row tiles gives their count, and resets the counters.
   __device__ void close_list(int tiles) const {
     *scratch(schedule_.tile_count) = tiles;

@@ -11,9 +11,19 @@
 
 namespace tilemoe::gemm {
 
+// Where a lane's bytes start in a record.
+struct RecordOffsets {
+  uint32_t codes;
+  uint32_t scales;
+  uint32_t zeros;
+};
+
 // A lane's part of two neighbouring rows in one record: of each row, the pairs of columns
 // 8j + 2q and 8j + 2q + 1, where q is the lane's number among four and j is below kPairs.
-template <class T, WeightFormat kFormat>
+//
+// kGroups is how many float16 scales a row has in a record, if that is known; 1 also stands for
+// none.
+template <class T, WeightFormat kFormat, int kGroups = 0>
 class Dequantizer {
   static constexpr int kPlanes = Packing{kFormat}.bits() / 4;
 
@@ -32,12 +42,7 @@ class Dequantizer {
 
   __device__ int record_bytes() const { return packing_.record_bytes(); }
 
-  // Where a lane's bytes start in a record.
-  struct Offsets {
-    uint32_t codes;
-    uint32_t scales;
-    uint32_t zeros;
-  };
+  using Offsets = RecordOffsets;
 
   // For rows 2 × `pair` and the next, in a record that is `start` bytes from the one given to
   // load().
@@ -56,14 +61,14 @@ class Dequantizer {
       stored.codes[plane] =
           reinterpret_cast<const Word*>(record + offsets.codes)[plane * 2 * kPanelRows];
     const auto* scales = reinterpret_cast<const uint32_t*>(record + offsets.scales);
-    if constexpr (kFormat == WeightFormat::kNvfp4) {
+    if constexpr (kFormat == WeightFormat::kNvfp4 || (kHalfScales && kGroups == 2)) {
       const uint64_t both = *reinterpret_cast<const uint64_t*>(scales);
       stored.scales[0] = static_cast<uint32_t>(both);
       stored.scales[1] = static_cast<uint32_t>(both >> 32);
     } else {
       // Without scales these are bytes of what follows the codes, and widen() drops them.
       stored.scales[0] = scales[0];
-      if constexpr (kHalfScales) stored.scales[1] = scales[last_group()];
+      if constexpr (kHalfScales && kGroups == 0) stored.scales[1] = scales[last_group()];
     }
     if constexpr (kFormat == WeightFormat::kUint4) {
       const auto* zeros = reinterpret_cast<const uint8_t*>(record + offsets.zeros);
@@ -127,34 +132,39 @@ class Dequantizer {
            moved(part, kLow[j], kMantissa - 1, 2);
   }
 
-  // The scale of a pair, in both halves.
-  __device__ uint32_t scale_of(const Stored& stored, int row, int j) const {
-    const int group = j / 4;
+  // Scales are worked on two at a time: a group's for both rows, or else a row's for two groups.
+  static constexpr bool kScalesByGroup = kE8M0 || (kHalfScales && kGroups == 1);
+
+  // The two that a pair's scale is one of.
+  __device__ uint32_t scales_of(const Stored& stored, int row, int j) const {
     if constexpr (kE8M0) {
-      uint32_t rows = moved(stored.scales[0], 8 * group, kHalf ? 0 : kMantissa, 8);
-      if constexpr (kHalf) {  // A scale whose top three bits are not all set is too small for a
-                              // Half.
-        const uint32_t large = moved(rows + twice(32), 8, 0, 1);
-        rows = (rows & large * 31) << kMantissa;
-      }
-      return both_halves(rows, row);
+      const uint32_t rows = moved(stored.scales[0], 8 * (j / 4), kHalf ? 0 : kMantissa, 8);
+      if constexpr (!kHalf) return rows;
+      // A scale whose top three bits are not all set is too small for a Half.
+      return (rows & moved(rows + twice(32), 8, 0, 1) * 31) << kMantissa;
     } else if constexpr (kHalfScales) {
-      uint32_t groups =
-          permute_bytes(stored.scales[row], (15 + kTopFloat16Exponent) << 10, selectors_[row]);
+      constexpr uint32_t kOnes = twice((15 + kTopFloat16Exponent) << 10);
+      uint32_t two = stored.scales[kScalesByGroup ? 0 : row];
+      if constexpr (kGroups == 0) two = permute_bytes(two, kOnes, selectors_[row]);
+      if (kGroups == 1 && packing_.group == 0) two = kOnes;
+      if constexpr (kHalf) return two;
       // Rounded to a bfloat16's mantissa, under its highest exponents.
-      if constexpr (!kHalf)
-        groups = ((groups + twice(4)) >> 3 & ~kSigns) | (groups & kSigns) | twice(0x7000);
-      return both_halves(groups, group);
+      return ((two + twice(4)) >> 3 & ~kSigns) | (two & kSigns) | twice(0x7000);
     } else {
       // The E4M3 byte becomes its value times 2^(7 - kBias).
       const uint32_t tiny = moved(stored.scales[row], 8 * (j / 2 % 2), kMantissa - 3, 7);
-      const uint32_t groups = times(tiny, power_of_two(kBias));
-      return both_halves(kHalf ? groups : times(groups, power_of_two(kScaleShift - 7)), group);
+      const uint32_t two = times(tiny, power_of_two(kBias));
+      return kHalf ? two : times(two, power_of_two(kScaleShift - 7));
     }
   }
 
   __device__ uint32_t weights(const Stored& stored, int row, int j) const {
-    const uint32_t scale = scale_of(stored, row, j);
+    const uint32_t scales = scales_of(stored, row, j);
+    const int own = kScalesByGroup ? row : j / 4;
+    const uint32_t scale = both_halves(scales, own);
+    const auto scale_times = [&](uint32_t factor) {
+      return both_halves(times(scales, factor), own);
+    };
     const uint32_t part = kPlanes == 1 ? stored.codes[0].parts[2 * row + j / 4]
                                        : stored.codes[j / 4 % kPlanes].parts[2 * row + j / 2 % 2];
     if constexpr (kE2M1) {
@@ -164,15 +174,15 @@ class Dequantizer {
       return times<kE8M0>(moved(part, byte + 7, 15, 1) | moved(part, byte, kMantissa - 3, 7),
                           scale);
     } else if constexpr (kFormat == WeightFormat::kInt8) {
-      return fma_pairs<T>(moved(part, 8 * (j % 2), 0, 8), scale, times(scale, kSigns | twice(128)));
+      return fma_pairs<T>(moved(part, 8 * (j % 2), 0, 8), scale, scale_times(kSigns | twice(128)));
     } else {
       // Floats are evenly spaced through their lowest eight bits, so a byte's upper nibble needs no
       // shift: it is its code times 16.
       const int nibble = 4 * (j % 2);
       const uint32_t codes = moved(part, 4 * (j % 4), nibble, 4);
       if constexpr (kFormat == WeightFormat::kInt4) {
-        return fma_pairs<T>(codes, nibble == 0 ? scale : times(scale, power_of_two(-4)),
-                            times(scale, kSigns | twice(8)));
+        return fma_pairs<T>(codes, nibble == 0 ? scale : scale_times(power_of_two(-4)),
+                            scale_times(kSigns | twice(8)));
       } else {
         const uint32_t zeros = stored.zeros[0] | stored.zeros[1] << 16;
         const uint32_t zero = both_halves(moved(zeros, 4 * row, 0, 4) | kSigns, j / 4);
@@ -186,7 +196,9 @@ class Dequantizer {
     return packing_.group == 0 ? 0x5454 : last_group() == 0 ? own : 0x3210;
   }
 
-  __device__ int last_group() const { return packing_.group == 32 ? 1 : 0; }  // Of float16 scales.
+  __device__ int last_group() const {
+    return kGroups == 2 || (kGroups == 0 && packing_.group == 32) ? 1 : 0;
+  }  // Of float16 scales.
 
   const Packing packing_;
   const uint32_t selectors_[2] = {selector(0x1010), selector(0x3232)};
@@ -201,8 +213,9 @@ __device__ inline float factor_of(const std::byte* trailer, int row, PanelTag ex
              : NAN;
 }
 
-// Calls `use` with the Dequantizer of a packing.
-template <class T, class Use>
+// Calls `use` with the Dequantizer of a packing. With kByGroups, 4-bit integers have two each,
+// which saves a quarter of their instructions.
+template <class T, bool kByGroups = false, class Use>
 __device__ void with_dequantizer(const Packing& packing, Use use) {
   using enum WeightFormat;
   switch (packing.format) {
@@ -211,9 +224,13 @@ __device__ void with_dequantizer(const Packing& packing, Use use) {
     case kNvfp4:
       return use(Dequantizer<T, kNvfp4>(packing.group));
     case kInt4:
-      return use(Dequantizer<T, kInt4>(packing.group));
+      if (kByGroups && packing.group == 32)
+        return use(Dequantizer<T, kInt4, kByGroups ? 2 : 0>(packing.group));
+      return use(Dequantizer<T, kInt4, kByGroups ? 1 : 0>(packing.group));
     case kUint4:
-      return use(Dequantizer<T, kUint4>(packing.group));
+      if (kByGroups && packing.group == 32)
+        return use(Dequantizer<T, kUint4, kByGroups ? 2 : 0>(packing.group));
+      return use(Dequantizer<T, kUint4, kByGroups ? 1 : 0>(packing.group));
     case kInt8:
       return use(Dequantizer<T, kInt8>(packing.group));
     case kFp8:

@@ -20,11 +20,13 @@ struct Rows {
   uint64_t pitch;
   uint32_t bytes;
   uint32_t count;
-  uint32_t box_rows;  // Those that one TMA load takes, at most 256,
-  bool half_width;    // and whether it takes only 64 bytes of each, under the 64-byte swizzle.
+  uint32_t box_rows;  // Those that one TMA load takes, at most 256.
 };
 
 // Rows in shared memory under the 128-byte swizzle, from a multiple of 1,024 bytes on.
+//
+// With kTransposed, an operand of 16 bits is MN-major. It lies in boxes of kBoxSide × kBoxSide
+// elements, one for each kBoxSide of its m or n, in which a row of 128 bytes has one k.
 template <bool kTransposed = false>
 struct Swizzled {
   uint32_t start;  // In units of 16 bytes.
@@ -36,26 +38,11 @@ struct Swizzled {
 
   // wgmma's shared-memory matrix descriptor, for the given one of a k-block's kMmasPerRow.
   constexpr uint64_t describe(int mma) const {
+    constexpr uint64_t kBetweenBoxes = kTransposed ? (kBoxSide * kRowBytes / 16) << 16 : 0;
     constexpr uint64_t kBetweenEights = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kBetweenEights | (start + mma * kMmaKBytes / 16);
-  }
-};
-
-// An operand of 16 bits that is MN-major. It lies in boxes of kBoxSide rows, in which a row has one
-// k, and kBoxSide elements of m or n; or half as many, under the 64-byte swizzle.
-template <>
-struct Swizzled<true> {
-  Swizzled<> place;
-  bool half_width = false;
-
-  constexpr uint64_t describe(int mma) const {
-    const uint32_t row = (half_width ? kRowBytes / 2 : kRowBytes) / 16;
-    const uint64_t swizzle = half_width ? 2 : 1;
-    const uint64_t between_eights = 8 * row;
-    const uint32_t between_boxes = kBoxSide * row;
-    return swizzle << 62 | between_eights << 32 | between_boxes << 16 |
-           (place.start + mma * kMmaKBytes / 2 * row);
+    constexpr int kBetweenMmas = kTransposed ? kMmaKBytes / 2 * kRowBytes : kMmaKBytes;
+    return kSwizzle128 | kBetweenEights | kBetweenBoxes | (start + mma * kBetweenMmas / 16);
   }
 };
 

@@ -8,6 +8,7 @@
 //     init(arrivals), arrive(), arrive_expecting(bytes)
 //     arrive_after_copies()          once the thread's cp.async copies so far are complete
 //     wait(parity)                   until the latest phase of that parity is complete
+//     sleep(parity)                  the same, and it takes no issue slots meanwhile
 //     arrive_in(rank)                at the same mbarrier of that block of the cluster
 //     send(rank, to, value)          st.async: four bytes to that block, counted by its mbarrier
 //   cluster_sync()                 a barrier of all threads in the cluster
@@ -16,13 +17,14 @@
 //   write_tensor_map(to, scratch, blank, rows)   a warp writes a TMA descriptor of Rows, which its
 //                                  block may use after a barrier. Each lane brings a word of
 //                                  `blank`.
-//   gather_word(to, from, index, wanted)   cp.async of from[index], or zeros, to a shared address
+//   word_at(from, index)           from + index for gather_word, computed here and not ahead of
+//   time gather_word(to, from, wanted)  cp.async of a word, or of zeros, to a shared address
 //   fresh_thread()                 block::thread(), read again. What is computed from it is not
 //                                  hoisted, and so holds no register through a mainloop.
 //   keep_here(value)               what is computed from it stays in this branch
+//   add_release(at, value), load_acquire(at)   of an int32_t in global memory, on this device
 //   elected()                      true in one lane of the warp, always the same
-//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes, or 64, of each of the box's
-//   rows,
+//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
 //                                  swizzled; zeros where the tensor has none
 //   tma_multicast(to, map, byte, row, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.
@@ -37,7 +39,7 @@
 //   time
 //     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
 //     until
-//                                    the wait. n is 8, or a multiple of 16. It always adds.
+//                                    the wait. n is 8, or some tenths of the most. It always adds.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 

@@ -156,6 +156,7 @@ class Chunk {
     const bool listed = source != Source::kDense && !single;
     const bool sorted = listed && has_ids(source);
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
+    const bool chained = config_.chains && listed && gemms == 2;
     schedule_ = {
         .routing = problem_.routing,
         .experts = static_cast<int32_t>(problem_.experts),
@@ -166,9 +167,11 @@ class Chunk {
         .tile_rows = Divisor::of(tile_rows),
         .gemms = gemms,
         .single_token = single,
+        .chained = chained,
         .tile_count = workspace.add<int32_t>(listed ? 1 : 0),
         .tile_counters = workspace.add<int32_t>(listed ? gemms : 0),
         .runs = workspace.add<Run>(listed ? row_tiles_ : 0),
+        .finished = workspace.add<int32_t>(chained ? row_tiles_ : 0),
         .order = workspace.add<int32_t>(sorted ? row_tiles_ * tile_rows : 0),
         .route_weights = workspace.add<RouteWeight>(has_ids(source) ? routes_ : 0),
     };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 #include "tiling/gemm/desc.h"
 #include "tiling/platform.h"
@@ -20,7 +21,10 @@ enum Key : int32_t {
   kPackedNarrow,
   kPackedWide,
   kHopperPackedNarrow,
+  kHopperPackedMedium,
   kHopperPackedWide,
+
+  kHopperNarrowTransposed,
 };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
@@ -39,6 +43,24 @@ enum Stage : int32_t {
   // For packed weights, by the dtype that they are widened to.
   kPackedBf16,
   kPackedFp16,
+  kPackedUsual,  // And on, for each of kUsualWidenings.
+};
+
+// Hopper's wide key is a sixth slower if it chooses the format as it runs. So the formats that
+// models ship in have kernels of their own.
+struct Widening {
+  WeightFormat format;
+  int32_t groups;  // In a record.
+  DType dtype;
+
+  constexpr bool operator==(const Widening&) const = default;
+};
+
+inline constexpr Widening kUsualWidenings[] = {
+    {WeightFormat::kMxfp4, 2, DType::kBFloat16}, {WeightFormat::kNvfp4, 4, DType::kBFloat16},
+    {WeightFormat::kInt4, 2, DType::kBFloat16},  {WeightFormat::kInt4, 1, DType::kBFloat16},
+    {WeightFormat::kUint4, 1, DType::kBFloat16}, {WeightFormat::kInt4, 1, DType::kFloat16},
+    {WeightFormat::kUint4, 1, DType::kFloat16},
 };
 
 // kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
@@ -72,8 +94,7 @@ struct Config {
   Chip chip;
   TileShape tile;
   TileShape wave_tile;
-  int32_t partial_rows =
-      0;  // If set, the MMAs stop after a tile's last row, at a multiple of this.
+  int32_t partial_rows = 0;  // If set, the MMAs cover a tile's rows in steps of this many.
   int32_t max_stages;
   int32_t stage_k_blocks = 1;
   int32_t register_stages = 1;  // The k-blocks in flight, where they go to registers.
@@ -91,6 +112,7 @@ struct Config {
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
   bool quantizes_a = false;        // Whether its producers can quantise a single token's row.
   bool clusters = false;           // Whether its blocks can work in clusters of two.
+  bool chains = false;             // Whether the second GEMM can overlap the end of the first.
   CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
@@ -124,6 +146,10 @@ struct Config {
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
     const Format& b = desc.b.format;
     if (desc.transposed) return kGemmTransposed;
+    for (int32_t i = 0; key == kHopperPackedWide && i < std::ssize(kUsualWidenings); ++i) {
+      if (kUsualWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})
+        return static_cast<Stage>(kPackedUsual + i);
+    }
     if (packed) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
     if (!kernel_per_format) return kGemm;
     if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
@@ -138,6 +164,7 @@ struct Config {
     const Format& a = desc.a;
     const Format& b = desc.b.format;
     if (packed != desc.packing.packed()) return false;
+    if (key == kHopperNarrow && desc.transposed && desc.gate == Gate::kHalves) return false;
     if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
     if (!b.scaled()) return b.bits == 16;
     if (!takes_scaled || b.bits != 8) return false;
@@ -149,8 +176,8 @@ struct Config {
   }
 };
 
-// Round figures that put the keys in their measured order on an H100.
-inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0, .widened = 36};
+// Round figures that put the keys in their measured order on an H100. So are the packed keys' own.
+inline constexpr CostRates kWgmmaRates{.multiply_adds = 4096, .fragment_bytes = 0};
 
 // clang-format off
 inline constexpr Config kConfigs[] = {
@@ -182,13 +209,22 @@ inline constexpr Config kConfigs[] = {
      .partial_rows = 32, .max_stages = 2, .blocks_per_core = 16, .packed = true, .takes_scaled = false},
 
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
-     .max_stages = 4, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
-     .min_blocks = 4, .packed = true, .kernel_per_format = true, .swaps_ab = true,
-     .rates = kWgmmaRates},
+     .max_stages = 8, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
+     .min_blocks = 4, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 34}},
+
+    {.key = kHopperPackedMedium, .chip = Chip::kSm90, .tile = {80, 128}, .wave_tile = {80, 16},
+     .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 2, .producer_threads = 128,
+     .blocks_per_core = 2, .min_blocks = 2, .packed = true,
+     .swaps_ab = true, .chains = true, .rates = {2200, 0, 27}},
 
     {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
-     .packed = true, .kernel_per_format = true, .swaps_ab = true, .rates = kWgmmaRates},
+     .packed = true, .swaps_ab = true, .chains = true, .rates = {2700, 0, 21}},
+
+    // A transposed B is read in runs as long as the tile has B rows, and memory wants long runs.
+    {.key = kHopperNarrowTransposed, .chip = Chip::kSm90, .tile = {16, 128}, .wave_tile = {16, 32},
+     .max_stages = 8, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
+     .takes_scaled = false, .swaps_ab = true, .rates = kWgmmaRates},
 };
 // clang-format on
 

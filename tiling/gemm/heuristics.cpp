@@ -59,6 +59,15 @@ int32_t max_stages(const Config& config, int32_t resident_blocks) {
   return config.max_stages * (5 - resident_blocks) / 4;
 }
 
+// How much longer memory takes for a transposed B, which a tile reads in short runs. Each run costs
+// some bytes' time, and the more the further apart they lie.
+double run_penalty(const Config& config, const GemmDesc& desc) {
+  if (!desc.transposed) return 1;
+  const Format& b = desc.b.format;
+  const double lost_bytes = 4 + b.bytes_of(desc.n * desc.b_rows_per_column()) / 2048.0;
+  return 1 + lost_bytes / b.bytes_of(config.tile.b_rows / (desc.gate == Gate::kHalves ? 2 : 1));
+}
+
 // One GEMM's time in clocks: that of the memory which all cores share, or that of the busiest core,
 // whichever is longer.
 double cost(const Config& config, const GemmDesc& desc, const Workload& workload,
@@ -89,8 +98,7 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
       config.packed ? desc.packing.record_bytes() / double{kPanelRows} : kKBlockBytes;
   double k_block = std::max(used_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
                             (used_rows * kKBlockBytes + tile_b_rows * b_bytes) / chip.l2_bytes);
-  if (config.packed && rates.widened > 0)
-    k_block = std::max(k_block, tile_b_rows * kRecordColumns / rates.widened);
+  if (config.packed) k_block += tile_b_rows * kRecordColumns / rates.widened;
   if (rates.fragment_bytes > 0) {
     const double wave_rows =
         config.packed ? used_rows : config.wave_tile.rows + config.wave_tile.b_rows;
@@ -100,12 +108,15 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double b_rows_a_core =
       (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
   return std::max(
-      (b_rows_a_core + kTail * tile_b_rows) * row_bytes * b_bytes / kKBlockBytes /
-          chip.memory_bytes,
+      (b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes * b_bytes /
+          kKBlockBytes / chip.memory_bytes,
       tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
 }
 
 bool takes_all(const Config& config, const Workload& workload) {
+  if (config.key == kHopperNarrowTransposed &&
+      std::ranges::none_of(workload.gemms, &GemmDesc::transposed))
+    return false;
   return std::ranges::all_of(workload.gemms,
                              [&](const GemmDesc& desc) { return config.takes(desc); });
 }
@@ -162,15 +173,26 @@ SharedMemory lay_out(const Config& config, const Platform& platform, int32_t res
   }
 }
 
-SharedMemory lay_out_panels(const Config& config, const Packing& packing,
-                            const Platform& platform) {
+// Memory does best with no more in flight than it needs, so the blocks of a core share kCoreStages.
+// But a launch that waits beside another gets room wherever blocks end first, and would crowd those cores.
+// Its blocks take so many stages that no more than their share can be there.
+SharedMemory lay_out_panels(const Config& config, const GemmDesc& desc, int64_t work_tiles,
+                            bool waits, const Platform& platform) {
+  constexpr int32_t kCoreStages = 8;
   constexpr int32_t kReservedBytes = 1024;  // By the driver, for each block.
-  const int32_t share =
-      (platform.shared_bytes + kReservedBytes) / config.blocks_per_core - kReservedBytes;
-  for (int32_t stages = config.max_stages;; --stages) {
-    const SharedMemory shared = with_panels(config, packing, stages);
-    if (stages <= 2 || shared.bytes <= share) return shared;
+  const auto blocks_that_fit = [&](int32_t stages) {
+    return (platform.shared_bytes + kReservedBytes) /
+           (with_panels(config, desc.packing, stages).bytes + kReservedBytes);
+  };
+  const auto resident = static_cast<int32_t>(
+      std::clamp<int64_t>(ceil_div(work_tiles, platform.cores), 1, config.blocks_per_core));
+  const int32_t whole_tile = ceil_div(k_blocks_in(desc.b_row_bytes()), config.stage_k_blocks);
+  int32_t stages = std::clamp(kCoreStages / resident, 2, config.max_stages);
+  if (waits) {
+    while (stages < whole_tile && blocks_that_fit(stages) > resident) ++stages;
   }
+  while (stages > 2 && blocks_that_fit(stages) < resident) --stages;
+  return with_panels(config, desc.packing, stages);
 }
 
 SharedMemory lay_out_transposed(const Config& config, const Platform& platform) {
@@ -187,6 +209,10 @@ int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_bloc
   int32_t blocks = 1;
   if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
   if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
+  // With larger stages a third block leaves too few of them for a long k.
+  constexpr int32_t kLongKBlocks = 64;
+  if (config.key == kHopperNarrowTransposed && k_blocks >= kLongKBlocks)
+    blocks = std::min(blocks, 2);
   return std::min(blocks, config.blocks_per_core);
 }
 

@@ -32,9 +32,10 @@ struct SharedMemory {
 // With as many stages as fit. Each further block that shares the core takes off a quarter of them.
 SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks = 1);
 
-// For a packed B in a warp-specialised kernel, with as many stages as fit in a block's share of a
-// core.
-SharedMemory lay_out_panels(const Config& config, const Packing& packing, const Platform& platform);
+// For a packed B in a warp-specialised kernel. `waits` says that it starts beside the GEMM before,
+// and waits for all of that.
+SharedMemory lay_out_panels(const Config& config, const GemmDesc& desc, int64_t work_tiles,
+                            bool waits, const Platform& platform);
 
 // For a transposed B in a portable kernel, where it goes through registers to one of at most two
 // stages.

@@ -31,7 +31,6 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
   // Persistent blocks prefetch from tile to tile, so there are only as many as are resident.
   tma_ = tma_hints(config, workload, platform);
   if (config.packed) {
-    shared_ = lay_out_panels(config, workload.gemms.front().packing, platform);
     max_blocks_ = blocks_for(config.blocks_per_core);
     return;
   }
@@ -55,9 +54,13 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
     refuse(int64_t{schedule_.chunk_tokens} * schedule_.choices.value, " routes of ", desc.n,
            " columns are too many for one call");
   }
-  const SharedMemory shared = desc.transposed && !config_.warp_specialized()
-                                  ? lay_out_transposed(config_, plan_.platform)
-                                  : shared_;
+  SharedMemory shared = shared_;
+  if (config_.warp_specialized() && config_.packed) {
+    shared = lay_out_panels(config_, desc, std::min<int64_t>(work_tiles, max_blocks_), index > 0 && !schedule_.chained,
+                            plan_.platform);
+  } else if (desc.transposed && !config_.warp_specialized()) {
+    shared = lay_out_transposed(config_, plan_.platform);
+  }
   Tiling& tiling = plan_.make_tiling<Tiling>() = {
       .schedule = schedule_,
       .gemm =
@@ -69,6 +72,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
               .k_blocks = k_blocks_in(desc.b_row_bytes()),
               .tile_columns = tile_columns(desc),
               .work_per_row_tile = per_row_tile,
+              .first_gemm_tiles = work_per_row_tile(workload_.gemms.front()),
               .prefetch = prefetch,
               .paired = paired,
           },

@@ -37,7 +37,7 @@ class Launches {
   const Schedule& schedule_;
   const int64_t row_tiles_;
   Plan& plan_;
-  SharedMemory shared_;
+  SharedMemory shared_{};
   int32_t max_blocks_;
   TmaParams tma_{};
 };

@@ -25,6 +25,7 @@ struct GemmParams {
   int32_t k_blocks;
   int32_t tile_columns;       // Of D.
   int32_t work_per_row_tile;  // The tiles of columns, times the splits; or if paired, their pairs.
+  int32_t first_gemm_tiles;   // Those of the schedule's first GEMM.
   PdlPrefetch prefetch;
   bool paired;  // Whether the blocks are in clusters of two, which share B.
 };
@@ -34,7 +35,8 @@ struct WorkTile {
   RowTile tile;
   int32_t column;  // The first.
   int32_t split;
-  bool multicast;  // Whether the cluster's other block has the same B, so that each loads half.
+  bool multicast;     // Whether the cluster's other block has the same B, so that each loads half.
+  int32_t link = -1;  // If the row tile is chained, its number; see sm90/chain.h.
 
   // Whether it goes through the pipeline. A block with no rows still loads its half.
   constexpr bool has_stages() const { return tile.rows > 0 || multicast; }

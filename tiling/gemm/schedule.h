@@ -72,11 +72,16 @@ struct Schedule {
   // A single token's routes need no sort: each is a tile, whose expert the GEMM reads from the ids.
   bool single_token;
 
+  // Whether the second GEMM may start on a row tile while the first still computes others.
+  bool chained;
+
   // In the workspace.
   Region<int32_t> tile_count;
-  Region<int32_t> tile_counters;      // [gemms]: the work tiles that persistent blocks have drawn
-  Region<Run> runs;                   // By row tile.
-  Region<int32_t> order;              // The route at each position, if there are ids.
+  Region<int32_t> tile_counters;  // [gemms]: the work tiles that persistent blocks have drawn
+  Region<Run> runs;               // By row tile.
+  Region<int32_t>
+      finished;           // By row tile, if chained: its work tiles that the first GEMM has stored.
+  Region<int32_t> order;  // The route at each position, if there are ids.
   Region<RouteWeight> route_weights;  // By route, if there are ids.
 };
 

@@ -60,9 +60,6 @@ class BoxLoader {
           const int row = boxes.rows[box] + (kTransposed ? k_block * kBoxRows : 0);
           if (!boxes.multicast) {
             hopper::tma_load(to + box * kBoxBytes, map, byte, row, full, evict_first_);
-            if (kTransposed && pipeline_.half_boxes(desc()))
-              hopper::tma_load(to + kBoxBytes / 2, map, byte + 2 * desc().n, row, full,
-                               evict_first_);
           } else if (box % 2 == cluster.rank()) {
             hopper::tma_multicast(to + box * kBoxBytes, map, byte, row, full);
           }

@@ -7,12 +7,12 @@
 
 namespace tilemoe::gemm {
 
-template <bool kTransposedB = false>
+template <int32_t kKey, bool kTransposedB>
 class NarrowConsumer {
  public:
   static constexpr bool kTransposed = kTransposedB;
   static constexpr Registers kRegisters{.at_launch = 64};
-  using Pipe = Pipeline<kHopperNarrow>;
+  using Pipe = Pipeline<kKey>;
 
   __device__ NarrowConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
       : args_(args), params_(params), pipeline_(pipeline) {}
@@ -20,7 +20,7 @@ class NarrowConsumer {
   __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) {
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
     TILEMOE_UNROLL
-    for (float& sum : acc_[0]) sum = 0;
+    for (int i = 0; i < kM * kAccumulators; ++i) acc_[i / kAccumulators][0][i % kAccumulators] = 0;
     if (rows > 0) accumulate(stage);
     pipeline_.prepared(slot.index).wait(slot.phase);
     store(loaded, rows, slot.index);
@@ -30,16 +30,18 @@ class NarrowConsumer {
 
  private:
   static constexpr int kAccumulators = Pipe::kRows / 2;  // In a thread.
-  static constexpr int kPitch = config_of(kHopperNarrow).acc_pitch();
+  static constexpr int kM = Pipe::kBRows / 64;           // The wgmmas of a k.
+  static constexpr bool kTakesScales = config_of(kKey).takes_scaled && !kTransposed;
+  static constexpr int kPitch = config_of(kKey).acc_pitch();
   static_assert(kTileSlots == 2, "a slot's index is the phase of the consumers' barrier");
 
   __device__ void accumulate(PipelineState& stage) {
     const DType dtype = params_.desc.b.format.dtype;
     if (dtype == DType::kBFloat16) {
       mainloop<BFloat16>(stage);
-    } else if (kTransposed || dtype == DType::kFloat16) {
+    } else if (!kTakesScales || dtype == DType::kFloat16) {
       mainloop<Half>(stage);
-    } else if constexpr (!kTransposed) {
+    } else if constexpr (kTakesScales) {
       dtype == DType::kInt8 ? scaled_mainloop<int8_t>(stage) : scaled_mainloop<Float8Fn>(stage);
     }
   }
@@ -49,8 +51,11 @@ class NarrowConsumer {
   __device__ void store(const EpilogueParams& epilogue_params, int rows, int slot) const {
     float* staged = block::shared(pipeline_.layout().acc) + slot * Pipe::kRows * kPitch;
     TILEMOE_UNROLL
-    for (int i = 0; i < kAccumulators; ++i)
-      staged[matrix::column(i) * kPitch + b_row(i)] = acc_[0][i];
+    for (int i = 0; i < kM * kAccumulators; ++i) {
+      const int m = i / kAccumulators;
+      staged[matrix::column(i % kAccumulators) * kPitch + b_row(m, i % kAccumulators)] =
+          acc_[m][0][i % kAccumulators];
+    }
     pipeline_.consumers().arrive();
     pipeline_.consumers().wait(slot);
 
@@ -64,8 +69,8 @@ class NarrowConsumer {
   }
 
   // The B row of an accumulator, counting the gates first.
-  __device__ int b_row(int i) const {
-    const int row = wave::index() * matrix::kRows + matrix::row(i);
+  __device__ int b_row(int m, int i) const {
+    const int row = 64 * m + wave::index() * matrix::kRows + matrix::row(i);
     const bool mixed = kTransposed && params_.desc.gate == Gate::kInterleaved;
     return mixed ? row % 2 * (Pipe::kBRows / 2) + row / 2 : row;
   }
@@ -73,16 +78,19 @@ class NarrowConsumer {
   // Calls `use()` once `acc` has each k-block's products.
   template <class T, class Use>
   __device__ void for_each_k_block(PipelineState& stage,
-                                   matrix::AccumulatorOf<T> (&acc)[1][kAccumulators], bool add,
+                                   matrix::AccumulatorOf<T> (&acc)[kM][1][kAccumulators], bool add,
                                    Use use) const {
     hopper::Wgmma<T, kTransposed> wgmma;
     for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
       pipeline_.full(stage.index).wait(stage.phase);
       hopper::fence_async_proxy();
-      auto weights = Pipe::operand<kTransposed>(stage.index, Pipe::kRows);
-      if constexpr (kTransposed) weights.half_width = Pipe::half_boxes(params_.desc);
-      wgmma.start(acc, weights, Pipe::operand(stage.index), add);
-      wgmma.template wait<0>(acc);
+      TILEMOE_UNROLL
+      for (int m = 0; m < kM; ++m) {
+        wgmma.start(acc[m], Pipe::template operand<kTransposed>(stage.index, Pipe::kRows + 64 * m),
+                    Pipe::operand(stage.index), add);
+      }
+      TILEMOE_UNROLL
+      for (auto& part : acc) wgmma.template wait<0>(part);
       use();
       Pipe::arrive_as_warp(pipeline_.empty(stage.index));
       stage.advance();
@@ -97,14 +105,14 @@ class NarrowConsumer {
   // In 8 bits each k-block has accumulators of its own, which are scaled and promoted to acc_.
   template <class T>
   __device__ void scaled_mainloop(PipelineState& stage) {
-    matrix::AccumulatorOf<T> partial[1][kAccumulators] = {};
+    matrix::AccumulatorOf<T> partial[1][1][kAccumulators] = {};
     for_each_k_block<T>(stage, partial, false, [&] {
       const float* scales = pipeline_.scales(stage.index);
       const float b_scale = scales[Pipe::kRows + wave::index()];
       TILEMOE_UNROLL
       for (int i = 0; i < kAccumulators; ++i) {
-        acc_[0][i] = fmaf(static_cast<float>(partial[0][i]), scales[matrix::column(i)] * b_scale,
-                          acc_[0][i]);
+        acc_[0][0][i] = fmaf(static_cast<float>(partial[0][0][i]),
+                             scales[matrix::column(i)] * b_scale, acc_[0][0][i]);
       }
     });
   }
@@ -112,7 +120,7 @@ class NarrowConsumer {
   const KernelArgs& args_;
   const GemmParams& params_;
   const Pipe& pipeline_;
-  float acc_[1][kAccumulators] = {};
+  float acc_[kM][1][kAccumulators] = {};
 };
 
 }  // namespace tilemoe::gemm

@@ -8,73 +8,99 @@
 
 namespace tilemoe::gemm {
 
-template <int32_t kKey, class T>
+template <int32_t kKey, class T, class Only = void>
 class PackedConsumer : PackedLayout<kKey> {
   using Layout = PackedLayout<kKey>;
   using Layout::kM, typename Layout::Accumulators, typename Layout::Factors;
 
  public:
   static constexpr bool kTransposed = false;
-  static constexpr Registers kRegisters =
-      kM == 2 ? Registers{.at_launch = 168, .producer = 56, .consumer = 224}
-              : Registers{.at_launch = 64, .producer = 48, .consumer = 80};
   using Pipe = Pipeline<kKey>;
+  static constexpr Registers kRegisters = kKey == kHopperPackedWide     ? Registers{168, 56, 224}
+                                          : kKey == kHopperPackedMedium ? Registers{80, 48, 96}
+                                                                        : Registers{64, 48, 80};
 
   __device__ PackedConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
       : args_(args), params_(params), pipeline_(pipeline) {}
 
   __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) const {
     const int columns = uniform(params_.desc.n - pipeline_.work(slot.index).column);
-    if (rows == 0 || (second_warpgroup_ && 2 * columns <= params_.tile_columns)) {
-      pipeline_.skip_stages(rows == 0 ? 0 : params_.k_blocks, stage);
+    const bool second_warpgroup = uniform(hopper::fresh_thread()) >= hopper::kWarpgroupThreads;
+    if (rows == 0 || (second_warpgroup && 2 * columns <= params_.tile_columns)) {
+      pipeline_.skip_stages(rows == 0 ? 0 : ceil_div(params_.k_blocks, Pipe::kStageKBlocks), stage);
       return pipeline_.prepared(slot.index).wait(slot.phase);
     }
     Accumulators acc = {};
-    float unit = 0;
-    int last_stage = 0;
-    with_dequantizer<T>(
-        params_.desc.packing, [&]<class Dequantizer>(const Dequantizer& dequantizer) {
-          PackedMainloop<kKey, T, Dequantizer> mainloop(params_, pipeline_, dequantizer, rows);
-          last_stage = mainloop.run(acc, stage);
-          unit = Dequantizer::unit();
-        });
+    const int last_stage =
+        PackedMainloop<kKey, T, Only>(params_, pipeline_, lane().offsets, rows).run(acc, stage);
     Factors factors;
-    read_factors(last_stage, unit, factors);
+    const Lane own = lane();
+    read_factors(own, last_stage, factors);
     Pipe::arrive_as_warp(pipeline_.empty(last_stage));
 
     pipeline_.prepared(slot.index).wait(slot.phase);
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
-    const PackedEpilogue<kKey> epilogue(params_, loaded, pipeline_.work(slot.index).column,
-                                        aligned_);
-    epilogue.scale(acc, factors);
+    const Epilogue epilogue(params_, loaded, pipeline_.work(slot.index).column, own.stores_whole);
+    epilogue.scale(acc, factors, own.biased);
     epilogue.store(acc, rows);
   }
 
   __device__ static void flush() {}
 
  private:
-  // The panels' trailers follow their last records.
-  __device__ void read_factors(int last_stage, float unit, Factors& factors) const {
-    const GemmDesc& desc = params_.desc;
-    const unsigned records = (params_.k_blocks - 1U) % Pipe::kStageKBlocks + 1;
+  using Epilogue = PackedEpilogue<kKey>;
+
+  // What a lane reads of a stage, in bytes from its first panel, and more that is the same for all
+  // work tiles. Only the keys with small tiles have the registers to hold it.
+  static constexpr bool kHoldsLane = kM == 1;
+  struct Lane {
+    RecordOffsets offsets[kM];
+    uint32_t trailers[kM];
+    float unit;
+    bool biased;
+    bool stores_whole;
+  };
+
+  __device__ Lane lane() const { return kHoldsLane ? lane_ : own_lane(); }
+
+  // The shuffles keep the compiler from rematerialising the offsets in every k-block.
+  __device__ Lane own_lane() const {
+    const int lane = hopper::fresh_thread() % wave::kSize;
+    const unsigned last_records = (params_.k_blocks - 1U) % Pipe::kStageKBlocks + 1;
+    Lane own{.biased = static_cast<bool>(args_.view(params_.desc.bias)),
+             .stores_whole = Epilogue::stores_whole(args_.rows(params_.d.values))};
     TILEMOE_UNROLL
-    for (int i = 0; i < 2 * kM; ++i) {
-      const unsigned pair = Layout::pair(desc.gate, i / 2);
-      const std::byte* trailer = pipeline_.panel(last_stage, pair / Layout::kPanelPairs) +
-                                 records * desc.packing.record_bytes();
-      factors[i / 2][i % 2] = unit * factor_of(trailer, pair % Layout::kPanelPairs * 2 + i % 2,
-                                               PanelTag::of(desc.packing, desc.k));
+    for (int m = 0; m < kM; ++m) {
+      const uint32_t pair = Layout::pair(params_.desc.gate, m);
+      const uint32_t panel = pair / Layout::kPanelPairs * pipeline_.layout().panel_pitch;
+      RecordOffsets& offsets = own.offsets[m];
+      with_format<T, Only>(params_.desc.packing, [&](const auto& dequantizer) {
+        offsets = dequantizer.offsets(pair % Layout::kPanelPairs, lane % 4, panel);
+        own.unit = dequantizer.unit();
+      });
+      offsets.codes = wave::shuffle(offsets.codes, lane);
+      offsets.scales = wave::shuffle(offsets.scales, lane);
+      own.trailers[m] = panel + last_records * pipeline_.record_bytes();
+    }
+    return own;
+  }
+
+  __device__ void read_factors(const Lane& lane, int last_stage, Factors& factors) const {
+    const PanelTag tag = PanelTag::of(params_.desc.packing, params_.desc.k);
+    TILEMOE_UNROLL
+    for (int m = 0; m < kM; ++m) {
+      const unsigned row =
+          static_cast<unsigned>(Layout::pair(params_.desc.gate, m)) % Layout::kPanelPairs * 2;
+      const std::byte* trailer = pipeline_.panel(last_stage, 0) + lane.trailers[m];
+      factors[m][0] = lane.unit * factor_of(trailer, row, tag);
+      factors[m][1] = lane.unit * factor_of(trailer, row + 1, tag);
     }
   }
 
   const KernelArgs& args_;
   const GemmParams& params_;
   const Pipe& pipeline_;
-  const bool second_warpgroup_ =
-      kM == 2 && uniform(block::thread() / hopper::kWarpgroupThreads) != 0;
-  const bool aligned_ = uniform(static_cast<uint32_t>(args_.rows(params_.d.values).alignment())) %
-                            (2 * kM * sizeof(uint16_t)) ==
-                        0;
+  const Lane lane_ = kHoldsLane ? own_lane() : Lane{};
 };
 
 }  // namespace tilemoe::gemm

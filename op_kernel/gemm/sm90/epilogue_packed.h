@@ -10,10 +10,14 @@ namespace tilemoe::gemm {
 template <int32_t kKey>
 class PackedEpilogue : PackedLayout<kKey> {
   using Layout = PackedLayout<kKey>;
-  using Layout::kM, Layout::kRowStep, typename Layout::Accumulators, typename Layout::Factors;
+  using Layout::kM, typename Layout::Accumulators, typename Layout::Factors;
 
  public:
-  // `aligned` says that a lane may store all its columns of a row at once.
+  // Whether D is so aligned that a lane may store all its columns of a row at once.
+  __device__ static bool stores_whole(const View& d) {
+    return d.alignment() % (2 * kM * sizeof(uint16_t)) == 0;
+  }
+
   __device__ PackedEpilogue(const GemmParams& params, const EpilogueParams& loaded,
                             int first_column, bool aligned)
       : params_(params),
@@ -22,7 +26,7 @@ class PackedEpilogue : PackedLayout<kKey> {
         aligned_(aligned) {}
 
   // Applies the B rows' factors and biases.
-  __device__ void scale(Accumulators& acc, const Factors& factors) const {
+  __device__ void scale(Accumulators& acc, const Factors& factors, bool biased) const {
     const Gate gate = params_.desc.gate;
     TILEMOE_UNROLL
     for (int own = 0; own < 2 * kM; ++own) {
@@ -31,7 +35,7 @@ class PackedEpilogue : PackedLayout<kKey> {
       const int pair = Layout::pair(gate, m);
       const int b_row =
           gate == Gate::kInterleaved ? second * Layout::kPairs + pair : 2 * pair + second;
-      const float bias = loaded_.affine() ? loaded_.biases()[b_row] : 0;
+      const float bias = biased ? loaded_.biases()[b_row] : 0;
       TILEMOE_UNROLL
       for (int route = 0; route < kSteps * kRoutes; ++route) {
         float& sum = acc[m][accumulator(route, second)];
@@ -68,6 +72,7 @@ class PackedEpilogue : PackedLayout<kKey> {
   }
 
  private:
+  static constexpr int kRowStep = least(Pipeline<kKey>::kRows, 16);  // The routes taken at a time.
   static constexpr int kSteps = Pipeline<kKey>::kRows / kRowStep;
   static constexpr int kRoutes = kRowStep / 4;  // A lane's, in a step.
 

@@ -11,9 +11,11 @@
 namespace tilemoe::gemm {
 namespace {
 
-template <bool kTransposed>
-const void* narrow() {
-  return kernel_entry<gemm_sm90<kHopperNarrow, NarrowConsumer<kTransposed>>>();
+template <int32_t kKey>
+RegisterForKey register_narrow_key() {
+  return {kKey,
+          {{kGemm, kernel_entry<gemm_sm90<kKey, NarrowConsumer<kKey, false>>>()},
+           {kGemmTransposed, kernel_entry<gemm_sm90<kKey, NarrowConsumer<kKey, true>>>()}}};
 }
 
 template <class Scaled, Extras kExtras, bool kTransposed = false>
@@ -21,8 +23,8 @@ const void* wide() {
   return kernel_entry<gemm_sm90<kHopperWide, WideConsumer<Scaled, kExtras, kTransposed>>>();
 }
 
-const RegisterForKey kHopperNarrowKernels(kHopperNarrow, {{kGemm, narrow<false>()},
-                                                          {kGemmTransposed, narrow<true>()}});
+const RegisterForKey kHopperNarrowKernels[] = {register_narrow_key<kHopperNarrow>(),
+                                               register_narrow_key<kHopperNarrowTransposed>()};
 
 const RegisterForKey kHopperWideKernels(kHopperWide,
                                         {

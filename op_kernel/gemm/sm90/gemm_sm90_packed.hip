@@ -18,7 +18,25 @@ RegisterForKey register_packed_key() {
 }
 
 const RegisterForKey kPackedKernels[] = {register_packed_key<kHopperPackedNarrow>(),
+                                         register_packed_key<kHopperPackedMedium>(),
                                          register_packed_key<kHopperPackedWide>()};
+
+template <int kIndex>
+StageKernel usual_kernel() {
+  constexpr Widening kWidening = kUsualWidenings[kIndex];
+  using T = std::conditional_t<kWidening.dtype == DType::kFloat16, Half, BFloat16>;
+  using Consumer =
+      PackedConsumer<kHopperPackedWide, T, Dequantizer<T, kWidening.format, kWidening.groups>>;
+  return {kPackedUsual + kIndex, kernel_entry<gemm_sm90<kHopperPackedWide, Consumer>>()};
+}
+
+template <int... kIndices>
+RegisterForKey register_usual(std::integer_sequence<int, kIndices...> /*indices*/) {
+  return {kHopperPackedWide, {usual_kernel<kIndices>()...}};
+}
+
+const RegisterForKey kUsualKernels =
+    register_usual(std::make_integer_sequence<int, std::size(kUsualWidenings)>{});
 
 }  // namespace
 }  // namespace tilemoe::gemm

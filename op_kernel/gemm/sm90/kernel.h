@@ -3,8 +3,10 @@
 #pragma once
 
 #include "op_kernel/gemm/sm90/boxes.h"
+#include "op_kernel/gemm/sm90/chain.h"
 #include "op_kernel/gemm/sm90/panels.h"
 #include "op_kernel/gemm/sm90/producer_rows.h"
+#include "op_kernel/gemm/sm90/producer_rows_packed.h"
 #include "op_kernel/gemm/sm90/producer_weights.h"
 
 namespace tilemoe::gemm {
@@ -15,32 +17,57 @@ __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
   const GemmParams& params = tiling.gemm;
   if constexpr (!Pipeline<kKey>::kPacked)
     TensorMaps<kKey, kTransposed>(args, params, tiling.tma).write(pipeline);
+  ChainSignal<kKey> chain(args, pipeline);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
-    pipeline.posted(slot.index).wait(slot.phase);
+    const hopper::Barrier posted = pipeline.posted(slot.index);
+    pipeline.kPacked ? posted.sleep(slot.phase) : posted.wait(slot.phase);
     const WorkTile work = pipeline.work(slot.index);
-    if (work.tile.rows == kNoRows) break;
     if (work.tile.rows > 0)
       pipeline.epilogue_params(args, params, slot.index)
           .template load_as_wave<Pipeline<kKey>::kRows>(args, params, work);
     pipeline.prepared(slot.index).arrive();
+    if constexpr (Pipeline<kKey>::kChains) chain.follow_with(work, slot);
+    if (work.tile.rows == kNoRows) break;
   }
   grid::await_previous();
+}
+
+template <int32_t kKey, class Producer>
+__device__ void run_row_producer(const KernelArgs& args, const GemmParams& params,
+                                 const Pipeline<kKey>& pipeline) {
+  Producer producer(args, params, pipeline);
+  PipelineState stage{pipeline.stages()};
+  for (PipelineState slot{kTileSlots};; slot.advance()) {
+    pipeline.posted(slot.index).wait(slot.phase);
+    const WorkTile& work = pipeline.work(slot.index);
+    const int rows = uniform(work.tile.rows);
+    if (rows == kNoRows) break;
+    if (uniform(int{work.has_stages()}) != 0) producer.produce(work, rows, stage);
+    pipeline.arrive_as_warp(pipeline.done(slot.index));
+  }
+  grid::take_turn();
+  // A thread must not exit before its cp.async copies have completed.
+  commit_copies();
+  await_copies(0);
 }
 
 template <class Consumer>
 __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
                              const typename Consumer::Pipe& pipeline) {
-  grid::await_previous();
+  const bool follows = Consumer::Pipe::kChains && args.chained() && !args.is_first_gemm();
+  if (!follows) grid::await_previous();
   args.write_route_weights(pipeline.kConsumerThreads);
   PipelineState stage{pipeline.stages()};
   Consumer consumer(args, params, pipeline);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
     const int rows = uniform(pipeline.work(slot.index).tile.rows);
-    if (rows == kNoRows) return consumer.flush();
+    if (rows == kNoRows) break;
     consumer.consume(rows, slot, stage);
     pipeline.arrive_as_warp(pipeline.done(slot.index));
   }
+  consumer.flush();
+  if (follows) grid::await_previous();
 }
 
 template <int32_t kKey, class Consumer>
@@ -51,6 +78,8 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   constexpr Registers kRegisters = Consumer::kRegisters;
   constexpr bool kMovesRegisters = kRegisters.consumer > kRegisters.at_launch;
   constexpr bool kCanPair = config_of(kKey).clusters;
+  using Rows = std::conditional_t<Pipeline<kKey>::kPacked, PackedRowProducer<kKey>,
+                                  RowProducer<kKey, Consumer::kTransposed>>;
   using Loader = std::conditional_t<Pipeline<kKey>::kPacked, PanelLoader<kKey>,
                                     BoxLoader<kKey, Consumer::kTransposed>>;
   const Pipeline<kKey> pipeline(tiling.shared);
@@ -61,7 +90,7 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
       hopper::keep_registers<kRegisters.producer, kRegisters.at_launch>();
     if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
     if (producer < kRowProducerWarps) {
-      RowProducer<kKey, Consumer::kTransposed>(args, tiling.gemm, pipeline).run();
+      run_row_producer<kKey, Rows>(args, tiling.gemm, pipeline);
     } else if (producer == kRowProducerWarps) {
       WeightProducer<kKey, Loader>(args, tiling.gemm, tiling.tma, pipeline).run();
     } else {

@@ -1,6 +1,6 @@
 // The mainloop for packed weights. A step widens one k-block of 64 B rows, and starts its wgmmas.
 // Two sets of fragments take turns: while the tensor cores read one, the warps fill the other.
-// Both keys add in the same order, so a row's bits do not depend on the batch.
+// All keys add in the same order, so a row's bits do not depend on the batch.
 #pragma once
 
 #include "op_kernel/gemm/dequantize.h"
@@ -8,7 +8,17 @@
 
 namespace tilemoe::gemm {
 
-template <int32_t kKey, class T, class Dequantizer>
+// Calls `use` with a Dequantizer: `Only`, unless that is void and the kernel is for all formats.
+template <class T, class Only, class Use>
+__device__ void with_format(const Packing& packing, Use use) {
+  if constexpr (std::is_void_v<Only>) {
+    with_dequantizer<T, true>(packing, use);
+  } else {
+    use(Only(packing.group));
+  }
+}
+
+template <int32_t kKey, class T, class Only>
 class PackedMainloop : PackedLayout<kKey> {
   using Layout = PackedLayout<kKey>;
   using Layout::kM, typename Layout::Accumulators;
@@ -16,10 +26,10 @@ class PackedMainloop : PackedLayout<kKey> {
 
  public:
   __device__ PackedMainloop(const GemmParams& params, const Pipe& pipeline,
-                            const Dequantizer& dequantizer, int rows)
+                            const RecordOffsets (&offsets)[kM], int rows)
       : params_(params),
         pipeline_(pipeline),
-        dequantizer_(dequantizer),
+        offsets_(offsets),
         n_(round_up(rows, Layout::kRowStep)) {}
 
   // Returns the last stage, which it leaves to the caller to release.
@@ -28,42 +38,60 @@ class PackedMainloop : PackedLayout<kKey> {
     if constexpr (kM == 2) {
       by_k_blocks(acc, stage);
     } else {
-      by_stages(acc, stage);
+      with_format<T, Only>(params_.desc.packing,
+                           [&](const auto& dequantizer) { by_stages(dequantizer, acc, stage); });
     }
-    wgmma_.finish(acc);
     return last_stage_;
   }
 
  private:
-  using Stored = typename Dequantizer::Stored;
-  using Offsets = typename Dequantizer::Offsets;
+  // The medium key has registers for only one, as has the wide kernel for all formats. There the
+  // other warpgroups keep the tensor cores busy.
+  static constexpr int kSets =
+      kKey == kHopperPackedMedium || (kM == 2 && std::is_void_v<Only>) ? 1 : 2;
 
   // A stage is one k-block, and the two steps are its two wgmmas of B rows. Some are always in
   // flight, so a stage is released one k-block late.
+  //
+  // The format is chosen in each step. With a loop for each, ptxas would give every loop fragment
+  // registers of its own, run out, and serialise all wgmmas.
   __device__ void by_k_blocks(Accumulators& acc, PipelineState& stage) {
     for (const int k_block : one_by_one(uniform(params_.k_blocks))) {
       await(stage);
-      const Stored stored[] = {load(stage.index, 0, 0), load(stage.index, kM - 1, 0)};
-      wgmma_.template wait<1>();
-      step(0, stored[0], acc[0], rows(stage.index, 0));
-      wgmma_.template wait<1>();
-      if (k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(last_stage_));
-      step(1, stored[1], acc[kM - 1], rows(stage.index, 0));
+      TILEMOE_UNROLL
+      for (int m = 0; m < kM; ++m) {
+        with_format<T, Only>(params_.desc.packing, [&](const auto& dequantizer) {
+          const auto stored = dequantizer.load(pipeline_.panel(stage.index, 0), offsets_[m]);
+          wgmma_.template wait<kSets - 1>();
+          if (m == kSets - 1 && k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(last_stage_));
+          widen(dequantizer, stored, m % kSets);
+        });
+        wgmma_.start(acc[m], fragments_[m % kSets], rows(stage.index, 0), n_);
+      }
       last_stage_ = stage.index;
       stage.advance();
     }
+    wgmma_.finish(acc);
   }
 
   // A stage is several k-blocks, each of them a step. There are few stages, so each is released
-  // as soon as can be.
-  __device__ void by_stages(Accumulators& acc, PipelineState& stage) {
+  // as soon as can be, and other warpgroups fill the pause.
+  template <class Dequantizer>
+  __device__ void by_stages(const Dequantizer& dequantizer, Accumulators& acc,
+                            PipelineState& stage) {
     constexpr int kDepth = Pipe::kStageKBlocks;
+    const int record_bytes = pipeline_.record_bytes();
+    const auto load = [&](int index) {
+      return dequantizer.load(pipeline_.panel(stage.index, 0) + index * record_bytes, offsets_[0]);
+    };
     const auto steps = [&](int first, auto count) {
+      auto stored = load(first);
       TILEMOE_UNROLL
       for (int i = 0; i < count; ++i) {
-        const Stored stored = load(stage.index, 0, first + i);
-        if (i >= 2) wgmma_.template wait<1>();
-        step(i % 2, stored, acc[0], rows(stage.index, first + i));
+        if (i >= kSets) wgmma_.template wait<kSets - 1>();
+        widen(dequantizer, stored, i % kSets);
+        if (i + 1 < count) stored = load(first + i + 1);
+        wgmma_.start(acc[0], fragments_[i % kSets], rows(stage.index, first + i), n_);
       }
       wgmma_.finish(acc);
     };
@@ -86,50 +114,25 @@ class PackedMainloop : PackedLayout<kKey> {
     hopper::fence_async_proxy();
   }
 
-  __device__ const std::byte* records(int stage, int index) const {
-    return pipeline_.panel(stage, 0) + index * record_bytes_;
-  }
-
-  // From a stage's first panel to the one that has this pair.
-  __device__ uint32_t panel_offset(uint32_t pair) const {
-    return pair / Layout::kPanelPairs * pipeline_.layout().panel_pitch;
-  }
-
-  __device__ Offsets offsets(int m) const {
-    const uint32_t pair = Layout::pair(params_.desc.gate, m);
-    const int lane = hopper::fresh_thread() % wave::kSize;
-    Offsets own = dequantizer_.offsets(pair % Layout::kPanelPairs, lane % 4, panel_offset(pair));
-    // The shuffles keep the compiler from rematerialising these in every k-block.
-    own.codes = wave::shuffle(own.codes, lane);
-    own.scales = wave::shuffle(own.scales, lane);
-    return own;
-  }
-
   __device__ hopper::Swizzled<> rows(int stage, int index) const {
     return first_rows_.from_row(stage * Pipe::kStageRows + index * Pipe::kRows);
   }
 
-  __device__ Stored load(int stage, int m, int index) const {
-    return dequantizer_.load(records(stage, index), offsets_[m]);
-  }
-
-  __device__ void step(int set, const Stored& stored, float (&acc)[Layout::kAccumulators],
-                       hopper::Swizzled<> rows) {
-    dequantizer_.widen(stored, [&](int row, int j, uint32_t pair) {
+  template <class Dequantizer>
+  __device__ void widen(const Dequantizer& dequantizer, const typename Dequantizer::Stored& stored,
+                        int set) {
+    dequantizer.widen(stored, [&](int row, int j, uint32_t pair) {
       fragments_[set][j / 2].parts[j % 2 * 2 + row] = pair;
     });
-    wgmma_.start(acc, fragments_[set], rows, n_);
   }
 
   const GemmParams& params_;
   const Pipe& pipeline_;
-  const Dequantizer& dequantizer_;
+  const RecordOffsets (&offsets_)[kM];
   const int n_;
-  const int record_bytes_ = uniform(dequantizer_.record_bytes());
-  const Offsets offsets_[2] = {offsets(0), kM == 2 ? offsets(1) : Offsets{}};
   const hopper::Swizzled<> first_rows_ = uniform(Pipe::operand(0));
   hopper::WgmmaFromRegisters<T> wgmma_;
-  Word fragments_[2][hopper::kMmasPerRow];
+  Word fragments_[kSets][hopper::kMmasPerRow];
   int last_stage_ = 0;
 };
 

@@ -4,6 +4,8 @@
 // brings the epilogue its factors at no further cost.
 #pragma once
 
+#include <array>
+
 #include "op_kernel/gemm/sm90/cluster.h"
 
 namespace tilemoe::gemm {
@@ -18,66 +20,62 @@ class PanelLoader {
         pipeline_(pipeline),
         evict_first_(uniform(tma.evict_first ? 1 : 0) != 0) {}
 
-  // A tile's panels are two sets of neighbours. Those past column n - 1 are not loaded, and the
-  // epilogue drops what the consumers make of the stale bytes in their place.
-  struct Panels {
-    const std::byte* first[2];
-    int count[2];
-  };
+  using Panels = std::array<const std::byte*, Pipeline<kKey>::kBRows / kPanelRows>;
 
+  // In place of those past column n - 1 it repeats the last, whose results the epilogue drops.
   __device__ Panels locate(const WorkTile& work, const Cluster<kKey>& /*cluster*/) const {
     const GemmDesc& desc = params_.desc;
     const bool halves = desc.gate == Gate::kHalves;
     const int spread = desc.gate == Gate::kInterleaved ? 2 : 1;
-    const int left = (desc.n - work.column) * spread / kPanelRows;
-    const View b = args_.view(desc.b.values);
+    const int last = uniform((desc.n - work.column) * spread / kPanelRows - 1);
+    const std::byte* first = uniform(b().at(work.tile.expert, work.column * spread));
     Panels panels;
     TILEMOE_UNROLL
-    for (int set = 0; set < 2; ++set) {
-      const int row = work.column * spread + set * (halves ? desc.n : kSet * kPanelRows);
-      panels.first[set] = uniform(b.at(work.tile.expert, row));
-      panels.count[set] = uniform(least(greatest(left - (halves ? 0 : set * kSet), 0), kSet));
+    for (int i = 0; i < kPanels; ++i) {
+      const int ups = halves && i >= kPanels / 2 ? desc.n / kPanelRows : 0;
+      panels[i] = first + int64_t{ups + least(halves ? i % (kPanels / 2) : i, last)} * panel_bytes_;
     }
     return panels;
   }
 
   __device__ void load(const Panels& panels, Stride<int> stages, Cluster<kKey>& /*cluster*/,
                        PipelineState& stage) const {
-    for (const int index : stages) {
-      const int left = k_blocks_ - index * kDepth;
-      const int bytes =
-          left > kDepth ? kDepth * record_bytes_ : left * record_bytes_ + kTrailerBytes;
-      const auto each_panel = [&](auto copy) {
-        TILEMOE_UNROLL
-        for (int panel = 0; panel < 2 * kSet; ++panel) {
-          const int offset = panel % kSet * panel_bytes_ + index * kDepth * record_bytes_;
-          if (panel % kSet < panels.count[panel / kSet])
-            copy(pipeline_.panel(stage.index, panel), panels.first[panel / kSet] + offset);
-        }
-      };
-      pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      const hopper::Barrier full = pipeline_.full(stage.index);
-      if (!aligned_) [[unlikely]] {
-        each_panel([&](std::byte* to, const std::byte* from) {
-          for (const int i : wave::by_lane(bytes)) to[i] = from[i];
-        });
-        pipeline_.arrive_as_warp(full);
-      } else if (hopper::elected()) {
-        full.arrive_expecting((panels.count[0] + panels.count[1]) * bytes);
-        const auto with_hint = [&](bool evict_first) {
-          each_panel([&](std::byte* to, const std::byte* from) {
-            hopper::bulk_load(to, from, bytes, full, evict_first);
-          });
-        };
-        evict_first_ ? with_hint(true) : with_hint(false);
+    const auto each_stage = [&](auto fill) {
+      for (const int index : stages) {
+        const int left = k_blocks_ - index * kDepth;
+        const int bytes =
+            left > kDepth ? kDepth * record_bytes_ : left * record_bytes_ + kTrailerBytes;
+        const uint32_t offset = index * kDepth * record_bytes_;
+        std::byte* to = pipeline_.panel(stage.index, 0);
+        pipeline_.empty(stage.index).sleep(stage.phase ^ 1);
+        fill(pipeline_.full(stage.index), to, offset, bytes);
+        stage.advance();
       }
-      wave::sync();
-      stage.advance();
-    }
+    };
+    const auto in_bulk = [&](bool evict_first) {
+      each_stage([&](hopper::Barrier full, std::byte* to, uint32_t offset, int bytes) {
+        if (hopper::elected()) {
+          full.arrive_expecting(kPanels * bytes);
+          TILEMOE_UNROLL
+          for (int i = 0; i < kPanels; ++i)
+            hopper::bulk_load(to + i * pitch_, panels[i] + offset, bytes, full, evict_first);
+        }
+        wave::sync();
+      });
+    };
+    if (aligned_) [[likely]]
+      return evict_first_ ? in_bulk(true) : in_bulk(false);
+    each_stage([&](hopper::Barrier full, std::byte* to, uint32_t offset, int bytes) {
+      for (const int byte : wave::by_lane(bytes)) {
+        TILEMOE_UNROLL
+        for (int i = 0; i < kPanels; ++i) to[i * pitch_ + byte] = panels[i][offset + byte];
+      }
+      pipeline_.arrive_as_warp(full);
+    });
   }
 
  private:
-  static constexpr int kSet = Pipeline<kKey>::kBRows / kPanelRows / 2;
+  static constexpr int kPanels = std::tuple_size_v<Panels>;
   static constexpr int kDepth = Pipeline<kKey>::kStageKBlocks;
 
   __device__ View b() const { return args_.view(params_.desc.b.values); }
@@ -87,8 +85,9 @@ class PanelLoader {
   const Pipeline<kKey>& pipeline_;
   const bool evict_first_;
   const bool aligned_ = uniform(reinterpret_cast<uintptr_t>(b().data) % sizeof(Word)) == 0;
+  const int pitch_ = uniform(pipeline_.layout().panel_pitch);
   const int k_blocks_ = uniform(params_.k_blocks);
-  const int record_bytes_ = uniform(params_.desc.packing.record_bytes());
+  const int record_bytes_ = uniform(pipeline_.record_bytes());
   const int panel_bytes_ = uniform(static_cast<int>(b().strides.inner) * kPanelRows);
 };
 

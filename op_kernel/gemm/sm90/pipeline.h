@@ -25,7 +25,7 @@
 // is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
 //
 // Packed weights need no tensor maps, and their stages may have several k-blocks; see panels.h.
-// cluster.h adds what two blocks need to share their B.
+// cluster.h adds what two blocks need to share their B, and chain.h lets two GEMMs overlap.
 //
 // A block starts on the work tile of its own number, and draws each further one from an atomic
 // counter. Tiles then start in the scheduler's order however the blocks drift, which keeps the
@@ -89,6 +89,7 @@ class Pipeline {
   static constexpr int kRows = config_of(kKey).tile.rows;
   static constexpr int kBRows = config_of(kKey).tile.b_rows;
   static constexpr bool kPacked = config_of(kKey).packed;
+  static constexpr bool kChains = config_of(kKey).chains;
   static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
   static constexpr int kStageRows = kPacked ? kStageKBlocks * kRows : kRows + kBRows;
   static constexpr int kConsumerWarps = config_of(kKey).waves();
@@ -162,8 +163,8 @@ class Pipeline {
   // The same place, as an operand of wgmma.
   template <bool kTransposed = false>
   __device__ static hopper::Swizzled<kTransposed> operand(int stage, int first_row = 0) {
-    return {
-        hopper::Swizzled<>::at(shared_address(row(0))).from_row(stage * kStageRows + first_row)};
+    return hopper::Swizzled<kTransposed>::at(shared_address(row(0)))
+        .from_row(stage * kStageRows + first_row);
   }
 
   // A stage's records of one panel of packed weights.
@@ -172,10 +173,8 @@ class Pipeline {
            (stage * (kBRows / kPanelRows) + panel) * layout_.panel_pitch;
   }
 
-  // Whether a transposed B comes in boxes of half the width, as a whole one would be more than the
-  // tile's gates.
-  __device__ static bool half_boxes(const GemmDesc& desc) {
-    return kBRows == hopper::kBoxSide && desc.gate == Gate::kHalves;
+  __device__ int record_bytes() const {
+    return static_cast<unsigned>(layout_.panel_pitch - kTrailerBytes) / kStageKBlocks;
   }
 
   __device__ std::byte* tensor_map_scratch() const { return row(stages()); }

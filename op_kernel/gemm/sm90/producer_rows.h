@@ -14,27 +14,12 @@ class RowProducer {
                          const Pipeline<kKey>& pipeline)
       : args_(args), params_(params), pipeline_(pipeline), aligned_(is_aligned(args, params)) {}
 
-  __device__ void run() {
-    PipelineState stage{pipeline_.stages()};
-    for (PipelineState slot{kTileSlots};; slot.advance()) {
-      pipeline_.posted(slot.index).wait(slot.phase);
-      const WorkTile& work = pipeline_.work(slot.index);
-      const int rows = uniform(work.tile.rows);
-      if (rows == kNoRows) break;
-      if (uniform(int{work.has_stages()}) != 0)
-        quantises_ ? quantise(work, stage) : copy(work, rows, stage);
-      pipeline_.arrive_as_warp(pipeline_.done(slot.index));
-    }
-    grid::take_turn();
-    // A thread must not exit before its cp.async copies have completed.
-    commit_copies();
-    await_copies(0);
+  __device__ void produce(const WorkTile& work, int rows, PipelineState& stage) {
+    quantises_ ? quantise(work, stage) : copy(work, rows, stage);
   }
 
  private:
   static constexpr int kRows = Pipeline<kKey>::kRows;
-  static constexpr bool kPacked = Pipeline<kKey>::kPacked;
-  static constexpr int kDepth = Pipeline<kKey>::kStageKBlocks;
   static constexpr int kSweep = kRowProducerThreads / kKBlockWords;  // The rows copied at once,
   static constexpr int kWarpSweep = wave::kSize / kKBlockWords;      // and a warp's part of them.
   static constexpr int kLookups = ceil_div(kRows, kRowProducerThreads);
@@ -71,7 +56,7 @@ class RowProducer {
       const bool scaled = scaled_ && row < work.tile.rows;
       a_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
-    if (!kPacked && b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
+    if (b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
       const int row = scale_row(params_, work, own * Pipeline<kKey>::kSpanRows, kGroupColumns);
       const View blocks = args_.view(b().scales);
       b_scales_ = blocks.at<float>(work.tile.expert, row);
@@ -82,9 +67,9 @@ class RowProducer {
   // The previous launch writes A, so this and quantise() make the PDL wait before they read it.
   __device__ void copy(const WorkTile& work, int rows, PipelineState& stage) {
     locate(work);
-    const auto each_stage = [&](auto copy_rows) {
+    const auto each_k_block = [&](auto copy_rows) {
       grid::take_turn();
-      for (const int k_block : Stride<int>{0, params_.k_blocks, kDepth}) {
+      for (const int k_block : one_by_one(params_.k_blocks)) {
         pipeline_.empty(stage.index).wait(stage.phase ^ 1);
         if (scaled_) copy_scales(k_block, stage.index);
         copy_rows(k_block);
@@ -93,14 +78,9 @@ class RowProducer {
     };
     if (aligned_) [[likely]] {
       const Offsets own = offsets();
-      each_stage([&](int k_block) {
-        TILEMOE_UNROLL
-        for (int i = 0; i < kDepth; ++i)
-          gather(own, k_block + i, words(stage.index, i * kRows), rows);
-        pipeline_.full(stage.index).arrive_after_copies();
-      });
+      each_k_block([&](int k_block) { gather(own, k_block, stage.index, rows); });
     } else {
-      each_stage([&](int k_block) { copy_by_bytes(k_block, stage.index, work, 0); });
+      each_k_block([&](int k_block) { copy_by_bytes(k_block, stage.index, work, 0); });
     }
   }
 
@@ -152,21 +132,21 @@ class RowProducer {
 
   // A group is the rows of one wgmma. The epilogue drops the results for those past the tile's
   // last. They are zeros all the same, which draw less power, and at the power limit that is speed.
-  __device__ void gather(const Offsets& offsets, int k_block, Word* stage, int rows) const {
-    constexpr int kGroup = kPacked ? least(kRows, 32) : least(kRows, 64);
+  __device__ void gather(const Offsets& offsets, int k_block, int stage, int rows) const {
+    constexpr int kGroup = least(kRows, 64);
     const int own_row = thread() / kKBlockWords;
     const int word = k_block * kKBlockWords + thread() % kKBlockWords;
     const bool whole = (k_block + 1) * kKBlockBytes <= params_.row_bytes;
     const bool inside = word * static_cast<int>(sizeof(Word)) < params_.row_bytes;
     const Word* from = offsets.base + k_block * kKBlockWords;
-    const uint32_t to = shared_address(stage + swizzled(own_row, thread() % kKBlockWords));
+    const uint32_t to = shared_address(words(stage) + swizzled(own_row, thread() % kKBlockWords));
     TILEMOE_UNROLL
     for (int first = 0; first < kRows; first += kGroup) {
       const auto copy = [&](auto wanted) {
         TILEMOE_UNROLL
         for (int row = first; row < first + kGroup; row += kSweep) {
-          hopper::gather_word(to + row * kKBlockBytes, from, offsets.words[row / kSweep],
-                              wanted(row));
+          hopper::gather_word(to + row * kKBlockBytes,
+                              hopper::word_at(from, offsets.words[row / kSweep]), wanted(row));
         }
       };
       if (whole && first + kGroup <= rows) {
@@ -175,23 +155,22 @@ class RowProducer {
         copy([&](int row) { return inside && own_row + row < rows; });
       }
     }
+    pipeline_.full(stage).arrive_after_copies();
   }
 
-  // For unaligned operands: the stage's rows from `start` on, a plain B's too, since TMA cannot
-  // load them.
+  // For unaligned operands: the stage's rows from `start` on, B's too, since TMA cannot load them.
   __device__ void copy_by_bytes(int k_block, int stage, const WorkTile& work, int start) const {
     const unsigned word = thread() % kKBlockWords;
+    const int offset = k_block * kKBlockBytes + word * sizeof(Word);
     const int first = start + static_cast<int>(thread() / kKBlockWords);
-    for (const int row : Stride<int>{first, Pipeline<kKey>::kStageRows, kSweep}) {
-      const int offset =
-          (k_block + (kPacked ? row / kRows : 0)) * kKBlockBytes + word * sizeof(Word);
+    for (const int row : Stride<int>{first, kRows + Pipeline<kKey>::kBRows, kSweep}) {
       if (kTransposed && row >= kRows) {
-        words(stage, row)[word] = read_transposed(k_block, work, row - kRows, word);
+        words(stage)[swizzled(row, word)] = read_transposed(k_block, work, row - kRows, word);
         continue;
       }
       const std::byte* from =
-          kPacked || row < kRows
-              ? sources()[kPacked ? row % kRows : row]
+          row < kRows
+              ? sources()[row]
               : args_.view(b().values).at(work.tile.expert, weight_row(params_, work, row - kRows));
       words(stage)[swizzled(row, word)] = read_bytes(from + offset, params_.row_bytes - offset);
     }
@@ -201,29 +180,23 @@ class RowProducer {
     pipeline_.full(stage).arrive();
   }
 
-  // What TMA would have put in that word of a stage's B rows.
   __device__ Word read_transposed(int k_block, const WorkTile& work, int row, unsigned word) const {
     const View weights = args_.view(b().values);
-    const bool half = pipeline_.half_boxes(params_.desc);
-    const unsigned width = half ? kKBlockWords / 2 : kKBlockWords;
-    const unsigned at = row * kKBlockWords + (word ^ row % width);
-    const int box = at / width / hopper::kBoxSide;
-    const int64_t k = k_block * hopper::kBoxSide + at / width % hopper::kBoxSide;
-    const int start = half ? work.column + box * params_.desc.n : box_start(params_, work, box);
-    const int offset = 2 * start + at % width * sizeof(Word);
+    const int64_t k = k_block * hopper::kBoxSide + row % hopper::kBoxSide;
+    const int offset = 2 * box_start(params_, work, row / hopper::kBoxSide) + word * sizeof(Word);
     return read_bytes(weights.at(work.tile.expert) + k * weights.strides.column + offset,
                       static_cast<int>(weights.strides.column) - offset);
   }
 
-  __device__ static Word* words(int stage, int row = 0) {
-    return reinterpret_cast<Word*>(Pipeline<kKey>::row(stage, row));
+  __device__ static Word* words(int stage) {
+    return reinterpret_cast<Word*>(Pipeline<kKey>::row(stage));
   }
 
   const KernelArgs args_;
   const GemmParams& params_;
   const Pipeline<kKey>& pipeline_;
   const bool aligned_;
-  const bool scaled_ = !kPacked && uniform(params_.desc.a.scale_block.rows) != 0;
+  const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
   const bool quantises_ = kCanQuantise && scaled_ && !params_.a.format.scaled();
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 

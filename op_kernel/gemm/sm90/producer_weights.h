@@ -60,10 +60,10 @@ class WeightProducer {
   }
 
  private:
-  static constexpr bool kLargeTiles = config_of(kKey).blocks_per_core == 1;
+  static constexpr bool kByRuns = config_of(kKey).clusters || config_of(kKey).chains;
 
   __device__ auto make_scheduler() const {
-    if constexpr (kLargeTiles) {
+    if constexpr (kByRuns) {
       return RunScheduler<kKey>(args_, params_, cluster_.rank());
     } else {
       return TileScheduler(args_, params_);

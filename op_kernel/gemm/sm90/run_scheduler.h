@@ -1,10 +1,8 @@
-// The tile scheduler for large batches: which work tile of a GEMM has which number, for a block
-// alone or for a cluster of two.
+// The tile scheduler that goes expert by expert: which work tile of a GEMM has which number, for a
+// block alone or for a cluster of two.
 #pragma once
 
-#include "op_kernel/gemm/args.h"
-#include "tiling/gemm/configs.h"
-#include "tiling/gemm/params.h"
+#include "op_kernel/gemm/sm90/chain.h"
 
 namespace tilemoe::gemm {
 
@@ -48,7 +46,8 @@ class RunScheduler {
     const auto work = [&](int32_t row_tile, int32_t column_tile, bool multicast) {
       const int32_t column = column_tile * params_.tile_columns;
       if (column >= params_.desc.n) return WorkTile{};
-      return WorkTile{part_of(run, row_tile, tiles), column, 0, multicast};
+      const int32_t link = kChains ? link_of(args_, run.first_tile + row_tile, row_tiles_) : -1;
+      return WorkTile{part_of(run, row_tile, tiles), column, 0, multicast, link};
     };
     if (!kCanPair || !params_.paired) return work(tile, across, false);
     const bool alone = static_cast<unsigned>(tile | 1) == tiles;
@@ -64,6 +63,7 @@ class RunScheduler {
  private:
   static constexpr int kRows = config_of(kKey).tile.rows;
   static constexpr int kStep = config_of(kKey).row_step();
+  static constexpr bool kChains = config_of(kKey).chains;
   static constexpr bool kCanPair = config_of(kKey).clusters;
 
   // Where a tile's time follows its rows, a run is shared out evenly, and leaves no thin last tile.

@@ -53,8 +53,7 @@ class TensorMaps {
               static_cast<uint64_t>(kTransposed ? b.strides.column : b.strides.inner * count()),
           .bytes = static_cast<uint32_t>(kTransposed ? b.strides.column : params_.row_bytes),
           .count = static_cast<uint32_t>(args_.experts() * rows_per_expert()),
-          .box_rows = kBoxRows,
-          .half_width = kTransposed && pipeline.half_boxes(params_.desc)};
+          .box_rows = kBoxRows};
       if (params_.prefetch == PdlPrefetch::kNothing) grid::await_previous();
       hopper::write_tensor_map(to, pipeline.tensor_map_scratch(), blank, rows);
     }

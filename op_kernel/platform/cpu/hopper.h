@@ -24,11 +24,10 @@ void keep_registers() {}
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 
-// The swizzle of an address, in rows of 128 bytes or of 64: bits from 4 on are flipped by those
-// from 7 on.
-inline std::byte* swizzled_byte(uint32_t address, uint32_t row_bytes) {
+// The 128-byte swizzle of an address: bits 4 to 6 are flipped by bits 7 to 9.
+inline std::byte* swizzled_byte(uint32_t address) {
   auto* base = static_cast<std::byte*>(block::shared_base());
-  return base + ((address ^ (address >> 3 & (row_bytes - 16))) - shared_address(base));
+  return base + ((address ^ (address >> 3 & 0x70)) - shared_address(base));
 }
 
 // The same place in the shared memory of that block of the cluster.
@@ -69,6 +68,8 @@ class Barrier {
     while (state_->parity == parity) relax();
   }
 
+  void sleep(uint32_t parity) const { wait(parity); }
+
  private:
   struct State {
     int arrivals : 12;
@@ -99,30 +100,34 @@ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t /*blank
   wave::sync();
 }
 
-inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool wanted) {
+inline const Word* word_at(const Word* from, uint32_t index) { return from + index; }
+
+inline void gather_word(uint32_t to, const Word* from, bool wanted) {
   auto* base = static_cast<std::byte*>(block::shared_base());
-  twin::copy_late(base + (to - shared_address(base)), wanted ? from + index : nullptr,
-                  sizeof(Word));
+  twin::copy_late(base + (to - shared_address(base)), wanted ? from : nullptr, sizeof(Word));
 }
 
 inline unsigned fresh_thread() { return block::thread(); }
 inline void keep_here(float& /*value*/) {}
+inline void add_release(int32_t* at, int32_t value) {
+  __atomic_fetch_add(at, value, __ATOMIC_RELEASE);
+}
+inline int32_t load_acquire(const int32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 inline bool elected() { return wave::lane() == 0; }
 
 inline void load_box(int rank, std::byte* to, const std::byte* map, int byte, int row,
                      Barrier barrier) {
   Rows rows;
   std::memcpy(&rows, map, sizeof(rows));
-  const uint32_t width = rows.half_width ? kRowBytes / 2 : kRowBytes;
-  for (uint32_t at = 0; at < rows.box_rows * width; at += sizeof(Word)) {
-    const uint32_t from_row = row + at / width;
-    const uint32_t from_byte = byte + at % width;
+  for (uint32_t at = 0; at < rows.box_rows * kRowBytes; at += sizeof(Word)) {
+    const uint32_t from_row = row + at / kRowBytes;
+    const uint32_t from_byte = byte + at % kRowBytes;
     Word word{};
     if (from_row < rows.count && from_byte < rows.bytes)
       std::memcpy(&word, rows.data + from_row * rows.pitch + from_byte, sizeof(word));
-    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at, width)), &word, sizeof(word));
+    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at)), &word, sizeof(word));
   }
-  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows * width));
+  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows) * kRowBytes);
 }
 
 inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,

@@ -61,13 +61,12 @@ class Wgmma {
       const uint32_t start = (descriptor & 0x3fff) << 4;
       const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
       const uint32_t between_boxes = (descriptor >> 16 & 0x3fff) << 4;
-      const uint32_t width = descriptor >> 62 == 1 ? kRowBytes : kRowBytes / 2;
       for (int row = first; row < first + count; ++row) {
         const int line = kTransposed ? k % kPerMma : row;
-        const uint32_t along = (kTransposed ? row : k % kPerMma) * sizeof(T);
-        const uint32_t at = start + line / 8 * between_eights + line % 8 * width +
-                            along / width * between_boxes + along % width;
-        values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at, width)));
+        const int along = kTransposed ? row : k % kPerMma;
+        const uint32_t at = start + line / 8 * between_eights + line % 8 * kRowBytes +
+                            along / kK * between_boxes + along % kK * sizeof(T);
+        values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at)));
       }
     }
   }
@@ -90,8 +89,8 @@ class Wgmma {
     Rows a;
     group.fragments != nullptr ? collect(lanes, a)
                                : read(group.a, wave::index() % 4 * matrix::kRows, matrix::kRows, a);
-    const int each = least(group.count, matrix::kAccumulators);
-    for (int first = 0; first < group.count; first += each) {
+    for (int first = 0; first < group.count; first += matrix::kAccumulators) {
+      const int each = least(group.count - first, matrix::kAccumulators);
       Rows b{};
       read(group.b, 2 * first, 2 * each, b);
       float tile[matrix::kRows][matrix::kRows];
@@ -115,7 +114,7 @@ class WgmmaFromRegisters : Wgmma<T> {
  public:
   template <int kCount>
   void start(float (&acc)[kCount], const Word (&a)[kMmasPerRow], Swizzled<> b, int n) {
-    assert(n > 0 && n <= 2 * kCount && (n == 8 || n % 16 == 0));
+    assert(n > 0 && n <= 2 * kCount && n % std::max(kCount / 5, 8) == 0);
     this->commit({acc, n / 2, {}, a, b, true});
   }
 

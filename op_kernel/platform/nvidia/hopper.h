@@ -47,6 +47,16 @@ class Barrier {
         : "memory");
   }
 
+  __device__ void sleep(uint32_t parity) const {
+    constexpr uint32_t kPatienceNs = 10'000'000;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, %2;\n"
+        "  @!done bra again; }" ::"r"(at_),
+        "r"(parity), "n"(kPatienceNs)
+        : "memory");
+  }
+
   __device__ void arrive_in(int rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, at_))
                  : "memory");
@@ -108,11 +118,9 @@ __device__ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint3
                  TILEMOE_SET("swizzle_mode", "b32", "3")  // 128 bytes.
                  TILEMOE_SET("fill_mode", "b32", "0")  // Zeros past the ends.
                  :: "r"(shared_address(scratch)), "l"(__cvta_generic_to_global(rows.data)),
-                    "r"(kRowBytes >> rows.half_width), "r"(rows.box_rows), "r"(rows.bytes), "r"(rows.count),
+                    "r"(kRowBytes), "r"(rows.box_rows), "r"(rows.bytes), "r"(rows.count),
                     "l"(rows.pitch), "r"(1)
                  : "memory");
-    if (rows.half_width)
-      asm volatile(TILEMOE_SET("swizzle_mode", "b32", "2") :: "r"(shared_address(scratch)) : "memory");
     // clang-format on
   }
 #undef TILEMOE_SET
@@ -138,12 +146,28 @@ __device__ inline unsigned fresh_thread() {
 __device__ inline void keep_here(float& value) { asm volatile("" : "+f"(value)); }
 
 // In C++ the compiler would widen each index to a pointer ahead of time, at twice the registers.
-__device__ inline void gather_word(uint32_t to, const Word* from, uint32_t index, bool wanted) {
-  asm volatile(
-      "{ .reg .b64 at; mad.wide.u32 at, %2, 16, %1;\n"
-      "  cp.async.cg.shared.global [%0], [at], 16, %3; }" ::"r"(to),
-      "l"(__cvta_generic_to_global(from)), "r"(index), "r"(wanted ? 16 : 0)
-      : "memory");
+__device__ inline const Word* word_at(const Word* from, uint32_t index) {
+  const Word* at;
+  asm volatile("mad.wide.u32 %0, %2, 16, %1;"
+               : "=l"(at)
+               : "l"(__cvta_generic_to_global(from)), "r"(index));
+  return at;
+}
+
+__device__ inline void gather_word(uint32_t to, const Word* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void add_release(int32_t* at, int32_t value) {
+  asm volatile("red.release.gpu.add.s32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+
+__device__ inline int32_t load_acquire(const int32_t* at) {
+  int32_t value;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
 }
 
 __device__ inline bool elected() {

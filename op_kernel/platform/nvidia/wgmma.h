@@ -10,10 +10,14 @@ namespace tilemoe::hopper {
 // clang-format off
 #define TILEMOE_NAMES_4 "%0, %1, %2, %3"
 #define TILEMOE_NAMES_8 TILEMOE_NAMES_4 ", %4, %5, %6, %7"
-#define TILEMOE_NAMES_16 TILEMOE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define TILEMOE_NAMES_24 TILEMOE_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define TILEMOE_NAMES_32 TILEMOE_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define TILEMOE_NAMES_40 TILEMOE_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TILEMOE_NAMES_12 TILEMOE_NAMES_8 ", %8, %9, %10, %11"
+#define TILEMOE_NAMES_16 TILEMOE_NAMES_12 ", %12, %13, %14, %15"
+#define TILEMOE_NAMES_20 TILEMOE_NAMES_16 ", %16, %17, %18, %19"
+#define TILEMOE_NAMES_24 TILEMOE_NAMES_20 ", %20, %21, %22, %23"
+#define TILEMOE_NAMES_28 TILEMOE_NAMES_24 ", %24, %25, %26, %27"
+#define TILEMOE_NAMES_32 TILEMOE_NAMES_28 ", %28, %29, %30, %31"
+#define TILEMOE_NAMES_36 TILEMOE_NAMES_32 ", %32, %33, %34, %35"
+#define TILEMOE_NAMES_40 TILEMOE_NAMES_36 ", %36, %37, %38, %39"
 #define TILEMOE_NAMES_48 TILEMOE_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define TILEMOE_NAMES_56 TILEMOE_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define TILEMOE_NAMES_64 TILEMOE_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -132,10 +136,24 @@ class WgmmaFromRegisters {
   TILEMOE_MMA(type, n, count, first) TILEMOE_MMA(type, n, count, second)                          \
   TILEMOE_MMA(type, n, count, third) TILEMOE_MMA(type, n, count, fourth)                          \
   "wgmma.commit_group.sync.aligned;\n"
-#define TILEMOE_CASE(type, n, count)                                                              \
-  "n" #n ": " TILEMOE_GROUP(type, n, count, "{%80, %81, %82, %83}, %84",                          \
-                            "{%85, %86, %87, %88}, %89", "{%90, %91, %92, %93}, %94",             \
-                            "{%95, %96, %97, %98}, %99") "bra.uni done;\n"
+#define TILEMOE_AFTER_40 "{%40, %41, %42, %43}, %44", "{%45, %46, %47, %48}, %49",                \
+                         "{%50, %51, %52, %53}, %54", "{%55, %56, %57, %58}, %59"
+#define TILEMOE_AFTER_80 "{%80, %81, %82, %83}, %84", "{%85, %86, %87, %88}, %89",                \
+                         "{%90, %91, %92, %93}, %94", "{%95, %96, %97, %98}, %99"
+#define TILEMOE_CASE(type, n, count, ...)                                                         \
+  "n" #n ": " TILEMOE_GROUP(type, n, count, __VA_ARGS__) "bra.uni done;\n"
+#define TILEMOE_EVEN_CASES(type, ...)                                                             \
+  TILEMOE_CASE(type, 16, 8, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)                  \
+  TILEMOE_CASE(type, 48, 24, __VA_ARGS__) TILEMOE_CASE(type, 64, 32, __VA_ARGS__)                 \
+  TILEMOE_CASE(type, 80, 40, __VA_ARGS__)
+#define TILEMOE_CASES_TO_80(type, ...) TILEMOE_EVEN_CASES(type, __VA_ARGS__)                      \
+  TILEMOE_CASE(type, 8, 4, __VA_ARGS__) TILEMOE_CASE(type, 24, 12, __VA_ARGS__)                   \
+  TILEMOE_CASE(type, 40, 20, __VA_ARGS__) TILEMOE_CASE(type, 56, 28, __VA_ARGS__)                 \
+  TILEMOE_CASE(type, 72, 36, __VA_ARGS__)
+#define TILEMOE_CASES_TO_160(type, ...) TILEMOE_EVEN_CASES(type, __VA_ARGS__)                     \
+  TILEMOE_CASE(type, 96, 48, __VA_ARGS__) TILEMOE_CASE(type, 112, 56, __VA_ARGS__)                \
+  TILEMOE_CASE(type, 128, 64, __VA_ARGS__) TILEMOE_CASE(type, 144, 72, __VA_ARGS__)               \
+  TILEMOE_CASE(type, 160, 80, __VA_ARGS__)
 #define TILEMOE_OPERANDS(i)                                                                       \
   "r"(a[i].parts[0]), "r"(a[i].parts[1]), "r"(a[i].parts[2]), "r"(a[i].parts[3]), "l"(b.describe(i))
 #define TILEMOE_INPUTS                                                                            \
@@ -145,14 +163,18 @@ class WgmmaFromRegisters {
     asm volatile(TILEMOE_GROUP(type, 8, 4, "{%4, %5, %6, %7}, %8", "{%9, %10, %11, %12}, %13",    \
                                "{%14, %15, %16, %17}, %18", "{%19, %20, %21, %22}, %23")          \
                  : TILEMOE_ACC_4("+f", acc, 0) : TILEMOE_INPUTS : "memory");                      \
+  } else if constexpr (kCount == 40) {                                                            \
+    asm volatile("{ cases: .branchtargets n8, n16, n24, n32, n40, n48, n56, n64, n72, n80;\n"     \
+                 "brx.idx.uni %60, cases;\n"                                                      \
+                 TILEMOE_CASES_TO_80(type, TILEMOE_AFTER_40) "done: }"                            \
+                 : TILEMOE_ACC_16("+f", acc, 0), TILEMOE_ACC_16("+f", acc, 16),                   \
+                   TILEMOE_ACC_4("+f", acc, 32), TILEMOE_ACC_4("+f", acc, 36)                     \
+                 : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");             \
   } else {                                                                                        \
     static_assert(kCount == 80);                                                                  \
     asm volatile("{ cases: .branchtargets n16, n32, n48, n64, n80, n96, n112, n128, n144, n160;\n"\
                  "brx.idx.uni %100, cases;\n"                                                     \
-                 TILEMOE_CASE(type, 16, 8) TILEMOE_CASE(type, 32, 16) TILEMOE_CASE(type, 48, 24)  \
-                 TILEMOE_CASE(type, 64, 32) TILEMOE_CASE(type, 80, 40) TILEMOE_CASE(type, 96, 48) \
-                 TILEMOE_CASE(type, 112, 56) TILEMOE_CASE(type, 128, 64)                          \
-                 TILEMOE_CASE(type, 144, 72) TILEMOE_CASE(type, 160, 80) "done: }"                \
+                 TILEMOE_CASES_TO_160(type, TILEMOE_AFTER_80) "done: }"                           \
                  : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                       \
                  : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 16 - 1) : "memory");            \
   }
@@ -174,7 +196,12 @@ class WgmmaFromRegisters {
 #undef TILEMOE_START
 #undef TILEMOE_INPUTS
 #undef TILEMOE_OPERANDS
+#undef TILEMOE_CASES_TO_160
+#undef TILEMOE_CASES_TO_80
+#undef TILEMOE_EVEN_CASES
 #undef TILEMOE_CASE
+#undef TILEMOE_AFTER_80
+#undef TILEMOE_AFTER_40
 #undef TILEMOE_GROUP
 #undef TILEMOE_MMA
 #undef TILEMOE_WGMMA_OF_T

@@ -34,8 +34,11 @@ def test_the_bits_are_those_of_contiguous_weights(
     assert torch.equal(run(transposed(w1, offset), transposed(made.w2, offset)), expected)
 
 
-@pytest.mark.parametrize("key", [503, 504])
-@pytest.mark.parametrize("gate", ["halves", "interleaved", "none"])
+@pytest.mark.parametrize(
+    ("key", "gate"),
+    [(503, "interleaved"), (503, "none")]
+    + [(key, gate) for key in (504, 510) for gate in ("halves", "interleaved", "none")],
+)
 @pytest.mark.parametrize(
     ("tokens", "intermediate", "offset"), [(1, 192, 0), (9, 64, 1), (130, 64, 0)]
 )
@@ -45,11 +48,13 @@ def test_so_are_they_under_hoppers_keys(device, key, gate, tokens, intermediate,
     sizes = {"tokens": tokens, "hidden": 128, "intermediate": intermediate}
     made = Experts(device, experts=2, gated=gate != "none", **sizes)
     bias = torch.randn(made.w1.shape[:2], device=device)
-    options = {"interleaved": gate == "interleaved", "w1_bias": bias, "tiling_key": key}
-    expected = made.run(**options)
+    options = {"interleaved": gate == "interleaved", "w1_bias": bias}
+    expected = made.run(tiling_key=503, **options)
     assert expected.abs().sum() > 0
     w1, w2 = transposed(made.w1, offset), transposed(made.w2, offset)
-    assert torch.equal(made.run(w1=w1, w2=w2, **options), expected)
+    assert torch.equal(made.run(w1=w1, w2=w2, tiling_key=key, **options), expected)
+    if tokens == 9:
+        assert torch.equal(made.run(w2=w2, tiling_key=key, **options), expected)
 
 
 def test_either_weight_may_be_transposed_and_neither_is_copied(device):
