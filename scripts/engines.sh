@@ -14,6 +14,7 @@ if [[ ${1:-} == --all ]]; then
 fi
 
 need_python pytest transformers
+unset PYTHONDONTWRITEBYTECODE  # Each engine is imported several times.
 python=$ENGINES/venv/bin/python
 pip=("$python" -m pip install --quiet --no-compile --disable-pip-version-check --no-warn-conflicts)
 site_of() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
@@ -28,16 +29,31 @@ if ! cmp --silent "$ROOT/tests/engines/requirements.txt" "$ENGINES/venv/requirem
   cp "$ROOT/tests/engines/requirements.txt" "$ENGINES/venv"
 fi
 
-cd "$ROOT" || exit
-for release in "${releases[@]}"; do
-  if [[ ! -d $ENGINES/$release ]]; then
-    say "installing $release in $ENGINES"
-    rm -rf "$ENGINES/partial"
-    "${pip[@]}" --no-deps --target "$ENGINES/partial" "${release/-/==}" >&2
-    mv "$ENGINES/partial" "$ENGINES/$release"
+# test_in RELEASE PYTEST_ARG...
+test_in() {
+  local folder=$ENGINES/$1
+  if [[ ! -d $folder ]]; then
+    rm -rf "$folder.partial"
+    "${pip[@]}" --no-deps --target "$folder.partial" "${1/-/==}"
+    mv "$folder.partial" "$folder"
   fi
-  say "testing in $release"
-  # pytest's status 5 means that ARGS chose none of this engine's tests.
-  PYTHONPATH=$ENGINES/$release "$python" -m pytest "tests/engines/in_${release%-*}" \
-    "${selection[@]}" "$@" || (($? == 5 && $# > 0))
+  # pytest's status 5 means that the arguments chose none of this engine's tests.
+  PYTHONPATH=$folder "$python" -m pytest "tests/engines/in_${1%-*}" --basetemp="$folder.tmp" \
+    "${selection[@]}" "${@:2}" || (($? == 5 && $# > 1))
+}
+
+# An engine spends most of its time importing, on one core.
+cd "$ROOT" || exit
+say "testing in ${releases[*]}, side by side"
+declare -A jobs
+for release in "${releases[@]}"; do
+  test_in "$release" "$@" >"$ENGINES/$release.log" 2>&1 &
+  jobs[$release]=$!
 done
+status=0
+for release in "${releases[@]}"; do
+  wait "${jobs[$release]}" || status=$?
+  say "in $release:"
+  cat "$ENGINES/$release.log"
+done
+exit "$status"

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
@@ -31,6 +30,7 @@ _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -54,13 +54,14 @@ class Side:
         self._process.start()
 
     def ask(self, message: Any) -> None:
-        if self._process.is_alive():
+        with contextlib.suppress(ConnectionError):  # `answer` says why.
             self._pipe.send(message)
 
     def answer(self) -> Any:
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
+            self._process.join(5)  # Its last words come after its end of the pipe has closed.
             last = self.log.read_text().strip().rpartition("\n")[2]
             raise FailedError(f"{last} (see {self.log})") from None
 
@@ -157,7 +158,6 @@ def main() -> int:
     args = _arguments()
     device = devices.resolve(devices.GPU_PLATFORM)
     args.logs.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("OMP_NUM_THREADS", "2")
     if not args.json:
         print(f"{devices.name_of(device)}; us of stock and of tilemoe, and their ratio", flush=True)
     results = {}

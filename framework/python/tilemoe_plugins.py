@@ -42,8 +42,10 @@ def sglang() -> None:
         if moe.get_exec().moe.moe_runner_backend == "tilemoe":
             importlib.import_module("tilemoe.engines").start("sglang")
 
-    # SGLang only logs a hook that fails to apply. The flag is then refused, as an unknown backend.
-    register, kind = hooks.HookRegistry.register, hooks.HookType
-    register(f"{moe.__name__}.initialize_moe_config", start, kind.AFTER)
-    register(f"{moe.__name__}.resolve_moe_runner_backend", resolve, kind.AROUND)
+    # SGLang only logs a plugin that raises. The flag, which comes last, is then refused as unknown.
+    for target, hook, kind in (
+        (moe.initialize_moe_config, start, "AFTER"),
+        (stock, resolve, "AROUND"),
+    ):
+        hooks.HookRegistry.register(f"{moe.__name__}.{target.__name__}", hook, hooks.HookType[kind])
     importlib.import_module("sglang.srt.server_args").add_moe_runner_backend_choices(["tilemoe"])

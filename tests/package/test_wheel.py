@@ -20,6 +20,10 @@ def test_the_command_works_without_the_checkout(origin, request, run):
     assert "Requires-Dist: charset-normalizer" in metadata
     assert re.search(r"Requires-Dist: matplotlib; extra == .plot.", metadata)
 
+    entries = (notice.parents[1] / "entry_points.txt").read_text()
+    assert "[vllm.general_plugins]\ntilemoe = tilemoe_plugins:vllm" in entries
+    assert (notice.parents[2] / "tilemoe_plugins.py").exists()
+
 
 def test_an_op_from_another_folder_is_like_any_other(from_wheel, run):
     script = """

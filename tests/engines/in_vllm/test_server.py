@@ -28,7 +28,8 @@ def test_a_request_over_http(checkpoint, tmp_path):
             assert server.poll() is None
             assert time.monotonic() < deadline
             time.sleep(0.2)
-        request = {"prompt": PROMPTS[0], "max_tokens": 1, "prompt_logprobs": VOCABULARY}
+        request = {"prompt": PROMPTS[0], "max_tokens": 1, "temperature": 0}
+        request["prompt_logprobs"] = VOCABULARY
         reply = client.post(f"http://127.0.0.1:{port}/v1/completions", json=request, timeout=300)
     assert reply.ok, reply.text
     rows = reply.json()["choices"][0]["prompt_logprobs"][1:]

@@ -9,6 +9,11 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 
+def _before_forward(runner, *_arguments, **_keywords):
+    """SGLang pads a batch for an exchange, which its PyTorch attention was not written for."""
+    runner.attn_backend.get_cpu_graph_seq_len_fill_value = lambda: 1
+
+
 def _after_forward(*_arguments, **_keywords):
     engines = sys.modules.get("tilemoe.engines")
     file = Path(os.environ["PROBE"], f"{torch.distributed.get_rank()}.json")
@@ -18,3 +23,4 @@ def _after_forward(*_arguments, **_keywords):
 def install():
     target = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
     HookRegistry.register(target, _after_forward, HookType.AFTER)
+    HookRegistry.register(target, _before_forward, HookType.BEFORE)
