@@ -204,8 +204,8 @@ inline constexpr Config kConfigs[] = {
      .max_stages = 2, .register_stages = 4, .blocks_per_core = 16, .min_blocks = 2, .packed = true,
      .takes_scaled = false},
 
-    // Weights are widened once for all of a tile's rows, so a wave takes them all.
-    {.key = kPackedWide, .chip = Chip::kAny, .tile = {128, 256}, .wave_tile = {128, kPanelRows},
+    // Weights are widened once for all of a tile's rows, so a wave takes them all. 128 would spill.
+    {.key = kPackedWide, .chip = Chip::kAny, .tile = {96, 256}, .wave_tile = {96, kPanelRows},
      .partial_rows = 32, .max_stages = 2, .blocks_per_core = 16, .packed = true, .takes_scaled = false},
 
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},

@@ -20,7 +20,7 @@ template <int32_t kKey, class T>
 class PanelTile {
  public:
   template <class Dequantizer>
-  __device__ void accumulate(const PackedMainloop<kKey>& mainloop, const Dequantizer& dequantizer,
+  __device__ void accumulate(PackedMainloop<kKey>& mainloop, const Dequantizer& dequantizer,
                              int rows) {
     mainloop.run(dequantizer,
                  [&](const Word* stage, const PanelFragments& b) { add(stage, b, rows); });
@@ -84,13 +84,16 @@ class PanelTile {
   Row acc_[kM]{};
 };
 
+// It is too large for nvcc to inline by itself, and a call would put its arguments in memory.
 template <int32_t kKey, class T>
-__device__ void compute_packed(const Arguments& arguments, const Tiling& tiling,
-                               const Context& context, const WorkTile& work) {
+__attribute__((always_inline)) __device__ inline void compute_packed(const Arguments& arguments,
+                                                                     const Tiling& tiling,
+                                                                     const Context& context,
+                                                                     const WorkTile& work) {
   const KernelArgs args(arguments, tiling.schedule, context);
   const GemmParams& params = tiling.gemm;
   constexpr TileShape kTile = config_of(kKey).tile;
-  const PackedMainloop<kKey> mainloop(args, params, tiling.shared, work);
+  PackedMainloop<kKey> mainloop(args, params, tiling.shared, work);
   const float factor = mainloop.factor(params.desc, wave::lane() % kPanelRows);
   EpilogueParams epilogue_params(args, params, tiling.shared, kTile);
   epilogue_params.make_affine();
@@ -112,9 +115,10 @@ template <int32_t kKey, class T>
 TILEMOE_KERNEL(config_of(kKey).waves() * wave::kSize * config_of(kKey).min_blocks)
 void gemm_portable_packed(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
                           TILEMOE_IN Context context) {
-  for_each_work_tile(arguments, tiling, context, [&](const WorkTile& work) {
-    compute_packed<kKey, T>(arguments, reread(tiling), context, work);
-  });
+  for_each_work_tile(arguments, tiling, context,
+                     [&](const WorkTile& work) __attribute__((always_inline)) {
+                       compute_packed<kKey, T>(arguments, reread(tiling), context, work);
+                     });
 }
 
 template <int32_t kKey>

@@ -9,8 +9,10 @@ namespace tilemoe::gemm {
 
 // It reads nothing before its PDL wait, whatever params.prefetch allows.
 template <class Compute>
-__device__ void for_each_work_tile(const Arguments& arguments, const Tiling& tiling,
-                                   const Context& context, Compute compute) {
+__attribute__((always_inline)) __device__ inline void for_each_work_tile(const Arguments& arguments,
+                                                                         const Tiling& tiling,
+                                                                         const Context& context,
+                                                                         Compute compute) {
   const KernelArgs args(arguments, tiling.schedule, context);
   grid::await_previous();
   args.write_route_weights(block::threads());

@@ -20,9 +20,9 @@ struct PanelFragments {
   static constexpr int kPairsPerLane = 64 / wave::kSize;  // Of rows.
   static constexpr int kPairsAtOnce = wave::kSize / 4;
 
-  // Which pair of rows the lane has first, and which of the four shares of their columns.
-  __device__ static int pair() { return matrix::quad_at(matrix::Side::kB, wave::lane(), 0).row; }
-  __device__ static int share() { return wave::kSize == 64 ? wave::lane() / 16 : wave::lane() % 4; }
+  // Which pair of rows a lane has first, and which of the four shares of their columns.
+  __device__ static int pair(int lane) { return matrix::quad_at(matrix::Side::kB, lane, 0).row; }
+  __device__ static int share(unsigned lane) { return wave::kSize == 64 ? lane / 16 : lane % 4; }
 
   // For a row of the lane's i-th pair, and its j-th pair of columns.
   __device__ uint32_t& at(int i, int row, int j) {
@@ -59,7 +59,9 @@ class PackedMainloop : TileOperands {
   // All threads call `use(stage, PanelFragments)` for each k-block in order. A wave widens before
   // the barrier, while others may still multiply.
   template <class Dequantizer, class Use>
-  __device__ void run(const Dequantizer& dequantizer, Use use) const {
+  __device__ void run(const Dequantizer& dequantizer, Use use) {
+    keep_rolled(
+        lane_);  // Or every format's offsets would stay in registers through all work tiles.
     if constexpr (kCopiesA) start_copies(0);
     Held<Dequantizer> held[kDepth]{};
     TILEMOE_UNROLL
@@ -71,10 +73,11 @@ class PackedMainloop : TileOperands {
         const int k_block = first + d;
         Word* stage = stage_of(kDepth > 1 ? d : first);
         if (!aligned_) {
-          load_unaligned(dequantizer, held[d], k_block);
-          if constexpr (kCopiesA) store(held[d].a, stage);
+          load_unaligned(dequantizer, held[d], k_block, stage);
+        } else if constexpr (!kCopiesA) {
+          TILEMOE_UNROLL
+          for (int i = 0; i < kSweeps; ++i) store(bit_cast<Word>(held[d].a[i]), i, stage);
         }
-        if constexpr (!kCopiesA) store(held[d].a, stage);
         const PanelFragments b = widened(dequantizer, held[d]);
         matrix::keep_order();
         load(dequantizer, held[d], k_block + kDepth);
@@ -98,8 +101,9 @@ class PackedMainloop : TileOperands {
   static constexpr bool kCopiesA = kAbilities.async_copies && kDepth == 1;
 
   // The rows of A that all threads stage at once. Surplus threads repeat the loads of the first.
-  static constexpr int kSweep = least(kThreads / kKBlockWords, kRows);
-  static constexpr int kSweeps = kRows / kSweep;
+  static constexpr int kSweeps = ceil_div(kRows, kThreads / kKBlockWords);
+  static constexpr int kSweep = kRows / kSweeps;
+  static_assert(kSweep * kSweeps == kRows && kSweep % 8 == 0);
   static_assert(kRecordColumns * sizeof(uint16_t) == kKBlockBytes &&
                 (kDepth == 1 || kDepth % 2 == 0));
 
@@ -128,12 +132,12 @@ class PackedMainloop : TileOperands {
   }
 
   template <class Dequantizer>
-  __device__ static void load_record(const Dequantizer& dequantizer, Held<Dequantizer>& held,
-                                     const std::byte* record) {
+  __device__ void load_record(const Dequantizer& dequantizer, Held<Dequantizer>& held,
+                              const std::byte* record) const {
     TILEMOE_UNROLL
     for (int i = 0; i < PanelFragments::kPairsPerLane; ++i) {
-      const int pair = i * PanelFragments::kPairsAtOnce + PanelFragments::pair();
-      held.b[i] = dequantizer.load(record, dequantizer.offsets(pair, PanelFragments::share()));
+      const int pair = i * PanelFragments::kPairsAtOnce + PanelFragments::pair(lane_);
+      held.b[i] = dequantizer.load(record, dequantizer.offsets(pair, PanelFragments::share(lane_)));
     }
   }
 
@@ -160,13 +164,13 @@ class PackedMainloop : TileOperands {
     commit_copies();
   }
 
-  // A byte at a time, and only when the k-block is needed.
+  // A byte at a time, and only when the k-block is needed. A goes straight to its stage.
   template <class Dequantizer>
   __device__ void load_unaligned(const Dequantizer& dequantizer, Held<Dequantizer>& held,
-                                 int k_block) const {
+                                 int k_block, Word* stage) const {
+    const int left = row_bytes_ - k_block * kKBlockBytes - static_cast<int>(word() * sizeof(Word));
     TILEMOE_UNROLL
-    for (int i = 0; i < kSweeps; ++i)
-      held.a[i] = bit_cast<NativeWord>(read_bytes(a_at(i, k_block), sizeof(Word)));
+    for (int i = 0; i < kSweeps; ++i) store(read_bytes(a_at(i, k_block), left), i, stage);
     const int bytes = dequantizer.record_bytes();
     load_record(dequantizer, held, realigned(record_at(k_block, bytes), bytes));
   }
@@ -175,26 +179,22 @@ class PackedMainloop : TileOperands {
   __device__ const std::byte* realigned(const std::byte* from, int bytes) const {
     std::byte* to = block::shared(layout_.realigned) + wave::index() * kLargestRecordBytes;
     wave::sync();
-    for (const int i : wave::by_lane(bytes)) to[i] = from[i];
+    for (const int i : Stride<int>{lane_, bytes, wave::kSize}) to[i] = from[i];
     wave::sync();
     return to;
   }
 
   // A lane's weights are every fourth pair of columns. In a wave of 64 its fragment of A is one
   // word, so the pairs of four words are transposed to match.
-  __device__ static void store(const NativeWord (&a)[kSweeps], Word* stage) {
+  __device__ static void store(const Word& own, int sweep, Word* stage) {
     if (kSweep * kKBlockWords < kThreads && block::thread() >= kSweep * kKBlockWords) return;
-    TILEMOE_UNROLL
-    for (int i = 0; i < kSweeps; ++i) {
-      Word* rows = stage + i * kSweep * kKBlockWords;
-      const auto own = bit_cast<Word>(a[i]);
-      if constexpr (wave::kSize == 64) {
-        TILEMOE_UNROLL
-        for (unsigned part = 0; part < 4; ++part)
-          rows[swizzled(row(0), word() / 4 * 4 + part)].parts[word() % 4] = own.parts[part];
-      } else {
-        rows[swizzled(row(0), word())] = own;
-      }
+    Word* rows = stage + sweep * kSweep * kKBlockWords;
+    if constexpr (wave::kSize == 64) {
+      TILEMOE_UNROLL
+      for (unsigned part = 0; part < 4; ++part)
+        rows[swizzled(row(0), word() / 4 * 4 + part)].parts[word() % 4] = own.parts[part];
+    } else {
+      rows[swizzled(row(0), word())] = own;
     }
   }
 
@@ -220,6 +220,7 @@ class PackedMainloop : TileOperands {
   }
 
   const std::byte* panel_;
+  int lane_ = wave::lane();
 };
 
 }  // namespace tilemoe::gemm

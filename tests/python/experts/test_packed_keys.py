@@ -2,11 +2,12 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 from experts_support import Experts
 from st_goldens import functions
+
+from tilemoe.quantization import Packing, round_to_nearest
 
 PACKED_NARROW, PACKED_WIDE = 505, 506
 FORMATS = [
@@ -18,10 +19,10 @@ FORMATS = [
 SHAPES = [
     (1, 352, 96, "halves"),
     (50, 96, 160, "interleaved"),
-    (150, 64, 32, "halves"),
+    (150, 128, 96, "halves"),
     (9, 160, 288, None),
     (20, 320, 160, "halves"),
-    (110, 32, 64, "interleaved"),
+    (110, 96, 128, "interleaved"),
     (3, 576, 32, "interleaved"),
 ]
 CASES = list(
@@ -33,12 +34,12 @@ def packed_experts(device, dtype, weight_format, group, tokens, hidden, width, g
     """The experts, and the options to run them with."""
     sizes = {"tokens": tokens, "experts": 2, "hidden": hidden, "intermediate": width}
     experts = Experts(device, dtype, gated=gate is not None, **sizes)
-    golden, rng = functions("packed"), np.random.default_rng(hidden)
+    weights_of = functions("packed")["weights_of"]
 
     def like(weights):
-        packed = golden["random_packed"](rng, weights.shape, weight_format, group)
-        real = golden["weights_of"]({"value": packed, "shape": packed.shape}, weight_format, group)
-        return torch.from_numpy(packed).to(device), torch.from_numpy(real).to(device)
+        packed = round_to_nearest(weights, Packing(weight_format, group)).packed()
+        described = {"value": packed.cpu().numpy(), "shape": packed.shape}
+        return packed, torch.from_numpy(weights_of(described, weight_format, group)).to(device)
 
     experts.w1, experts.real1 = like(experts.w1)
     experts.w2, experts.real2 = like(experts.w2)
