@@ -5,7 +5,7 @@
 # Compiles kernels, and appends their objects to the list that `out` names.
 # tilemoe_compile_kernels(target out SOURCES source... COMMAND compiler flag...)
 function(tilemoe_compile_kernels target out)
-  cmake_parse_arguments(arg "" "" "SOURCES;COMMAND" ${ARGN})
+  cmake_parse_arguments(arg "" "" "SOURCES;COMMAND;WRAPPER" ${ARGN})
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${target})
   foreach(source IN LISTS arg_SOURCES)
     cmake_path(GET source STEM name)
@@ -17,7 +17,7 @@ function(tilemoe_compile_kernels target out)
     tilemoe_include_flags(includes ${source})
     add_custom_command(
       OUTPUT ${object}
-      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${arg_COMMAND} -std=c++20 -O3 ${includes}
+      COMMAND ${arg_WRAPPER} ${CMAKE_CXX_COMPILER_LAUNCHER} ${arg_COMMAND} -std=c++20 -O3 ${includes}
               -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source}
       DEPFILE ${object}.d

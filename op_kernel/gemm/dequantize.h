@@ -102,8 +102,14 @@ class Dequantizer {
   static constexpr int kMantissa = kHalf ? 10 : 7;
   static constexpr int kBias = kHalf ? 15 : 127;
 
+  // Floats are evenly spaced through their subnormals and their lowest exponent, so an integer may
+  // lie anywhere there. In a Half it lies high, or small groups' weights would be subnormal too.
+  static constexpr int kLowestBit = kHalf ? kMantissa + 1 - 4 * kPlanes : 0;
+
   // A code becomes its value times 2^-kCodeShift, and a scale its own times 2^kScaleShift.
-  static constexpr int kCodeShift = kE2M1 ? kBias - 1 : kE4M3 ? kBias - 7 : kBias - 1 + kMantissa;
+  static constexpr int kCodeShift = kE2M1   ? kBias - 1
+                                    : kE4M3 ? kBias - 7
+                                            : kBias - 1 + kMantissa - kLowestBit;
   static constexpr int kScaleShift = kE8M0 ? kBias : kHalfScales ? kBias - 1 : kBias - 8;
 
   static constexpr uint32_t twice(uint32_t half) { return half * 0x10001; }
@@ -174,18 +180,18 @@ class Dequantizer {
       return times<kE8M0>(moved(part, byte + 7, 15, 1) | moved(part, byte, kMantissa - 3, 7),
                           scale);
     } else if constexpr (kFormat == WeightFormat::kInt8) {
-      return fma_pairs<T>(moved(part, 8 * (j % 2), 0, 8), scale, scale_times(kSigns | twice(128)));
+      return fma_pairs<T>(moved(part, 8 * (j % 2), kLowestBit, 8), scale,
+                          scale_times(kSigns | twice(128 << kLowestBit)));
     } else {
-      // Floats are evenly spaced through their lowest eight bits, so a byte's upper nibble needs no
-      // shift: it is its code times 16.
-      const int nibble = 4 * (j % 2);
-      const uint32_t codes = moved(part, 4 * (j % 4), nibble, 4);
+      // In a bfloat16 a byte's upper nibble needs no shift: it is its code times 16.
+      const int nibble = kHalf ? 0 : 4 * (j % 2);
+      const uint32_t codes = moved(part, 4 * (j % 4), kLowestBit + nibble, 4);
       if constexpr (kFormat == WeightFormat::kInt4) {
         return fma_pairs<T>(codes, nibble == 0 ? scale : scale_times(power_of_two(-4)),
-                            scale_times(kSigns | twice(8)));
+                            scale_times(kSigns | twice(8 << kLowestBit)));
       } else {
         const uint32_t zeros = stored.zeros[0] | stored.zeros[1] << 16;
-        const uint32_t zero = both_halves(moved(zeros, 4 * row, 0, 4) | kSigns, j / 4);
+        const uint32_t zero = both_halves(moved(zeros, 4 * row, kLowestBit, 4) | kSigns, j / 4);
         return times<false>(fma_pairs<T, true>(codes, power_of_two(-nibble), zero), scale);
       }
     }

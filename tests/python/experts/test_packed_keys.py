@@ -4,10 +4,7 @@ import itertools
 
 import pytest
 import torch
-from experts_support import Experts
-from st_goldens import functions
-
-from tilemoe.quantization import Packing, round_to_nearest
+from experts_support import packed_experts
 
 PACKED_NARROW, PACKED_WIDE = 505, 506
 FORMATS = [
@@ -28,25 +25,6 @@ SHAPES = [
 CASES = list(
     zip(itertools.product([torch.bfloat16, torch.float16], FORMATS), itertools.cycle(SHAPES))
 )
-
-
-def packed_experts(device, dtype, weight_format, group, tokens, hidden, width, gate):
-    """The experts, and the options to run them with."""
-    sizes = {"tokens": tokens, "experts": 2, "hidden": hidden, "intermediate": width}
-    experts = Experts(device, dtype, gated=gate is not None, **sizes)
-    weights_of = functions("packed")["weights_of"]
-
-    def like(weights):
-        packed = round_to_nearest(weights, Packing(weight_format, group)).packed()
-        described = {"value": packed.cpu().numpy(), "shape": packed.shape}
-        return packed, torch.from_numpy(weights_of(described, weight_format, group)).to(device)
-
-    experts.w1, experts.real1 = like(experts.w1)
-    experts.w2, experts.real2 = like(experts.w2)
-    if gate == "interleaved":
-        experts.real1 = torch.cat([experts.real1[:, 0::2], experts.real1[:, 1::2]], 1)
-    options = {"weight_format": weight_format, "group_size": group}
-    return experts, options | {"interleaved": gate == "interleaved"}
 
 
 @pytest.mark.parametrize(("kind", "shape"), CASES, ids=str)

@@ -175,7 +175,7 @@ def test_the_largest_and_smallest_scales(packing, large, small, device):
 @each_dtype
 def test_a_small_group_counts_beside_a_large_one(packing, dtype, device):
     torch.manual_seed(0)
-    ratio = 2.0**6 if dtype == torch.float16 else 2.0**12  # float16 has few exponents.
+    ratio = 2.0**12
     w1 = torch.randn(1, 64, 64) * torch.tensor([ratio, 1]).repeat_interleave(32) / 8
     problem = Problem(
         *(round_to_nearest(w, packing) for w in (w1, torch.randn(1, 64, 32))), device, dtype

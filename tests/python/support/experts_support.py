@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from st_goldens import functions
 from torch.nn.functional import pad, silu
 
 from tilemoe import ops
+from tilemoe.quantization import Packing, round_to_nearest
 
 FP8 = torch.float8_e4m3fn
 
@@ -111,3 +113,22 @@ class Experts:
         assert (errors <= limit).all(), (
             f"the worst row is at {(errors / limit).max():.3} of its limit"
         )
+
+
+def packed_experts(device, dtype, weight_format, group, tokens, hidden, width, gate):
+    """The experts, and the options to run them with."""
+    sizes = {"tokens": tokens, "experts": 2, "hidden": hidden, "intermediate": width}
+    experts = Experts(device, dtype, gated=gate is not None, **sizes)
+    weights_of = functions("packed")["weights_of"]
+
+    def like(weights):
+        packed = round_to_nearest(weights, Packing(weight_format, group)).packed()
+        described = {"value": packed.cpu().numpy(), "shape": packed.shape}
+        return packed, torch.from_numpy(weights_of(described, weight_format, group)).to(device)
+
+    experts.w1, experts.real1 = like(experts.w1)
+    experts.w2, experts.real2 = like(experts.w2)
+    if gate == "interleaved":
+        experts.real1 = torch.cat([experts.real1[:, 0::2], experts.real1[:, 1::2]], 1)
+    options = {"weight_format": weight_format, "group_size": group}
+    return experts, options | {"interleaved": gate == "interleaved"}
