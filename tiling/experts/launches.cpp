@@ -164,7 +164,9 @@ class Chunk {
     const bool listed = source != Source::kDense && !single;
     const bool sorted = listed && has_ids(source);
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
-    const bool chained = config_.chains && listed && gemms == 2;
+    // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
+    const bool chained =
+        config_.chains && listed && gemms == 2 && workload_.cores == plan_.platform.cores;
     schedule_ = {
         .routing = problem_.routing,
         .experts = static_cast<int32_t>(problem_.experts),

@@ -12,8 +12,9 @@
 // For the other half they make the PDL wait, and only then admit the next launch. The launch that
 // lists the row tiles zeroes the counts.
 //
-// The wait always ends. A launch starts early only when every block of the one before is running
-// or has ended, and those wait for nothing. If launches run one at a time, the counts are full.
+// A launch starts early only when every block of the one before is running or has ended, so the
+// counts do fill; if launches run one at a time, they are full. Should a count be late all the
+// same, the row producers give up on it and make the PDL wait.
 #pragma once
 
 #include "op_kernel/gemm/sm90/pipeline.h"
@@ -52,8 +53,12 @@ class ChainSignal {
 // The row producers' part: waits until a work tile's rows of A may be read.
 __device__ inline void await_rows(const KernelArgs& args, const GemmParams& params,
                                   const WorkTile& work) {
-  if (args.is_first_gemm() || work.link < 0) return grid::take_turn();
-  while (hopper::load_acquire(args.finished(work.link)) < params.first_gemm_tiles) relax();
+  constexpr int kMostPolls = 1024;
+  const bool linked = !args.is_first_gemm() && work.link >= 0;
+  for ([[maybe_unused]] const int poll : one_by_one(linked ? kMostPolls : 0)) {
+    if (hopper::load_acquire(args.finished(work.link)) >= params.first_gemm_tiles) return;
+  }
+  grid::take_turn();
 }
 
 }  // namespace tilemoe::gemm

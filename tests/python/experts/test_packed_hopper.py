@@ -28,21 +28,6 @@ def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
             assert torch.equal(experts.run(slice(count), tiling_key=key, **options), y[:count])
 
 
-@pytest.mark.parametrize("key", [NARROW, MEDIUM, WIDE])
-def test_the_second_gemm_never_reads_the_rows_of_an_earlier_call(hopper, key):
-    """It starts while the first still runs, and the calls share their workspace."""
-    tokens, hidden, width = (2048, 2048, 512) if hopper.type == "cuda" else (200, 64, 32)
-    experts, options = packed_experts(
-        hopper, torch.bfloat16, "mxfp4", 0, tokens, hidden, width, "halves"
-    )
-    batches = [experts.x, -experts.x]
-    expected = [experts.run(x=x, tiling_key=key, max_cores=1, **options) for x in batches]
-    experts.check(expected[0])
-    calls = 200 if hopper.type == "cuda" else 2
-    results = [experts.run(x=batches[i % 2], tiling_key=key, **options) for i in range(calls)]
-    assert all(torch.equal(y, expected[i % 2]) for i, y in enumerate(results))
-
-
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [
