@@ -64,15 +64,26 @@ class Checkpoint:
         return self._model.layer(layer) if self._place(layer) else self._refuse_layer(layer)
 
     def read(self, layer: int, experts: range, dtype: torch.dtype, device: torch.device) -> Weights:
-        return self.read_all(layer, experts, dtype, device)[1]
+        """In the first release's dtypes, which `MoELayer(self.config, weights)` takes."""
+        weights = self.read_all(layer, experts, dtype, device, as_released=True)[1]
+        return weights._replace(router=weights.router.to(dtype))
+
+    def was_widened(self, width: int) -> bool:
+        return self._matrices.scheme.was_widened(width)
 
     def read_all(
-        self, layer: int, experts: range, dtype: torch.dtype, device: torch.device
+        self,
+        layer: int,
+        experts: range,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        as_released: bool = False,
     ) -> tuple[LayerConfig, Weights, Extras]:
         """The config is `config_of`'s, with the formats that the weights turned out to have."""
         check_dtype(dtype)
         place = self._place(layer) or self._refuse_layer(layer)
-        block = _Block(self._matrices, self._model, layer, place, dtype, device)
+        block = _Block(self._matrices, self._model, layer, place, dtype, device, as_released)
         loaded = block.read(experts)
         block.refuse_unused(experts)
         return loaded
@@ -117,11 +128,12 @@ class _Block:
         place: _Place,
         dtype: torch.dtype,
         device: torch.device,
+        as_released: bool,
     ) -> None:
         self._shards, self._matrices, self._model = matrices.shards, matrices, model
         self._place, self._dtype, self._device = place, dtype, device
         self._config, self._names = model.layer(layer), model.family.names
-        self._layout = self._best(self._names.experts)
+        self._layout, self._as_released = self._best(self._names.experts), as_released
         self._is_stacked = "{}" not in self._layout.names[0]
 
     def read(self, held: range) -> tuple[LayerConfig, Weights, Extras]:
@@ -275,7 +287,10 @@ class _Block:
         stack: tuple[int, ...] = (),
     ) -> tuple[Experts, Packing]:
         def read(number: int) -> Expert:
-            return self._expert(layout, number, width, hidden, stack)
+            w1, w2 = self._expert(layout, number, width, hidden, stack)
+            if self._as_released and self._matrices.scheme.was_widened(width):
+                w1, w2 = ([Matrix(piece.widened()) for piece in part] for part in (w1, w2))
+            return w1, w2
 
         shapes = (self._config.w1_rows(1), width, hidden), (1, hidden, width)
         return stacked(read, numbers, sample, shapes, self._dtype, self._device)

@@ -23,13 +23,14 @@ from tilemoe.layer.weights import (
     Extras,
     Weights,
     check,
+    dtype_of,
     form_of,
     local_experts,
     rounded,
     seeded,
     seeded_extras,
 )
-from tilemoe.quantization import Packing
+from tilemoe.quantization import PLAIN, Packing
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
 _NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm", "latent_norm")
@@ -42,7 +43,8 @@ class MoELayer(torch.nn.Module):
     """One rank's part of a layer, for inference. With no `group` it holds all the experts.
 
     With `invariant`, a token gets the same bits in any batch and on any number of ranks. `dtype`
-    is that of the tokens, and is needed only if the router is in float32.
+    is that of the tokens. It is the router's; or if that is float32, by default the experts' or
+    else bfloat16.
     """
 
     router: torch.Tensor
@@ -51,6 +53,7 @@ class MoELayer(torch.nn.Module):
     unit_weight: torch.Tensor
     first_id: torch.Tensor
     _dtype: torch.dtype | None = None  # Of the tokens, if the router does not show it.
+    _once_wide: tuple[str, ...] = ()  # Those `state.stacks` that the first release had in 16 bits.
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
@@ -66,7 +69,8 @@ class MoELayer(torch.nn.Module):
         super().__init__()
         self.local_experts = local_experts(config, group)
         self.config, self.group, self.invariant = config, group, invariant
-        self._check(weights, extras, dtype or weights.router.dtype)
+        dtype = dtype or dtype_of(weights)
+        self._check(weights, extras, dtype)
         if weights.router.dtype == torch.float32:
             self._dtype = dtype
 
@@ -131,7 +135,13 @@ class MoELayer(torch.nn.Module):
         checkpoint = Checkpoint(source_of(folder, revision), family)
         held, dtype = local_experts(checkpoint.config_of(layer), group), dtype or checkpoint.dtype
         config, weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
-        return cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
+        made = cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
+        made._once_wide = tuple(
+            start
+            for start, (packing, _, width) in state.stacks(config).items()
+            if width and packing.bits == 8 and checkpoint.was_widened(width)
+        )
+        return made
 
     @classmethod
     @torch.inference_mode(False)
@@ -444,6 +454,8 @@ class MoELayer(torch.nn.Module):
         # As the last hook, the check sees what the caller's hooks have made of the state dict.
         with self.register_load_state_dict_pre_hook(MoELayer._check_state):
             super()._load_from_state_dict(*arguments, **keywords)
+        if self.router.dtype in DTYPES:
+            self._dtype = None
         self._reset_unit_route()
 
     def _check_state(self, tensors: Any, prefix: str, metadata: Any, *_: Any) -> None:
@@ -451,8 +463,32 @@ class MoELayer(torch.nn.Module):
         if (key := prefix + state.EXPERTS_KEY) in tensors:
             state.check_experts(key, tensors.pop(key), self.local_experts)
         assign = metadata.get("assign_to_params_buffers", False)
-        state.check_tensors(tensors, prefix, self._parameters, assign)
-        state.check_packing(tensors, prefix, self.config)
+        config, room = self._room_for_wide_experts(tensors, prefix, assign)
+        state.check_tensors(tensors, prefix, self._parameters | room, assign)
+        state.check_packing(tensors, prefix, config)
+        if room:
+            self._parameters.update(room)
+            self.config = config
+
+    @torch.inference_mode(False)
+    def _room_for_wide_experts(
+        self, tensors: Any, prefix: str, assign: bool
+    ) -> tuple[LayerConfig, dict[str, torch.nn.Parameter | None]]:
+        """The first release widened some fp8 checkpoints, so their layers' state dicts have 16
+        bits. Such experts replace the layer's: this gives its config and parameters for that."""
+        config, room = self.config, dict[str, torch.nn.Parameter | None]()
+        for start in self._once_wide:
+            own = getattr(self, f"{start}w1")
+            if own.dtype in DTYPES or not state.has_wide_experts(tensors, prefix + start):
+                continue
+            _, hidden, width = state.stacks(config)[start]
+            config = config.packed_as(PLAIN, shared=bool(start))
+            for name, shape in ("w1", (config.w1_rows(width), hidden)), ("w2", (hidden, width)):
+                device = "meta" if assign else own.device
+                empty = torch.empty(len(own), *shape, dtype=self.dtype, device=device)
+                room[start + name] = torch.nn.Parameter(empty, False)
+                room[f"{start}{name}_scale"] = None
+        return config, room
 
     def extra_repr(self) -> str:
         held = self.local_experts

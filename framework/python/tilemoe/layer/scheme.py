@@ -6,6 +6,7 @@ from typing import Any
 from tilemoe._files import brief, suggest
 from tilemoe.layer.families import ModelConfig
 from tilemoe.layer.sources import Folder
+from tilemoe.layer.weights import SCALE_BLOCK
 
 _METHODS = (
     *("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt"),
@@ -75,6 +76,12 @@ class Scheme:
                 pending += item.values()
             elif isinstance(item, list):
                 pending += item
+
+    def was_widened(self, width: int) -> bool:
+        """Whether the first release loaded experts of that width, and held them in 16 bits."""
+        if self.method != "fp8" or "weight_block_size" not in self.settings or self.has_fp4_experts:
+            return False
+        return self.block != (SCALE_BLOCK, SCALE_BLOCK) or width % SCALE_BLOCK != 0
 
     def are_words_signed(self) -> bool:
         """Quark's int4 and uint4 look alike."""

@@ -7,8 +7,8 @@ import torch
 
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.weights import DTYPES
-from tilemoe.quantization import PLAIN, Quantized
+from tilemoe.layer.weights import DTYPES, Experts
+from tilemoe.quantization import PLAIN, Packing, Quantized
 from tilemoe.quantization.matrix import PANEL_ROWS
 
 # In the state dict of a layer that holds only some experts: the first, and the one after the last.
@@ -24,6 +24,21 @@ def check_experts(name: str, stored: torch.Tensor, held: range) -> None:
     )
 
 
+def stacks(config: LayerConfig) -> dict[str, tuple[Packing, int, int]]:
+    """By how their tensors' names start: the experts' packing, and the columns of w1 and w2."""
+    return {
+        "": (config.packing(), config.expert_hidden, config.intermediate),
+        "shared_": (config.packing(shared=True), config.hidden, config.shared_intermediate),
+    }
+
+
+def has_wide_experts(state: Mapping[str, Any], start: str) -> bool:
+    """Whether it has both a w1 and a w2 in 16 bits or more, and no scales for them."""
+    w1, w2, *scales = (state.get(start + name) for name in Experts._fields)
+    wide = (isinstance(w, torch.Tensor) and _is_wide(w.dtype) for w in (w1, w2))
+    return all(wide) and all(scale is None for scale in scales)
+
+
 def check_tensors(
     state: Mapping[str, Any], prefix: str, held: Mapping[str, torch.Tensor | None], assign: bool
 ) -> None:
@@ -36,7 +51,10 @@ def check_tensors(
         if own is None:
             if name.endswith("_scale"):
                 raise InvalidArgumentError(f"{found}, but the layer holds no scaled weights there")
-        elif given.shape != own.shape or not _converts(given.dtype, own.dtype, assign):
+            continue
+        is_rounded_router = name == "router" and given.dtype in DTYPES
+        converts = is_rounded_router or _converts(given.dtype, own.dtype, assign)
+        if given.shape != own.shape or not converts:
             raise InvalidArgumentError(
                 f"{found}, but the layer holds {own.dtype} {list(own.shape)}"
             )
@@ -44,10 +62,7 @@ def check_tensors(
 
 def check_packing(state: Mapping[str, Any], prefix: str, config: LayerConfig) -> None:
     """Two formats may have the same shapes, but a packed matrix says which it is in."""
-    for start, packing, hidden, width in (
-        ("", config.packing(), config.expert_hidden, config.intermediate),
-        ("shared_", config.packing(shared=True), config.hidden, config.shared_intermediate),
-    ):
+    for start, (packing, hidden, width) in stacks(config).items():
         for name, columns in (f"{prefix}{start}w1", hidden), (f"{prefix}{start}w2", width):
             given = state.get(name)
             if packing == PLAIN or not isinstance(given, torch.Tensor):
@@ -67,4 +82,8 @@ def _converts(given: torch.dtype, own: torch.dtype, assign: bool) -> bool:
         return True
     if assign:  # Nothing is converted, so the kernels must take it as it is.
         return given in DTYPES and own in DTYPES
-    return all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (given, own))
+    return _is_wide(given) and _is_wide(own)
+
+
+def _is_wide(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1

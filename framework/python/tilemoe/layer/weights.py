@@ -89,6 +89,14 @@ def form_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
     return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors])
 
 
+def dtype_of(weights: Weights) -> torch.dtype:
+    """That of the tokens, unless it is given."""
+    w1 = weights.experts.w1
+    if weights.router.dtype != torch.float32 or w1 is None:
+        return weights.router.dtype
+    return torch.bfloat16 if w1.itemsize == 1 else w1.dtype
+
+
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise InvalidArgumentError(
