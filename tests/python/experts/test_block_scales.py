@@ -5,7 +5,7 @@ import torch
 from experts_support import FP8, Experts
 
 import tilemoe
-from tilemoe import devices
+from tilemoe import devices, ops
 
 NARROW, MEDIUM, HOPPER_NARROW, HOPPER_WIDE = 500, 501, 503, 504
 
@@ -78,3 +78,21 @@ def test_small_blocks_of_int8_are_refused(device):
     experts = shard(device, 192, (64, 64), (64, 64), dtype=torch.int8)
     with pytest.raises(tilemoe.InvalidArgumentError, match="int8 weights need blocks of 128"):
         experts.run()
+
+
+@pytest.mark.parametrize("key", [HOPPER_NARROW, HOPPER_WIDE])
+def test_fmoe_has_the_bits_of_fused_experts_under_hoppers_keys(device, key):
+    if key not in devices.tiling_keys(device, "fused_experts"):
+        pytest.skip("this device is not Hopper")
+    experts = shard(device, 256, (128, 128), (128, 128), tokens=9)
+    experts.ids[:] = torch.tensor([0, 2])
+    x, scales = ops.quantize(experts.x, granularity="per_1x128")
+    *lists, _ = ops.moe_sorting(
+        experts.ids, experts.weights, num_experts=3, model_dim=160, moebuf_dtype=torch.bfloat16
+    )
+    all_scales = scales.T.contiguous(), experts.w1_scale, experts.w2_scale
+    y = ops.fmoe_fp8_blockscale_g1u1(
+        x, experts.w1, experts.w2, *lists, *all_scales, topk=2, tiling_key=key
+    )
+    experts.check(y)
+    assert torch.equal(y, experts.run(x=x, x_scale=scales, tiling_key=key))
