@@ -1,5 +1,6 @@
 """fused_experts on packed weights of 4 and 8 bits under bfloat16, beside Humming."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from tilemoe import devices
@@ -32,6 +33,10 @@ def _cases(bench: Bench) -> Iterator[Case]:
     # No constant of the kernels or of tiling was set by these two. Keep it so.
     yield from grid(bench, "glm", experts.FURTHER_MODELS["glm"], ["nvfp4"], FEWER_SIZES)
     yield from grid(bench, "minimax", MINIMAX, ["int4/128"], FEWER_SIZES)
+
+    for name, model, form in ("gptoss", GPTOSS, "mxfp4"), ("qwen3", QWEN3, "int4/128"):
+        for case in grid(bench, f"{name}-portable", model, [form], FEWER_SIZES):
+            yield dataclasses.replace(case, portable=True)
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 // move between a checkpoint's order and the packed one. tiling/gemm/packed.h defines the latter.
 #pragma once
 
+#include <array>
 #include <utility>
 
 #include "op_kernel/platform/loops.h"
@@ -13,21 +14,32 @@ namespace tilemoe::pack {
 using gemm::kRecordColumns;
 using Format = gemm::WeightFormat;
 
-// Tensors of bytes may start anywhere.
+template <class T>
+using Halves = std::array<uint16_t, sizeof(T) / 2>;
+
+// Tensors of bytes may start anywhere. The loop for that stays rolled, or the compiler would merge
+// both branches into one that suits any address.
 template <class T>
 __device__ T load(const uint8_t* from) {
   if (reinterpret_cast<uintptr_t>(from) % alignof(T) == 0) return *reinterpret_cast<const T*>(from);
-  T value;
-  __builtin_memcpy(&value, from, sizeof(T));
-  return value;
+  Halves<T> halves{};
+  for (const int byte : one_by_one(2)) {
+    TILEMOE_UNROLL
+    for (size_t i = 0; i < halves.size(); ++i) halves[i] |= from[2 * i + byte] << 8 * byte;
+  }
+  return bit_cast<T>(halves);
 }
 
 template <class T>
 __device__ void store(uint8_t* to, T value) {
   if (reinterpret_cast<uintptr_t>(to) % alignof(T) == 0) {
     *reinterpret_cast<T*>(to) = value;
-  } else {
-    __builtin_memcpy(to, &value, sizeof(T));
+    return;
+  }
+  const auto halves = bit_cast<Halves<T>>(value);
+  for (const int byte : one_by_one(2)) {
+    TILEMOE_UNROLL
+    for (size_t i = 0; i < halves.size(); ++i) to[2 * i + byte] = halves[i] >> 8 * byte;
   }
 }
 

@@ -161,13 +161,9 @@ class CallSpec:
         return names
 
     def _derive(self, name: str) -> None:
-        """From a requirement that ends in `name == …`."""
-        for rule in self.op.require:
-            if found := re.search(rf"(?:^| or ){name} == ([\w +*/()-]+)$", rule["that"]):
-                try:
-                    self._values[name] = int(evaluate(found[1], self._names()))
-                except (NameError, ArithmeticError):
-                    continue
+        for formula in self.op.formulas(name):
+            with contextlib.suppress(NameError, ArithmeticError):
+                self._values[name] = int(evaluate(formula, self._names()))
 
     def tensors(self) -> dict[str, TensorSpec | None]:
         absent = {size: 0 for sizes in self._sizes.values() for size in sizes}

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType
@@ -102,6 +103,11 @@ class Definition:
     @property
     def is_low_latency(self) -> bool:
         return self.is_collective and any("ll_max_tokens" in rule["that"] for rule in self.require)
+
+    def formulas(self, name: str) -> list[str]:
+        """What the requirements that end in `name == …` would have it be."""
+        ending = re.compile(rf"(?:^| or ){name} == ((?:[\w +*/-]|\([\w +*/-]*\))+)$")
+        return [found[1] for rule in self.require if (found := ending.search(rule["that"]))]
 
     def native_attrs(self, values: Mapping[str, Any]) -> Any:
         """As the C API takes them. A group is its pointer."""

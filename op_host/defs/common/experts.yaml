@@ -11,8 +11,8 @@ require:
     else: "weight_format is {weight_format}, but the weights are {Weight}: every format but plain takes the uint8 that pack_weights gives"
   - {that: packed or group_size == 0, else: "group_size is {group_size}, but the weights are plain"}
   - {that: not packed or itemsize(Row) == 2, else: "x is {Row}, but {weight_format} weights need bfloat16 or float16"}
-  - that: not packed or not (has(w1_scale) or has(w2_scale))
-    else: "packed {weight_format} weights hold their scales, so there can be no w1_scale or w2_scale"
+  - {that: not (packed and has(w1_scale)), else: "packed {weight_format} weights hold their scales, so there can be no w1_scale"}
+  - {that: not (packed and has(w2_scale)), else: "packed {weight_format} weights hold their scales, so there can be no w2_scale"}
   - that: not fp8_activations or weight_format == 'mxfp4'
     else: "fp8_activations is for mxfp4, but weight_format is {weight_format}"
   - {that: not packed or D % 32 == 0, else: "the hidden size is {D}, but packed weights need a multiple of 32"}

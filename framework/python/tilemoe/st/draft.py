@@ -1,5 +1,8 @@
 """Drafts cases from a definition: one for each tiling key, and more until every dtype is used."""
 
+import contextlib
+import functools
+import itertools
 import json
 import random
 import re
@@ -86,6 +89,14 @@ def _names_in(op: Definition, conditions: list[str]) -> set[str]:
     return names | {tensor["name"] for tensor in op.inputs}
 
 
+def _by_formula(op: Definition, choice: Choice, sizes: list[str]) -> Iterator[Choice]:
+    """With one size as a requirement states it."""
+    with contextlib.suppress(ArithmeticError):
+        names = _bind(op, choice)
+        for size in sizes:
+            yield from (choice | {size: evaluate(formula, names)} for formula in op.formulas(size))
+
+
 def _solve(op: Definition, goal: str | None) -> Choice | None:
     """Changes one value at a time for the better.
 
@@ -95,6 +106,7 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
     weights = dict.fromkeys(conditions, 1)
     options, rng = _options(op), random.Random(0)
     choice = {name: values[0] for name, values in options.items()}
+    sizes = [name for name, values in options.items() if values == list(_SIZES)]
 
     def badness(choice: Choice) -> int:
         return sum(weights[condition] for condition in _unmet(op, choice, conditions))
@@ -106,7 +118,8 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
                     choice[name] = values[0]
             return choice
         names, now = _names_in(op, unmet), badness(choice)
-        steps = (choice | {n: v} for n, values in options.items() if n in names for v in values)
+        changes = (choice | {n: v} for n, values in options.items() if n in names for v in values)
+        steps = itertools.chain(_by_formula(op, choice, sizes), changes)
         if better := next((step for step in steps if badness(step) < now), None):
             choice = better
         elif max(weights.values()) < _MOST_WEIGHT:
@@ -166,16 +179,16 @@ def _case(op: Definition, choice: Choice) -> dict[str, Any]:
 
 
 def _cases(op: Definition) -> Iterator[tuple[str, dict[str, Any]]]:
-    solved = []
+    solved, solve = [], functools.cache(functools.partial(_solve, op))
     for key in op.keys:
-        if choice := _solve(op, key["when"]):
+        if choice := solve(key["when"]):
             solved.append(_bind(op, choice))
             yield key["name"], _case(op, choice) | {"tiling_key": key["key"]}
     some_key = " or ".join(f"({key['when'] or True})" for key in op.keys)
     for variable, dtypes in op.types.items():
         for dtype in dtypes:
             goal = f"{variable} == {dtype} and ({some_key})"
-            if not any(evaluate(goal, names) for names in solved) and (choice := _solve(op, goal)):
+            if not any(evaluate(goal, names) for names in solved) and (choice := solve(goal)):
                 solved.append(_bind(op, choice))
                 yield f"{variable}_{dtype}", _case(op, choice)
 
