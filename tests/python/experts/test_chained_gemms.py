@@ -12,12 +12,12 @@ KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if "hopper_packe
 @pytest.mark.parametrize("max_cores", [0, 20])
 @pytest.mark.parametrize("tokens", [2, 24, 700])
 @pytest.mark.parametrize("key", KEYS)
-def test_a_call_never_reads_the_rows_that_the_last_one_left(key, tokens, max_cores, device):
+def test_a_call_never_reads_the_rows_that_the_last_one_left(key, tokens, max_cores, gpu):
     """Two inputs take turns in one workspace, so a stale row of h is a wrong one."""
-    if device.type == "cpu" or key not in devices.tiling_keys(device, "fused_experts"):
+    if key not in devices.tiling_keys(gpu, "fused_experts"):
         pytest.skip("this device is not Hopper")
     torch.manual_seed(0)
-    with device:
+    with gpu:
         w1, w2 = (
             ops.pack_weights(
                 torch.randint(256, (16, n, k // 2), dtype=torch.uint8),
