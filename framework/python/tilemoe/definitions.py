@@ -137,7 +137,7 @@ class Definition:
         for tensor in sorted(self.inputs, key=lambda tensor: arguments[tensor["name"]] is None):
             value = arguments[tensor["name"]]
             if tensor["transposable"]:  # It steers only the tiling.
-                names[f"{tensor['name']}_transposed"] = False
+                names.setdefault(f"{tensor['name']}_transposed", False)
             if value is not None and tensor["dtype"] in self.types:
                 names.setdefault(tensor["dtype"], value.dtype)
             for axis, dim in enumerate(tensor["dims"]):

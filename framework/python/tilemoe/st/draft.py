@@ -38,12 +38,18 @@ class _Tensor:
     dtype: Any
 
 
+def _transposable(op: Definition) -> dict[str, str]:
+    """The name that says so, and the dtype, of each input that may be transposed."""
+    return {f"{t['name']}_transposed": t["dtype"] for t in op.inputs if t["transposable"]}
+
+
 def _options(op: Definition) -> dict[str, list[Any]]:
     """What can be chosen, the preferred value first."""
     options: dict[str, list[Any]] = {}
     for tensor in op.inputs:
         options |= {dim["size"]: list(_SIZES) for dim in tensor["dims"] if dim["binds"]}
         options[tensor["name"]] = [True, False] if tensor["optional"] else [True]
+    options |= {name: [False, True] for name in _transposable(op)}
     options |= {name: [DTYPES_BY_NAME[d] for d in dtypes] for name, dtypes in op.types.items()}
     kinds: dict[str, list[Any]] = {
         "int": list(_SIZES),
@@ -63,6 +69,7 @@ def _options(op: Definition) -> dict[str, list[Any]]:
 
 def _bind(op: Definition, choice: Choice) -> dict[str, Any]:
     arguments = {attr["name"]: choice[attr["name"]] for attr in op.attrs}
+    arguments |= {name: choice[name] for name in _transposable(op)}
     if op.is_low_latency:  # Shapes depend on this bound, which the runner sets to the tokens.
         arguments["group"] = _Group(ll_max_tokens=choice["T"])
     for tensor in op.inputs:
@@ -103,6 +110,9 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
     When stuck it makes what is unmet count for more, and failing that starts again from elsewhere.
     """
     conditions = [rule["that"] for rule in op.require] + ([goal] if goal else [])
+    conditions += [
+        f"not {name} or itemsize({dtype}) == 2" for name, dtype in _transposable(op).items()
+    ]
     weights = dict.fromkeys(conditions, 1)
     options, rng = _options(op), random.Random(0)
     choice = {name: values[0] for name, values in options.items()}
@@ -156,7 +166,11 @@ def _case(op: Definition, choice: Choice) -> dict[str, Any]:
         bounds = _value_range(tensor["name"], evaluate(tensor["dtype"], names), names)
         # Repeated ids could overflow a layout that has a row for each token and expert.
         distinct = op.is_collective and bounds[1] >= desc(tensor)["shape"][-1] > 1
-        return {"data_distribute": ["distinct" if distinct else "uniform"], "value_range": [bounds]}
+        drawn = {
+            "data_distribute": ["distinct" if distinct else "uniform"],
+            "value_range": [bounds],
+        }
+        return drawn | ({"transposed": True} if choice.get(f"{tensor['name']}_transposed") else {})
 
     def attr(declared: dict[str, Any]) -> dict[str, Any]:
         value = choice[declared["name"]]
