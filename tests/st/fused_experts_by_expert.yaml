@@ -44,3 +44,23 @@
     - {name: w2, type: uint8, shape: [3, 96, 64]}
     - {name: count, type: int32, value: [17, 0, 33]}
   attr: {weight_format: uint4, group_size: 64}
+
+# In fp8, a last bit of wgmma's sums can round an element of h the other way, by a sixteenth.
+- <<: *common
+  case_name: Test_FusedExpertsByExpert_fp8_activations
+  calc_input_func_file: goldens/packed.py
+  error_threshold: [0.05, 0]
+  input_desc:
+    - {name: x, type: bfloat16, shape: [1, 6, 160], value_range: [-1, 1]}
+    - {name: w1, type: uint8, shape: [3, 384, 160]}
+    - {name: w2, type: uint8, shape: [3, 160, 192]}
+    - {name: count, type: int32, value: [2, 0, 3]}
+  attr: {weight_format: mxfp4, fp8_activations: true}
+
+- <<: *common
+  case_name: Test_FusedExpertsByExpert_transposed_in_whole_boxes
+  input_desc:
+    - {name: x, type: bfloat16, shape: [1, 6, 64], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [3, 128, 64], value_range: [-0.3, 0.3], transposed: true}
+    - {name: w2, type: bfloat16, shape: [3, 64, 64], value_range: [-0.2, 0.2], transposed: true}
+    - {name: count, type: int32, value: [2, 0, 3]}

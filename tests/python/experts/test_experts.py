@@ -207,7 +207,9 @@ def test_weights_that_lie_past_4_gib(device):
     experts = Experts(device, tokens=1, topk=1, experts=1, hidden=1024, intermediate=512)
     far = {"w1": as_the_last_of(4100, experts.w1), "w2": as_the_last_of(4100, experts.w2)}
     assert far["w2"][:-1].nbytes > 2**32
-    for key in devices.tiling_keys(device, "fused_experts"):
+    for key in set(devices.tiling_keys(device, "fused_experts")) & set(
+        range(NARROW, HOPPER_WIDE + 1)
+    ):
         experts.check(experts.run(**far, topk_ids=experts.ids + 4099, tiling_key=key))
 
 

@@ -58,7 +58,9 @@ def round_trip(given):
 
 
 def value(scales):
-    return 2 ** (scales.double() - 127) if scales.dtype == torch.uint8 else scales.double()
+    if scales.dtype != torch.uint8:
+        return scales.double()
+    return (2 ** (scales.cpu().double() - 127)).to(scales.device)  # A GPU's pow is not exact.
 
 
 @forms

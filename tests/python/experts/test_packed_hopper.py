@@ -37,9 +37,7 @@ def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
     ],
     ids=str,
 )
-def test_fp8_activations_are_within_8_percent_and_the_same_in_any_batch(
-    hopper, dtype, shape
-):
+def test_fp8_activations_are_within_8_percent_and_the_same_in_any_batch(hopper, dtype, shape):
     experts, options = packed_experts(hopper, dtype, "mxfp4", 0, *shape)
     experts.x *= torch.logspace(-1, 0.3, len(experts.x), device=hopper)[:, None]
     y = experts.run(fp8_activations=True, **options)

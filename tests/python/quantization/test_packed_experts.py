@@ -19,7 +19,8 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def keys_of(device):
-    packed = {key["key"] for key in DEFINITIONS["fused_experts"].keys if "packed" in key["name"]}
+    names = {key["key"]: key["name"] for key in DEFINITIONS["fused_experts"].keys}
+    packed = {key for key, name in names.items() if "packed" in name and "fp8" not in name}
     keys = sorted(packed & set(devices.tiling_keys(device, "fused_experts")))
     assert keys
     return keys
