@@ -127,10 +127,33 @@ def test_float32_is_converted_but_not_assigned():
     source, x = make(SHARED, device="cpu"), tokens(3, SHARED)
     layer = MoELayer.from_seed(SHARED, device="cpu")
     saved = {name: tensor.float() for name, tensor in source.state_dict().items()}
-    with refused("router is torch.float32"):
+    with refused("w1 is torch.float32"):
         layer.load_state_dict(saved, assign=True)
     layer.load_state_dict(saved)
     assert torch.equal(layer(x), source(x))
+
+
+def test_a_float32_router_is_assigned_whole_and_not_rounded_in_silence():
+    plain, x = make(PLAIN, device="cpu", dtype=torch.float16), tokens(3, PLAIN).half()
+    source = MoELayer(PLAIN, plain.weights._replace(router=plain.router.float() * 1.0001))
+    empty = MoELayer.from_seed(PLAIN, device="meta")
+    empty.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(empty.router, source.router)
+    assert torch.equal(empty(x), source(x))
+    with pytest.warns(match="router is rounded from float32 to torch.float16"):
+        plain.load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_biases_and_tables_load_in_either_width(assign):
+    config = dataclasses.replace(PLAIN, expert_bias=True, router_bias=True, vocabulary=5)
+    made, x, ids = MoELayer.from_seed(config, device="cpu"), tokens(3, config), torch.arange(3)
+    narrow = {n: t.bfloat16() for n, t in made.named_parameters() if n.endswith("_bias")}
+    extras = made.extras._replace(**narrow, token_experts=made.token_experts.int())
+    source, layer = MoELayer(config, made.weights, extras=extras), copy.deepcopy(made)
+    for other in source, made:
+        layer.load_state_dict(copy.deepcopy(other.state_dict()), assign=assign)
+        assert torch.equal(layer(x, input_ids=ids), other(x, input_ids=ids))
 
 
 def test_a_hook_may_cut_a_ranks_experts_from_a_whole_layer():

@@ -263,6 +263,20 @@ def test_gpt_oss_as_a_layer(gpt_oss, tmp_path, device):
     layer, x = load(tmp_path, device=device), torch.randn(1, 9, 96).bfloat16()
     assert layer.config.weight_format == "mxfp4"
     assert row_errors(layer(x.to(device)), block_of(gpt_oss).float()(x.float())[0]).max() < 0.01
+    empty = MoELayer.from_seed(layer.config, device="meta")
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(empty(x.to(device)), layer(x.to(device)))
+
+
+def test_a_spoiled_gpt_oss_is_refused_by_the_tensors_name(gpt_oss, tmp_path):
+    stem = f"{BLOCK}.experts.down_proj"
+    for edit, message in (
+        (lambda tensors: tensors[f"{stem}_bias"].fill_(torch.nan), f"{stem}_bias is .* no NaN"),
+        (lambda tensors: tensors.pop(f"{stem}_scales"), f"has no tensor {stem}_scales$"),
+    ):
+        edit_tensors(tmp_path, edit)
+        with pytest.raises(tilemoe.InvalidArgumentError, match=message):
+            load(tmp_path)
 
 
 @torch.no_grad()

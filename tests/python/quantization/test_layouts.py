@@ -5,7 +5,7 @@ import torch
 from makers import E2M1, FP8
 
 import tilemoe
-from tilemoe.quantization import Packing, layouts, round_to_nearest
+from tilemoe.quantization import Packing, Quantized, layouts, round_to_nearest
 
 FLOATS = [0.125, -0.25, 1.5, -0.75, 0, 0.375, -1.5, 0.5]
 INTEGERS = [-4, -0.5, 0, 0.5, 1, 1.5, 2, 3.5]
@@ -92,6 +92,43 @@ def test_a_weight_that_is_not_finite_does_not_become_a_number(packing):
     weights[0, 0], weights[1, 0] = torch.nan, torch.inf
     rounded = round_to_nearest(weights, packing).widened()
     assert rounded[:, 0].isfinite().tolist() == [False, False, True]
+
+
+def test_one_group_may_be_minus_one():
+    assert layouts.gptq(word(0, 1, 8), HALF.T, None, -1).packing == Packing("int4", 0)
+
+
+def test_weights_are_rounded_once_when_widened_to_16_bits():
+    matrix = round_to_nearest(torch.linspace(-1e-3, 1e-3, 64)[None], Packing("fp8", 32))
+    assert torch.equal(matrix.widened(torch.float16), matrix.widened().half())
+
+
+def test_mistakes():
+    words, zeros, codes = word(0, 8, 8), word(0, 1, 8), raw("00" * 16)
+    scales, int4 = torch.ones(2, 8), Packing("int4")
+    for mistake, message in [
+        (lambda: layouts.gptq(words, scales, None, 32, 3), "bits is 3"),
+        (lambda: layouts.gptq(words.long(), scales, None, 32), "qweight is torch.int64"),
+        (lambda: layouts.gptq(words, scales, zeros, 32), "zero_points is torch.int32"),
+        (lambda: layouts.gptq(words, scales, words.byte(), 32, 8), "holds 0, but in 8 bits"),
+        (lambda: layouts.gptq(words, scales, None, None), "group_size is None"),
+        (lambda: layouts.gptq(words, scales, None, 64).widened(), r"\[8, 2\], .* need \[8, 1\]"),
+        (lambda: layouts.pack_quantized(words, HALF, zeros, 0, 8), "cannot have zero_words"),
+        (lambda: layouts.pack_quantized(words.float(), HALF, None, 0), "words is torch.float32"),
+        (lambda: layouts.awq(words, zeros, scales, 0), "qzeros is torch.float32"),
+        (lambda: layouts.w4afp8(words, HALF, 0), "codes is torch.int32"),
+        (lambda: layouts.quark(words.byte(), HALF, None, 0, signed=True), "words is torch.uint8"),
+        (lambda: layouts.mxfp4(codes, raw("38", FP8)), "scales is torch.float8_e4m3fn"),
+        (lambda: layouts.nvfp4(codes, raw("38 38", FP8), 2.0, divides=True), "of type float"),
+        (lambda: layouts.nvfp4(codes, raw("38 38", FP8), HALF, divides=True), r"is \[8, 1\], but"),
+        (lambda: round_to_nearest(codes, int4), r"weights is torch.uint8 \[1, 16\]"),
+        (lambda: round_to_nearest(scales.to(FP8), int4), "weights is torch.float8_e4m3fn"),
+        (lambda: round_to_nearest(scales, "int4"), "packing is 'int4'"),
+        (lambda: round_to_nearest(scales, Packing("int4", None)), "group_size=None"),
+        (lambda: Quantized.unpacked(codes, "int4"), "packing is 'int4'"),
+    ]:
+        with pytest.raises(tilemoe.InvalidArgumentError, match=message):
+            mistake()
 
 
 def test_an_unknown_format_is_refused():

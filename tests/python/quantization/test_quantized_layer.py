@@ -10,7 +10,8 @@ from test_layouts import PACKINGS
 
 import tilemoe
 from tilemoe import MoELayer
-from tilemoe.layer import reference
+from tilemoe.layer import Experts, reference
+from tilemoe.quantization import Packing, Quantized
 
 CONFIG = dataclasses.replace(
     GATED, hidden=128, intermediate=64, num_experts=4, shared_intermediate=32
@@ -63,11 +64,19 @@ def test_a_state_dict_loads_only_into_its_own_format():
 def test_mistakes():
     plain = MoELayer.from_seed(CONFIG, device="cpu")
     packed = plain.quantized("int8")
+    w1, w2 = packed.w1, packed.w2
+    unpacked = packed.weights._replace(experts=Experts(Quantized.unpacked(w1, Packing("int8")), w2))
     as_fp8 = dataclasses.replace(CONFIG, weight_format="fp8")
     for mistake, message in [
         (lambda: plain.quantized("fp4"), "weight_format is 'fp4', but must be one of"),
         (lambda: plain.quantized("int4", 100), "group_size is 100"),
         (lambda: plain.quantized("mxfp4", 64), "group_size is 64"),
+        (lambda: plain.quantized("plain"), "weight_format is 'plain'"),
+        (lambda: dataclasses.replace(CONFIG, group_size=64), "is 64, but weight_format is plain"),
+        (lambda: MoELayer.from_seed("qwen3"), "config is a str"),
+        (lambda: MoELayer(packed.config, packed.state_dict()), "weights is a OrderedDict"),
+        (lambda: MoELayer(CONFIG, plain.weights._replace(experts=(w1, w2))), "experts is a tuple"),
+        (lambda: MoELayer(packed.config, unpacked), "experts.w1 is of type .*Quantized"),
         (lambda: packed.quantized("int4"), "only 16 bits can be quantised"),
         (lambda: MoELayer.from_seed(GATED, device="cpu").quantized("int8"), "40"),
         (lambda: MoELayer(CONFIG, packed.weights), "w1 is torch.uint8, but the config's format"),

@@ -220,7 +220,10 @@ class _Block:
 
     def _vector(self, name: str, size: int) -> torch.Tensor:
         shape = (1, size) if self._shards.shape(name) == (1, size) else (size,)
-        vector = self._shards.read(name, shape).flatten()
+        return self._real(name, shape).flatten()
+
+    def _real(self, name: str, shape: tuple[int, ...], index: int | None = None) -> torch.Tensor:
+        vector = self._shards.read(name, shape, index)
         if not vector.is_floating_point() or vector.float().isnan().any():
             raise self._error(f"{name} is {vector.dtype}, and must hold real numbers, no NaN")
         return vector
@@ -237,7 +240,7 @@ class _Block:
             *first, last = map(_bias_of, self._parts([expert]))
             names = [last] if second else first
             stack, index = ((self._config.num_experts,), expert) if self._is_stacked else ((), None)
-            pieces = [self._shards.read(n, (*stack, size // len(names)), index) for n in names]
+            pieces = [self._real(n, (*stack, size // len(names)), index) for n in names]
             row = torch.cat(pieces)
             bias.copy_(
                 row.view(-1, 2).T.flatten() if self._layout.interleaved and not second else row
@@ -289,7 +292,7 @@ class _Block:
         def read(number: int) -> Expert:
             w1, w2 = self._expert(layout, number, width, hidden, stack)
             if self._as_released and self._matrices.scheme.was_widened(width):
-                w1, w2 = ([Matrix(piece.widened()) for piece in part] for part in (w1, w2))
+                return [Matrix(p.widened()) for p in w1], [Matrix(p.widened()) for p in w2]
             return w1, w2
 
         shapes = (self._config.w1_rows(1), width, hidden), (1, hidden, width)

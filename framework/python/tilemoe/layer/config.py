@@ -131,6 +131,10 @@ class LayerConfig:
             ("bias_on_logits", "correction_bias"),
         ):
             require(getattr(self, needed) or not getattr(self, name), f"{name} needs a {needed}")
+        for start in "", "shared_":
+            kind, size = self.packing(shared=bool(start))
+            cause = f"{start}group_size is {size}, but {start}weight_format is plain"
+            require(kind != "plain" or size == 0, cause)
         require(
             not (self.weight_on_input and self.expert_bias),
             "weight_on_input cannot go with expert_bias",

@@ -89,7 +89,19 @@ class _Stored:
         self._stack, (self._rows, self._columns) = shape[:-2], shape[-2:]
         self._device = torch.device("cpu") if device.type == "meta" else device
         self._codes = matrices.find(_CODES, name) or name
-        self._scale = matrices.find(_SCALES, name) or f"{name}_scale_inv"
+        self._scale = matrices.find(_SCALES, name) or self._usual_scale()
+
+    def _usual_scale(self) -> str:
+        """The name to report as missing."""
+        if self._codes.endswith("_blocks"):
+            pattern = "{name}_scales"
+        elif self._codes.endswith("qweight"):
+            pattern = "{stem}scales"
+        elif self._scheme.method in ("fp8", "mxfp8", "w4afp8"):
+            pattern = "{name}_scale_inv"
+        else:
+            pattern = "{name}_scale"
+        return _spelled((pattern,), self._name)[0]
 
     def read(self, transposed: bool) -> Piece:
         name, codes, method = self._name, self._codes, self._scheme.method

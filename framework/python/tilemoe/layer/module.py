@@ -23,6 +23,7 @@ from tilemoe.layer.weights import (
     Extras,
     Weights,
     check,
+    check_types,
     dtype_of,
     form_of,
     local_experts,
@@ -69,6 +70,7 @@ class MoELayer(torch.nn.Module):
         super().__init__()
         self.local_experts = local_experts(config, group)
         self.config, self.group, self.invariant = config, group, invariant
+        check_types(weights, extras)
         dtype = dtype or dtype_of(weights)
         self._check(weights, extras, dtype)
         if weights.router.dtype == torch.float32:
@@ -167,6 +169,8 @@ class MoELayer(torch.nn.Module):
         """A layer whose routed experts are this one's, rounded to the nearest in a format of
         `pack_weights`; with `shared`, those too. It shares its other tensors with this one."""
         packing, config, weights = Packing(weight_format, group_size), self.config, self.weights
+        if packing == PLAIN:
+            raise InvalidArgumentError("layer: weight_format is 'plain', which rounds nothing")
         for name in ("experts", "shared") if shared and weights.shared else ("experts",):
             stack = getattr(weights, name)
             if stack.w1.dtype not in DTYPES:
@@ -451,11 +455,13 @@ class MoELayer(torch.nn.Module):
             destination[prefix + state.EXPERTS_KEY] = bounds
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        dtype = self.dtype
         # As the last hook, the check sees what the caller's hooks have made of the state dict.
         with self.register_load_state_dict_pre_hook(MoELayer._check_state):
             super()._load_from_state_dict(*arguments, **keywords)
-        if self.router.dtype in DTYPES:
-            self._dtype = None
+        w1 = self.weights.experts.w1  # Assigned tensors bring their dtypes.
+        dtype = w1.dtype if w1.dtype in DTYPES else dtype
+        self._dtype = dtype if self.router.dtype == torch.float32 else None
         self._reset_unit_route()
 
     def _check_state(self, tensors: Any, prefix: str, metadata: Any, *_: Any) -> None:
@@ -466,6 +472,8 @@ class MoELayer(torch.nn.Module):
         config, room = self._room_for_wide_experts(tensors, prefix, assign)
         state.check_tensors(tensors, prefix, self._parameters | room, assign)
         state.check_packing(tensors, prefix, config)
+        if not assign:
+            state.warn_of_rounding(key := f"{prefix}router", tensors.get(key), self.router.dtype)
         if room:
             self._parameters.update(room)
             self.config = config

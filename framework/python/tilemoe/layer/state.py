@@ -1,5 +1,6 @@
 """Which state dicts a layer takes. PyTorch would copy and convert whatever has the right shape."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,12 @@ from tilemoe.quantization.matrix import PANEL_ROWS
 
 # In the state dict of a layer that holds only some experts: the first, and the one after the last.
 EXPERTS_KEY = "local_experts"
+# The kernels take these in either width, and the config does not say which a layer had.
+_FLOATS, _IDS = (*DTYPES, torch.float32), (torch.int32, torch.int64)
+_ANY_WIDTH: dict[str, tuple[torch.dtype, ...]] = {
+    **dict.fromkeys(("router", "router_bias", "w1_bias", "w2_bias"), _FLOATS),
+    "token_experts": _IDS,
+}
 
 
 def check_experts(name: str, stored: torch.Tensor, held: range) -> None:
@@ -52,12 +59,23 @@ def check_tensors(
             if name.endswith("_scale"):
                 raise InvalidArgumentError(f"{found}, but the layer holds no scaled weights there")
             continue
-        is_rounded_router = name == "router" and given.dtype in DTYPES
-        converts = is_rounded_router or _converts(given.dtype, own.dtype, assign)
+        converts = given.dtype in _ANY_WIDTH.get(name, ())
+        converts = converts or _converts(given.dtype, own.dtype, assign)
         if given.shape != own.shape or not converts:
             raise InvalidArgumentError(
                 f"{found}, but the layer holds {own.dtype} {list(own.shape)}"
             )
+
+
+def warn_of_rounding(name: str, router: Any, dtype: torch.dtype) -> None:
+    if not isinstance(router, torch.Tensor) or router.dtype != torch.float32 or router.is_meta:
+        return
+    if not torch.equal(router.to(dtype).float(), router):
+        warnings.warn(
+            f"layer: {name} is rounded from float32 to {dtype}, which may change its choices; "
+            "assign=True keeps it",
+            stacklevel=1,
+        )
 
 
 def check_packing(state: Mapping[str, Any], prefix: str, config: LayerConfig) -> None:

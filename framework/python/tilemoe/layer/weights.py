@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
 from tilemoe.layer.config import LayerConfig
@@ -67,8 +68,28 @@ def extra_shapes(config: LayerConfig, experts: int) -> dict[str, tuple[int, ...]
     return {name: shape for name, (present, shape) in shapes.items() if present}
 
 
+def _require(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(
+            f"layer: {name} is a {type(value).__name__}, but must be tilemoe.layer.{kind.__name__}"
+        )
+
+
+def check_types(weights: Weights, extras: Extras) -> None:
+    _require("weights", weights, Weights)
+    _require("extras", extras, Extras)
+    tensors = weights._asdict() | extras._asdict()
+    for name in "experts", "shared":
+        if (stack := tensors.pop(name)) is not None or name == "experts":
+            _require(name, stack, Experts)
+            tensors |= {f"{name}.{field}": tensor for field, tensor in stack._asdict().items()}
+    for name, tensor in tensors.items():
+        require_tensor("layer", name, tensor, optional=name != "router")
+
+
 def local_experts(config: LayerConfig, group: Group | None) -> range:
     """Those that the rank holds. The last ranks may have fewer than the others, or none."""
+    _require("config", config, LayerConfig)
     if group is None:
         return range(config.num_experts)
     if not isinstance(group, Group):
@@ -219,9 +240,9 @@ def seeded_extras(
         elif name.endswith("_scale"):
             made[name] = normal(part, *shape).exp()
         elif name in ("w1_bias", "w2_bias"):
-            made[name] = normal(part, *shape)[experts.start : experts.stop].to(dtype)
-        else:
-            made[name] = normal(part, *shape).to(dtype)
+            made[name] = normal(part, *shape)[experts.start : experts.stop].clone()
+        else:  # As from a checkpoint, vectors are in float32.
+            made[name] = normal(part, *shape).to(dtype if len(shape) > 1 else torch.float32)
     return Extras(**made)
 
 

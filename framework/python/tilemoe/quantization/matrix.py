@@ -1,12 +1,15 @@
 """A quantised matrix as `pack_weights` takes it, whatever layout it came in."""
 
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe._arguments import require_tensor
+from tilemoe.errors import InvalidArgumentError
 
 PANEL_ROWS = 32  # The fewest that can be packed.
 ZERO_POINT = 8  # Of int4.
@@ -47,6 +50,13 @@ class Packing(NamedTuple):
 
 
 PLAIN = Packing()
+
+
+def check_packing(call: str, packing: Packing) -> None:
+    if not isinstance(packing, Packing) or not isinstance(packing.group_size, Integral):
+        raise InvalidArgumentError(
+            f"{call}: packing is {packing!r}, but must be a Packing of a name and an integer"
+        )
 
 
 def as_bytes(stored: Tensor) -> Tensor:
@@ -92,22 +102,34 @@ class Quantized(NamedTuple):
         tensors: Any = (None if tensor is None else change(tensor) for tensor in self[1:])
         return Quantized(self.packing, *tensors)
 
+    def _check_groups(self) -> None:
+        """`pack_weights` would, but it refuses some sizes that can be widened."""
+        check_packing("widened", self.packing)
+        shape = [*self.codes.shape[:-1], -(-self.columns // self.packing.group(self.columns))]
+        for name, tensor in ("scales", self.scales), ("zero_points", self.zero_points):
+            if tensor is not None and list(tensor.shape) != shape:
+                raise InvalidArgumentError(
+                    f"widened: {name} is {list(tensor.shape)}, "
+                    f"but {self.columns} columns of {self.packing} need {shape}"
+                )
+
     def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        self._check_groups()
         kind, columns = self.packing.weight_format, self.columns
-        group = self.packing.group(columns)
+        group, work = self.packing.group(columns), torch.promote_types(dtype, torch.float32)
         if kind.endswith("fp4"):
-            table = self.codes.new_tensor([*_E2M1, *(-size for size in _E2M1)], dtype=dtype)
+            table = self.codes.new_tensor([*_E2M1, *(-size for size in _E2M1)], dtype=work)
             values = table[nibbles(self.codes).int()]
         elif kind.endswith("int4"):
             zeros = self.zero_points
-            values = nibbles(self.codes).to(dtype)
+            values = nibbles(self.codes).to(work)
             values -= ZERO_POINT if zeros is None else spread(zeros, group, columns)
         else:
-            values = self.codes.to(dtype)
-        scales = as_numbers(self.scales).to(dtype)
+            values = self.codes.to(work, copy=True)
+        scales = as_numbers(self.scales).to(work)
         if self.row_scale is not None:
             scales = scales * self.row_scale[..., None]
-        return values.mul_(spread(scales, group, columns))
+        return values.mul_(spread(scales, group, columns)).to(dtype)
 
     def deinterleaved(self) -> "Quantized":
         """A matrix's even rows, and then its odd ones."""
@@ -141,6 +163,8 @@ class Quantized(NamedTuple):
 
     @staticmethod
     def unpacked(packed: Tensor, packing: Packing) -> "Quantized":
+        require_tensor("unpacked", "packed", packed)
+        check_packing("unpacked", packing)
         if packed.dim() == 2:
             return Quantized.unpacked(packed[None], packing)._each(lambda tensor: tensor[0])
         return Quantized(packing, *ops.unpack_weights(packed, **packing.options))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.quantization.matrix import (
     PANEL_ROWS,
@@ -11,6 +12,7 @@ from tilemoe.quantization.matrix import (
     Packing,
     Quantized,
     as_numbers,
+    check_packing,
     paired,
 )
 
@@ -56,6 +58,13 @@ def empty_stack(
 
 def round_to_nearest(weights: Tensor, packing: Packing) -> Quantized:
     """A matrix or a stack. It works on a few copies in float32."""
+    require_tensor("round_to_nearest", "weights", weights)
+    check_packing("round_to_nearest", packing)
+    if not weights.is_floating_point() or weights.itemsize < 2 or weights.dim() < 2:
+        raise InvalidArgumentError(  # Codes mean nothing without their scales.
+            f"round_to_nearest: weights is {weights.dtype} {list(weights.shape)}, "
+            "but must be a matrix or a stack of floats in 16 bits or more"
+        )
     kind, columns = packing.weight_format, weights.shape[-1]
     if kind not in _REACH:
         raise InvalidArgumentError(
