@@ -248,8 +248,8 @@ def test_eight_bit_experts_beside_shared_ones_in_16(
     [
         ({"weight_scale": torch.ones(3, 1)}, r"is \[3, 1\], but must scale the whole"),
         ({"weight_scale": torch.ones(1), "weight_zero_point": torch.ones(1)}, "zero_point, but"),
-        ({"weight_packed": torch.ones(24, 6).int()}, "has no tensor .*weight_scale_inv"),
-        ({}, "has no tensor .*weight_scale_inv"),
+        ({"weight_packed": torch.ones(24, 6).int()}, "has no tensor .*weight_scale$"),
+        ({}, "has no tensor .*weight_scale$"),
     ],
 )
 def test_a_format_that_cannot_be_read_is_named(tensors, message, tmp_path):
