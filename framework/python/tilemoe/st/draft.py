@@ -117,6 +117,9 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
     options, rng = _options(op), random.Random(0)
     choice = {name: values[0] for name, values in options.items()}
     sizes = [name for name, values in options.items() if values == list(_SIZES)]
+    # The first place to start again from has round sizes, and no optional input.
+    absent = {tensor["name"]: False for tensor in op.inputs if tensor["optional"]}
+    starts = [choice | dict.fromkeys(sizes, 64) | absent]
 
     def badness(choice: Choice) -> int:
         return sum(weights[condition] for condition in _unmet(op, choice, conditions))
@@ -136,7 +139,8 @@ def _solve(op: Definition, goal: str | None) -> Choice | None:
             weights |= {condition: 4 * weights[condition] for condition in unmet}
         else:
             weights |= dict.fromkeys(conditions, 1)
-            choice = {name: rng.choice(values[:4]) for name, values in options.items()}
+            drawn = {name: rng.choice(values[:4]) for name, values in options.items()}
+            choice = starts.pop() if starts else drawn
     return None
 
 
