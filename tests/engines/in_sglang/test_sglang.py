@@ -10,7 +10,7 @@ LAYER_CALLS = 2 * 3 * 3  # Layers, prompts and steps.
 ON_CPU = """
     --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
     --disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-overlap-schedule
-    --disable-radix-cache --skip-tokenizer-init
+    --disable-radix-cache --disable-hybrid-swa-memory --skip-tokenizer-init
     --max-total-tokens 512 --context-length 128 --chunked-prefill-size 128 --mem-fraction-static 0.9
     --host 127.0.0.1 --moe-runner-backend tilemoe
 """
@@ -23,7 +23,8 @@ def served(model, folder, flags=""):
     ranks = {"SGLANG_NCCL_SO_PATH": folder / "none", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     ranks = ranks if "--tp-size" in flags else {}
     command = "-m", "sglang_client", result, "--model-path", model.folder, *flags
-    with python(log, *command, PROBE=folder, **ranks) as client:
+    family = model.reference.config.model_type
+    with python(log, *command, PROBE=folder, FAMILY=family, **ranks) as client:
         assert client.wait(PATIENCE_S) == 0
     calls = [json.loads(file.read_text()) for file in sorted(folder.glob("?.json"))]
     return json.loads(result.read_text()), calls, log.read_text()
@@ -44,7 +45,8 @@ def slow(*values):
     ],
 )
 def test_a_model_gives_what_transformers_does(checkpoint, tmp_path, family, scheme, line):
-    model = checkpoint(family, scheme)
+    plain_attention = {"sinks": False, "sliding_window": 128} if family == "gpt_oss" else {}
+    model = checkpoint(family, scheme, **plain_attention)
     found, calls, log = served(model, tmp_path)
     assert f"tilemoe computes model.layers.{{0-1}}.mlp.experts: {line}; SGLang's router" in log
     assert calls == [{"local": LAYER_CALLS}]

@@ -82,13 +82,15 @@ class Checkpoint:
         assert errors.quantile(0.9) < tolerance, errors
 
 
-def write(folder, family, scheme=None, **changes):
+def write(folder, family, scheme=None, sinks=True, **changes):
     """The reference holds exactly what the checkpoint's quantised experts stand for."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, tensor in model.state_dict().items():
-        if "norm" not in name:
+        if name.endswith(".sinks") and not sinks:
+            tensor.fill_(-1000)
+        elif "norm" not in name:
             tensor.copy_(torch.randn(tensor.shape) * _spread(name))
     model.save_pretrained(folder)
 

@@ -20,7 +20,20 @@ def _after_forward(*_arguments, **_keywords):
     file.write_text(json.dumps(engines.calls if engines else {}))
 
 
+def _without_sinks(stock, *arguments, sinks=None, **keywords):
+    assert sinks is None or sinks.max() < -100, "this attention has no sinks"
+    return stock(*arguments, **keywords)
+
+
 def install():
+    if os.environ["FAMILY"] == "gpt_oss":
+        # SGLang wants an attention with sinks for it. The tests' model has none that matter.
+        from sglang.srt.arg_groups import model_hook
+
+        model_hook.attention_backends_of = lambda _: ("triton", "triton")
+        attention = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+        for step in "forward_extend", "forward_decode":
+            HookRegistry.register(f"{attention}.{step}", _without_sinks, HookType.AROUND)
     target = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
     HookRegistry.register(target, _after_forward, HookType.AFTER)
     HookRegistry.register(target, _before_forward, HookType.BEFORE)

@@ -41,6 +41,20 @@ def cpu_fused_moe(out, x, w13, w2, _w13_bias, _w2_bias, weights, ids, *_):
     out.copy_(torch.einsum("tki,tkdi,tk->td", silu(gate) * up, w2[ids].float(), weights))
 
 
+def _from_all(communicator, tensor):
+    parts = [None] * communicator.world_size
+    torch.distributed.all_gather_object(parts, tensor, communicator.cpu_group)
+    return parts
+
+
+def all_gatherv(communicator, tensors, dim=0, sizes=None):
+    return [torch.cat(_from_all(communicator, tensor), dim) for tensor in tensors]
+
+
+def reduce_scatterv(communicator, tensor, dim=0, sizes=None):
+    return sum(_from_all(communicator, tensor)).split(sizes, dim)[communicator.rank_in_group]
+
+
 KERNELS = {
     "compute_slot_mapping_kernel_impl": compute_slot_mapping_kernel_impl,
     "cpu_attention_with_kv_cache": cpu_attention_with_kv_cache,
@@ -54,9 +68,11 @@ KERNELS = {
 
 
 def install():
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.models import registry
 
     for name, kernel in KERNELS.items():
         setattr(torch.ops._C, name, kernel)
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
     # It would import vLLM again for each architecture, to keep a GPU's driver out of this process.
     registry._run_in_subprocess = lambda inspect: inspect()
