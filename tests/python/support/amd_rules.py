@@ -14,6 +14,7 @@ MFMAS = {
     "gfx942": {"f32_16x16x16_f16", "f32_16x16x16_bf16", "i32_16x16x32_i8", "f32_16x16x32_fp8_fp8"},
     "gfx950": {"f32_16x16x32_f16", "f32_16x16x32_bf16", "i32_16x16x64_i8", "f32_16x16x128_f8f6f4"},
 }
+MFMAS["gfx950"].add("f32_16x16x32_fp8_fp8")  # For scale blocks of fewer than 128 columns.
 
 
 def matching(pattern, code):
