@@ -88,8 +88,9 @@ class TileOperands {
 
   // Where in a k-block the columns start whose scale this thread stages.
   __device__ int slice_offset() const {
-    const unsigned thread = block::thread();
-    return block::thread() < rows_ ? 0 : static_cast<int>(thread % kScaleSlices * kSliceBytes);
+    int thread = block::thread();
+    keep_rolled(thread);  // Or the result would take a register that sm_100 does not have.
+    return thread < rows_ ? 0 : (thread & (kScaleSlices - 1)) * kSliceBytes;
   }
 
   // A short last k-block has no scales for the slices past its end.

@@ -31,9 +31,9 @@ __device__ Word load(WordAt word_at) {
 template <class T>
 inline constexpr bool kNative = !Float8<T>;
 
-// The fp8 mma.sync came with CUDA 12.4. On Hopper, fp8 reaches the tensor cores only through wgmma.
-// The assembler for sm_100 takes the instruction, and widens its operands.
-#if __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ != 900 && CUDART_VERSION >= 12040
+// The fp8 mma.sync came with CUDA 12.4. From sm_90 to sm_110, fp8 reaches the tensor cores only
+// through wgmma or tcgen05: the assembler would widen the operands, and take more registers for it.
+#if (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200) && CUDART_VERSION >= 12040
 template <>
 inline constexpr bool kNative<Float8Fn> = true;
 #endif
