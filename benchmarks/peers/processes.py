@@ -86,7 +86,7 @@ def _room_for(jobs: Sequence[tuple[Peer, Case]], device: torch.device) -> int:
 
     if device.type == "cpu":
         return len(jobs)
-    free = torch.cuda.mem_get_info(device)[0]
+    free = torch.cuda.mem_get_info(device)[0] // 2  # The rest is for what a peer needs besides.
     totals = itertools.accumulate(sorted(itertools.starmap(bytes_of, jobs), reverse=True))
     return max(sum(total <= free for total in totals), 1)
 

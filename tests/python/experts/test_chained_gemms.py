@@ -6,7 +6,8 @@ import torch
 from tilemoe import devices, ops
 from tilemoe.definitions import DEFINITIONS
 
-KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if "hopper_packed" in key["name"]]
+NAMES = {f"hopper_packed_{width}" for width in ("narrow", "medium", "wide")}
+KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if key["name"] in NAMES]
 
 
 @pytest.mark.parametrize("max_cores", [0, 20])

@@ -262,6 +262,7 @@ def gpt_oss(tmp_path):
 def test_gpt_oss_as_a_layer(gpt_oss, tmp_path, device):
     layer, x = load(tmp_path, device=device), torch.randn(1, 9, 96).bfloat16()
     assert layer.config.weight_format == "mxfp4"
+    block_of(gpt_oss).experts.limit = gpt_oss.config.swiglu_limit  # transformers 5.17 takes 7.
     assert row_errors(layer(x.to(device)), block_of(gpt_oss).float()(x.float())[0]).max() < 0.01
     empty = MoELayer.from_seed(layer.config, device="meta")
     empty.load_state_dict(layer.state_dict(), assign=True)
