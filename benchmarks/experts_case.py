@@ -85,8 +85,6 @@ def on_each(function: Function, inputs: Sequence[Inputs]) -> Callable[[], object
 
 def dtype_of(form: str, device: torch.device) -> torch.dtype:
     """In which the products run."""
-    if form in FORMATS and FORMATS[form].fp8_activations:
-        return torch.float8_e4m3fn
     return {"fp8": devices.native_fp8(device), "int8": torch.int8}.get(form, torch.bfloat16)
 
 

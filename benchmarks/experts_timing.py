@@ -65,7 +65,6 @@ def _arguments(experts: Experts) -> dict[str, Any]:
                 name: matrices.packed(),
                 "weight_format": form.name,
                 "group_size": form.group,
-                "fp8_activations": form.fp8_activations,
             }
         else:
             arguments |= {name: matrices.values, f"{name}_scale": matrices.scales}

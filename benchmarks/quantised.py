@@ -1,4 +1,4 @@
-"""Random weights of 4 or 8 bits as a checkpoint holds them."""
+"""Random weights of 4 or 8 bits for 16-bit activations, as a checkpoint holds them."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,6 @@ _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 class Format:
     name: str  # The ops' weight_format.
     group: int  # 0 is by channel.
-    fp8_activations: bool = False
 
     @property
     def bits(self) -> int:
@@ -39,7 +38,6 @@ FORMATS = {
     "int4/32": Format("int4", 32),
     "int4/128": Format("int4", 128),
     "uint4/128": Format("uint4", 128),
-    "mxfp4a8": Format("mxfp4", 32, fp8_activations=True),
     "int8a16": Format("int8", 0),
     "fp8a16": Format("fp8", 0),
     "mxfp8": Format("mxfp8", 32),

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-from tilemoe import devices
-
 from ..bench import Bench, Row
 from ..experts_case import Case, Model
 from ..experts_timing import grid, rows
@@ -16,17 +14,12 @@ MINIMAX = Model(64, 8, 3072, 1536)  # As one of 4.
 QWEN3 = experts.MODELS["qwen3"]
 SIZES = [1, 16, 128, 1024, 8192]
 FEWER_SIZES = [16, 1024, 8192]
-LARGE_SIZES = [1024, 8192]
-FP8_KEY = 511
 
 
 def _cases(bench: Bench) -> Iterator[Case]:
     yield from grid(bench, "gptoss", GPTOSS, ["mxfp4", "nvfp4"], SIZES)
     yield from grid(bench, "kimi", KIMI, ["int4/32"], SIZES)
     yield from grid(bench, "qwen3", QWEN3, ["int4/128"], SIZES)
-    if FP8_KEY in devices.tiling_keys(bench.device, "fused_experts"):
-        yield from grid(bench, "gptoss", GPTOSS, ["mxfp4a8"], LARGE_SIZES)
-        yield from grid(bench, "kimi", KIMI, ["mxfp4", "mxfp4a8"], [8192])
     others = ["uint4/128", "int8a16", "fp8a16", "mxfp8"]
     yield from grid(bench, "qwen3", QWEN3, others, FEWER_SIZES)
 

@@ -59,7 +59,6 @@ attrs:
     since: 2
     doc: "Unless plain, w1 and w2 come from pack_weights, and are widened to the dtype of x."
   group_size: {type: int, default: 0, since: 2, doc: As pack_weights was given.}
-  fp8_activations: {type: bool, default: false, since: 2, doc: "For mxfp4 on Hopper: whether x and h are quantised by row, and multiplied in fp8. For large batches."}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}

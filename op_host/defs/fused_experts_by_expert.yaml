@@ -46,7 +46,6 @@ attrs:
     since: 2
     doc: As in fused_experts.
   group_size: {type: int, default: 0, since: 2, doc: Likewise.}
-  fp8_activations: {type: bool, default: false, since: 2, doc: As in fused_experts.}
 
 require:
   - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}

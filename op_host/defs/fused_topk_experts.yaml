@@ -60,7 +60,6 @@ attrs:
     since: 2
     doc: As in fused_experts.
   group_size: {type: int, default: 0, since: 2, doc: Likewise.}
-  fp8_activations: {type: bool, default: false, since: 2, doc: As in fused_experts.}
 
 require:
   - {that: E >= 1, else: w1 has no experts}

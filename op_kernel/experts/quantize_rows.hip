@@ -126,56 +126,7 @@ void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN QuantizeTiling tiling,
   }
 }
 
-// A wave quantises a row to fp8 by one scale, in the order that GemmDesc::packed_as_fp8 describes.
-// It reads the row twice, the second time from the cache.
-template <class In>
-__device__ void quantize_for_fragments(const std::byte* in, int columns, Word* out,
-                                       float* scale_at) {
-  using Pair = VectorPair<In>;
-  const auto load = [&](int word) {
-    return Pair::load_anywhere(in, word * Pair::kColumns, columns);
-  };
-  const Stride<int> words = wave::by_lane(columns / Pair::kColumns);
-  float peak = 0;
-  load_ahead<2>(words, load, [&](int /*word*/, const Pair& pair) {
-    peak = fmaxf(peak, fmaxf(pair.stored[0].floats().peak(), pair.stored[1].floats().peak()));
-  });
-  const float scale = scale_for<Float8Fn>(wave_peak(peak));
-  if (wave::lane() == 0) *scale_at = scale;
-  load_ahead<2>(words, load, [&](int word, const Pair& pair) {
-    const Word plain = pair.template quantised<Float8Fn>(scale);
-    Word mixed;
-    TILEMOE_UNROLL
-    for (int part = 0; part < 4; ++part)
-      mixed.parts[part] = permute_bytes(plain.parts[part / 2], plain.parts[2 + part / 2],
-                                        part % 2 == 0 ? 0x5410 : 0x7632);
-    out[word] = mixed;
-  });
-}
-
-TILEMOE_KERNEL(kHelperThreads)
-void quantize_for_packed(TILEMOE_IN Arguments arguments, TILEMOE_IN QuantizeTiling tiling,
-                         TILEMOE_IN Context context) {
-  grid::take_turn();
-  const KernelArgs args(arguments, tiling.schedule, context);
-  const RowList rows(args, tiling);
-  for (const int i : Stride<int>{streaming::wave_index(), rows.count(), grid::waves()}) {
-    const RowList::Row row = rows[i];
-    if (!row.exists) continue;
-    const auto [index, token, choice] = row.route;
-    const std::byte* in = args.rows(tiling.in).at(token, choice);
-    Word* out = args.rows(tiling.out.values).at<Word>(token, choice);
-    float* scale = args.rows(tiling.out.scales).at<float>(token, choice);
-    tiling.in.dtype == DType::kFloat16
-        ? quantize_for_fragments<Half>(in, tiling.columns, out, scale)
-        : quantize_for_fragments<BFloat16>(in, tiling.columns, out, scale);
-  }
-}
-
 const RegisterForEveryKey kQuantizeKernel({{kQuantize, kernel_entry<quantize>()}});
-const RegisterForKey kQuantizeForPackedKernel(kHopperPackedFp8,
-                                              {{kQuantizeForPacked,
-                                                kernel_entry<quantize_for_packed>()}});
 
 }  // namespace
 }  // namespace tilemoe::experts

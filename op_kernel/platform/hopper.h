@@ -23,7 +23,6 @@
 //                                  hoisted, and so holds no register through a mainloop.
 //   keep_here(value)               what is computed from it stays in this branch
 //   add_release(at, value), load_acquire(at)   of an int32_t in global memory, on this device
-//   halves_to_fp8(low, high)       two pairs of Half as four E4M3
 //   elected()                      true in one lane of the warp, always the same
 //   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
 //                                  swizzled; zeros where the tensor has none
@@ -36,10 +35,10 @@
 //                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
 //                                    accumulator_at says. Without `add`, acc is overwritten.
 //     wait<kPending>(acc)            for all but the latest kPending groups
-//   WgmmaFromRegisters<T>          the same, with A in registers and n chosen at run
+//   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers and n chosen at run
 //   time
-//     start(acc, a, b, n)            a has a fragment for each 32 bytes of k, and must stay as it
-//     is until
+//     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
+//     until
 //                                    the wait. n is 8, or some tenths of the most. It always adds.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once

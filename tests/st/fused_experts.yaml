@@ -237,19 +237,6 @@
   output_desc: [{name: y, offset: 1, row_padding: 2}]
   attr: {weight_format: mxfp4, activation: clamped_swiglu, interleaved: true, limit: 1.5}
 
-# In fp8, a last bit of wgmma's sums can round an element of h the other way, by a sixteenth.
-- <<: *common
-  case_name: Test_FusedExperts_fp8_activations
-  calc_input_func_file: goldens/packed.py
-  error_threshold: [0.05, 0]
-  input_desc:
-    - {name: x, type: bfloat16, shape: [5, 160], value_range: [-1, 1]}
-    - {name: w1, type: uint8, shape: [3, 384, 160]}
-    - {name: w2, type: uint8, shape: [3, 160, 192]}
-    - {name: topk_ids, type: int32, shape: [5, 2], value_range: [0, 3]}
-    - {name: topk_weights, type: float32, shape: [5, 2], value_range: [0, 0.6]}
-  attr: {weight_format: mxfp4, fp8_activations: true}
-
 - <<: *common
   case_name: Test_FusedExperts_transposed_in_whole_boxes
   input_desc:

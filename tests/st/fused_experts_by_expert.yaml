@@ -45,18 +45,6 @@
     - {name: count, type: int32, value: [17, 0, 33]}
   attr: {weight_format: uint4, group_size: 64}
 
-# In fp8, a last bit of wgmma's sums can round an element of h the other way, by a sixteenth.
-- <<: *common
-  case_name: Test_FusedExpertsByExpert_fp8_activations
-  calc_input_func_file: goldens/packed.py
-  error_threshold: [0.05, 0]
-  input_desc:
-    - {name: x, type: bfloat16, shape: [1, 6, 160], value_range: [-1, 1]}
-    - {name: w1, type: uint8, shape: [3, 384, 160]}
-    - {name: w2, type: uint8, shape: [3, 160, 192]}
-    - {name: count, type: int32, value: [2, 0, 3]}
-  attr: {weight_format: mxfp4, fp8_activations: true}
-
 - <<: *common
   case_name: Test_FusedExpertsByExpert_transposed_in_whole_boxes
   input_desc:

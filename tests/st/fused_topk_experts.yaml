@@ -95,18 +95,6 @@
     - {name: logits, type: float32, shape: [[1, 3], [17, 3]], value_range: [-2, 2]}
   attr: {topk: 2, weight_format: nvfp4, weight_first: true}
 
-# In fp8, a last bit of wgmma's sums can round an element of h the other way, by a sixteenth.
-- <<: *common
-  case_name: Test_FusedTopkExperts_fp8_activations
-  calc_input_func_file: goldens/packed.py
-  error_threshold: [0.05, 0]
-  input_desc:
-    - {name: x, type: bfloat16, shape: [5, 160], value_range: [-1, 1]}
-    - {name: w1, type: uint8, shape: [3, 384, 160]}
-    - {name: w2, type: uint8, shape: [3, 160, 192]}
-    - {name: logits, type: float32, shape: [5, 3], value_range: [-2, 2]}
-  attr: {topk: 2, weight_format: mxfp4, fp8_activations: true}
-
 - <<: *common
   case_name: Test_FusedTopkExperts_transposed_in_whole_boxes
   input_desc:

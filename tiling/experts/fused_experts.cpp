@@ -51,8 +51,7 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
       argument(&Tensors::w2, call.Weight, weight_strides(call.D, call.Iw, call.w2_transposed)),
       argument(&Tensors::w2_scale, DType::kFloat32, scale_strides(call.D2, call.I2)),
       weight_scales(call.has_w2_scale, call.w2_blocks, call.w2_block_rows, call.w2_block_columns));
-  if (packing.packed())
-    w1.format = w2.format = Format::of(call.fp8_activations ? DType::kFloat8E4M3Fn : call.Row);
+  if (packing.packed()) w1.format = w2.format = Format::of(call.Row);
   return {
       .experts = call.E,
       .first =

@@ -25,7 +25,6 @@ std::array<GemmDesc, 2> gemms_of(const Problem& problem) {
   const Format& x = problem.x.format;
   gemms[0].a = x.scaled() ? x : a_format(w1, w1.scaled_along_row() ? kScaledByGroup : kScaledByRow);
   gemms[1].a = a_format(problem.second.b.format, kScaledByGroup);
-  if (problem.first.packed_as_fp8()) gemms[0].a = gemms[1].a = Format::of(w1.dtype, kScaledByRow);
   return gemms;
 }
 
@@ -37,12 +36,7 @@ int32_t cores_for(const Problem& problem, const Platform& platform) {
 // In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
 // depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
 const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
-  if (problem.first.packed_as_fp8() && !plan.platform.runs_sm90())
-    refuse("fp8_activations needs Hopper (sm_90), which this device is not");
-  const Chip chip =
-      (problem.fits_hopper && plan.platform.arch_kernels) || problem.first.packed_as_fp8()
-          ? Chip::kSm90
-          : Chip::kAny;
+  const Chip chip = problem.fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
   plan.prefer(best_config(workload, chip, plan.platform).key);
   const Config& config = config_of(plan.key());
   require_fit(config, workload, plan.platform);
@@ -91,10 +85,8 @@ class Chunk {
     Arena before_y = plan_.workspace;
     const bool x_is_ready = problem_.x.format.scaled() == first.a.scaled() || quantizes_a(first);
     const Matrix x = x_is_ready ? problem_.x : quantize_x(before_y);
-    const bool by_row = first.packed_as_fp8();
-    if (by_row ||
-        (h.format.scaled() && gemms.tile_columns(first) % h.format.scale_block.columns != 0)) {
-      const Matrix exact = by_route(before_y, by_row ? problem_.x.format : float32, first.n);
+    if (h.format.scaled() && gemms.tile_columns(first) % h.format.scale_block.columns != 0) {
+      const Matrix exact = by_route(before_y, float32, first.n);
       add_gemm(0, x, exact);
       // Rows of the workspace may be converted whether they are routed or not.
       quantize({.in = exact.values,
@@ -282,13 +274,6 @@ class Chunk {
     const int64_t pieces = rows * tiling.pieces.value;
     tiling.by_pieces = tiling.out.format.scaled_along_row() && !tiling.smooth.present() &&
                        tiling.columns % (2 * kVector) == 0 && pieces <= INT32_MAX / 2;
-    if (problem_.first.packed_as_fp8()) {
-      const int32_t blocks = plan_.platform.blocks_for(ceil_div(rows, kPieceThreads / wave),
-                                                       2 * kHelperThreads / kPieceThreads);
-      plan_.launches.push_back({kQuantizeForPacked, blocks, kPieceThreads});
-      prefetch_ = PdlPrefetch::kWeights;
-      return;
-    }
     const int32_t threads =
         threads_for(tiling.by_pieces ? kPieceThreads : ceil_div(tiling.columns, kVector));
     const int32_t blocks =

@@ -29,9 +29,8 @@ enum Stage : int32_t {
   kSumIdentityFp16,
   kSumIdentityBf16,
   kSumSplits,
-  kQuantizeForPacked,
 };
-static_assert(int32_t{kQuantizeForPacked} < int32_t{gemm::kGemm});
+static_assert(int32_t{kSumSplits} < int32_t{gemm::kGemm});
 
 // The most threads in a block of kUnsort, kCut or kQuantize.
 inline constexpr int32_t kHelperThreads = 1024;

@@ -25,7 +25,6 @@ enum Key : int32_t {
   kHopperPackedWide,
 
   kHopperNarrowTransposed,
-  kHopperPackedFp8,
 };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
@@ -44,11 +43,11 @@ enum Stage : int32_t {
   // For packed weights, by the dtype that they are widened to.
   kPackedBf16,
   kPackedFp16,
-  kPackedUsual,  // And on, for each of kWidenings.
+  kPackedUsual,  // And on, for each of kUsualWidenings.
 };
 
 // Hopper's wide key is a sixth slower if it chooses the format as it runs. So the formats that
-// models ship in have kernels of their own. Its key for fp8 has no others.
+// models ship in have kernels of their own.
 struct Widening {
   WeightFormat format;
   int32_t groups;  // In a record.
@@ -57,11 +56,11 @@ struct Widening {
   constexpr bool operator==(const Widening&) const = default;
 };
 
-inline constexpr Widening kWidenings[] = {
+inline constexpr Widening kUsualWidenings[] = {
     {WeightFormat::kMxfp4, 2, DType::kBFloat16}, {WeightFormat::kNvfp4, 4, DType::kBFloat16},
     {WeightFormat::kInt4, 2, DType::kBFloat16},  {WeightFormat::kInt4, 1, DType::kBFloat16},
     {WeightFormat::kUint4, 1, DType::kBFloat16}, {WeightFormat::kInt4, 1, DType::kFloat16},
-    {WeightFormat::kUint4, 1, DType::kFloat16},  {WeightFormat::kMxfp4, 2, DType::kFloat8E4M3Fn},
+    {WeightFormat::kUint4, 1, DType::kFloat16},
 };
 
 // kAny runs op_kernel/gemm/portable, and kSm90 op_kernel/gemm/sm90.
@@ -118,7 +117,6 @@ struct Config {
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
   constexpr int32_t row_step() const { return partial_rows > 0 ? partial_rows : tile.rows; }
-  constexpr int32_t stage_records() const { return key == kHopperPackedFp8 ? 2 : stage_k_blocks; }
   constexpr int32_t waves() const {
     return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
   }
@@ -148,9 +146,8 @@ struct Config {
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
     const Format& b = desc.b.format;
     if (desc.transposed) return kGemmTransposed;
-    for (int32_t i = 0;
-         (key == kHopperPackedWide || key == kHopperPackedFp8) && i < std::ssize(kWidenings); ++i) {
-      if (kWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})
+    for (int32_t i = 0; key == kHopperPackedWide && i < std::ssize(kUsualWidenings); ++i) {
+      if (kUsualWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})
         return static_cast<Stage>(kPackedUsual + i);
     }
     if (packed) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
@@ -167,7 +164,6 @@ struct Config {
     const Format& a = desc.a;
     const Format& b = desc.b.format;
     if (packed != desc.packing.packed()) return false;
-    if (packed) return desc.packed_as_fp8() == (key == kHopperPackedFp8);
     if (key == kHopperNarrow && desc.transposed && desc.gate == Gate::kHalves) return false;
     if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
     if (!b.scaled()) return b.bits == 16;
@@ -219,7 +215,7 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperPackedMedium, .chip = Chip::kSm90, .tile = {80, 128}, .wave_tile = {80, 16},
      .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 2, .producer_threads = 128,
      .blocks_per_core = 2, .min_blocks = 2, .packed = true,
-     .swaps_ab = true, .chains = true, .rates = {2200, 0, 29}},
+     .swaps_ab = true, .chains = true, .rates = {2200, 0, 27}},
 
     {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
@@ -229,10 +225,6 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperNarrowTransposed, .chip = Chip::kSm90, .tile = {16, 128}, .wave_tile = {16, 32},
      .max_stages = 8, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
      .takes_scaled = false, .swaps_ab = true, .rates = kWgmmaRates},
-
-    {.key = kHopperPackedFp8, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
-     .partial_rows = 16, .max_stages = 5, .producer_threads = 128, .blocks_per_core = 1,
-     .packed = true, .swaps_ab = true, .rates = {2700, 0, 21}},
 };
 // clang-format on
 

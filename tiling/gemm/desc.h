@@ -44,7 +44,7 @@ struct GemmDesc {
   bool shuffled = false;    // Whether B went through AITER's shuffle_weight.
   bool transposed = false;  // Whether B is n-major. Only in 16 bits.
 
-  // If B is packed, b.values are its bytes, and b.format is what it is widened to: A's dtype.
+  // If B is packed, b.values are its bytes, and b.format is what it is widened to: A's.
   Packing packing;
 
   // The epilogue, in order.
@@ -72,10 +72,6 @@ struct GemmDesc {
     return b.format.scaled_along_row() &&
            (block.columns < kGroupColumns || (gate == Gate::kInterleaved && block.rows < 64));
   }
-
-  // A is then scaled by row. In each 16 of its columns the pairs are in the order 0, 4, 1, 5, 2, 6,
-  // 3, 7, since that is how they lie in fragments of fp8 that are widened from the packed order.
-  constexpr bool packed_as_fp8() const { return packing.packed() && b.format.bits == 8; }
 
   constexpr int32_t splits() const { return 1 << split_bits; }
   constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }

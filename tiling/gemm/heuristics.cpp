@@ -39,12 +39,12 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
 
 SharedMemory with_panels(const Config& config, const Packing& packing, int32_t stages) {
   const auto [rows, b_rows] = config.tile;
-  const int32_t pitch = config.stage_records() * packing.record_bytes() + kTrailerBytes;
+  const int32_t pitch = config.stage_k_blocks * packing.record_bytes() + kTrailerBytes;
   Arena shared(16);
   shared.add<std::byte>(stages * config.stage_k_blocks * rows * kKBlockBytes + kStageAlignment);
   const SharedLayout layout{
       .stages = stages,
-      .scales = shared.add<float>(config.key == kHopperPackedFp8 ? kTileSlots * rows : 0),
+      .sources = shared.add<const std::byte*>(rows),
       .rows = shared.add<OutputRow>(kTileSlots * rows),
       .biases = shared.add<float>(kTileSlots * b_rows),
       .work = shared.add<WorkTile>(kTileSlots),
@@ -174,8 +174,8 @@ SharedMemory lay_out(const Config& config, const Platform& platform, int32_t res
 }
 
 // Memory does best with no more in flight than it needs, so the blocks of a core share kCoreStages.
-// But a launch that waits beside another gets room wherever blocks end first, and would crowd those
-// cores. Its blocks take so many stages that no more than their share can be there.
+// But a launch that waits beside another gets room wherever blocks end first, and would crowd those cores.
+// Its blocks take so many stages that no more than their share can be there.
 SharedMemory lay_out_panels(const Config& config, const GemmDesc& desc, int64_t work_tiles,
                             bool waits, const Platform& platform) {
   constexpr int32_t kCoreStages = 8;

@@ -67,7 +67,7 @@ inline constexpr int32_t kLargestRecordBytes = Packing{WeightFormat::kFp8, 32}.r
 // which it builds a tensor map. If its B is packed, its stages hold only A, and B is in `panels`.
 struct SharedLayout {
   int32_t stages;
-  Region<float> scales;  // [stages, Config::stage_scales()]; if B is packed, [slots, rows]
+  Region<float> scales;              // [stages, Config::stage_scales()]
   Region<const std::byte*> sources;  // [rows + B rows]: where each lies in global memory
   Region<OutputRow> rows;            // [slots, rows]
   Region<float> factors;             // [slots, B rows]: B's scales by row

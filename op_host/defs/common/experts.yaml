@@ -13,8 +13,6 @@ require:
   - {that: not packed or itemsize(Row) == 2, else: "x is {Row}, but {weight_format} weights need bfloat16 or float16"}
   - {that: not (packed and has(w1_scale)), else: "packed {weight_format} weights hold their scales, so there can be no w1_scale"}
   - {that: not (packed and has(w2_scale)), else: "packed {weight_format} weights hold their scales, so there can be no w2_scale"}
-  - that: not fp8_activations or weight_format == 'mxfp4'
-    else: "fp8_activations is for mxfp4, but weight_format is {weight_format}"
   - {that: not packed or D % 32 == 0, else: "the hidden size is {D}, but packed weights need a multiple of 32"}
   - {that: packed or Dw == D, else: "w1 has {Dw} columns, but x has {D}"}
   - that: Dw == w1_width
@@ -42,12 +40,10 @@ require:
     else: "w2_scale is [{E}, {D2}, {I2}], but must end in [1, 1], [{D}, 1] or [{ceil_div(D, 128)}, {ceil_div(I, 128)}], or have blocks of 64 or 32 for those of 128"
   - that: not (small_blocks and Weight == int8)
     else: "the shapes of w1_scale and w2_scale mean blocks of 64 or 32, but int8 weights need blocks of 128 × 128"
-  - {that: not fp8_activations or hopper_takes_weights, else: "the weights have {E * max(N, D)} rows, too many for fp8_activations"}
   - {that: max_cores >= 0, else: "max_cores is {max_cores}, but cannot be negative"}
 
 let:
   packed: weight_format != 'plain'
-  widened: packed and not fp8_activations
   w2_records: max((Iw - 5) * 32 // record_bytes, 1)
   I: 64 * w2_records - (0 if Iw == ceil_div(w2_records * record_bytes, 32) + 5 else 32) if packed else Iw
   w1_width: ceil_div(ceil_div(D, 64) * record_bytes, 32) + 5 + D % 64 // 32 if packed else D
@@ -80,14 +76,13 @@ tiling_keys:
   502: {name: wide, kernels: experts, when: itemsize(Weight) == 2, doc: Tiles of 128 rows.}
   503: {name: hopper_narrow, kernels: experts, when: not packed and fits_hopper and gates_fit_one_box, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
   504: {name: hopper_wide, kernels: experts, when: not packed and fits_hopper, doc: Tiles of 128 rows on wgmma.}
-  505: {name: packed_narrow, kernels: experts, when: widened, doc: "Tiles of 16 rows, which stream packed weights."}
-  506: {name: packed_wide, kernels: experts, when: widened, doc: "Tiles of 32 to 96 rows, for packed weights."}
-  507: {name: hopper_packed_narrow, kernels: experts, when: widened and fits_hopper, doc: "Tiles of 8 rows on wgmma, which stream packed weights."}
-  508: {name: hopper_packed_medium, kernels: experts, when: widened and fits_hopper, doc: "Tiles of 8 to 80 rows on wgmma, for packed weights."}
-  509: {name: hopper_packed_wide, kernels: experts, when: widened and fits_hopper, doc: "Tiles of 16 to 160 rows on wgmma, for packed weights."}
+  505: {name: packed_narrow, kernels: experts, when: packed, doc: "Tiles of 16 rows, which stream packed weights."}
+  506: {name: packed_wide, kernels: experts, when: packed, doc: "Tiles of 32 to 96 rows, for packed weights."}
+  507: {name: hopper_packed_narrow, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 rows on wgmma, which stream packed weights."}
+  508: {name: hopper_packed_medium, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 to 80 rows on wgmma, for packed weights."}
+  509: {name: hopper_packed_wide, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 16 to 160 rows on wgmma, for packed weights."}
   510:
     name: hopper_narrow_transposed
     kernels: experts
     when: fits_hopper and (w1_transposed or w2_transposed)
     doc: Key 503 with twice the columns, which reads transposed weights in longer runs.
-  511: {name: hopper_packed_fp8, kernels: experts, when: fp8_activations and fits_hopper, doc: Key 509 in fp8.}

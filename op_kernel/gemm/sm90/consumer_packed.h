@@ -16,7 +16,7 @@ class PackedConsumer : PackedLayout<kKey> {
  public:
   static constexpr bool kTransposed = false;
   using Pipe = Pipeline<kKey>;
-  static constexpr Registers kRegisters = kM == 2                       ? Registers{168, 56, 224}
+  static constexpr Registers kRegisters = kKey == kHopperPackedWide     ? Registers{168, 56, 224}
                                           : kKey == kHopperPackedMedium ? Registers{80, 48, 96}
                                                                         : Registers{64, 48, 80};
 
@@ -41,7 +41,7 @@ class PackedConsumer : PackedLayout<kKey> {
     pipeline_.prepared(slot.index).wait(slot.phase);
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
     const Epilogue epilogue(params_, loaded, pipeline_.work(slot.index).column, own.stores_whole);
-    epilogue.scale(acc, factors, own.biased, pipeline_.row_scales(slot.index));
+    epilogue.scale(acc, factors, own.biased);
     epilogue.store(acc, rows);
   }
 
@@ -66,7 +66,7 @@ class PackedConsumer : PackedLayout<kKey> {
   // The shuffles keep the compiler from rematerialising the offsets in every k-block.
   __device__ Lane own_lane() const {
     const int lane = hopper::fresh_thread() % wave::kSize;
-    const unsigned last_records = (records_of(params_.desc) - 1U) % Pipe::kStageRecords + 1;
+    const unsigned last_records = (params_.k_blocks - 1U) % Pipe::kStageKBlocks + 1;
     Lane own{.biased = static_cast<bool>(args_.view(params_.desc.bias)),
              .stores_whole = Epilogue::stores_whole(args_.rows(params_.d.values))};
     TILEMOE_UNROLL

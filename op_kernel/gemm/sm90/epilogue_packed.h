@@ -25,29 +25,21 @@ class PackedEpilogue : PackedLayout<kKey> {
         column_(first_column + Layout::column(params.desc.gate)),
         aligned_(aligned) {}
 
-  // Applies the B rows' factors and biases. An A in fp8 has `scales`, one for each route.
-  __device__ void scale(Accumulators& acc, const Factors& factors, bool biased,
-                        const float* scales) const {
+  // Applies the B rows' factors and biases.
+  __device__ void scale(Accumulators& acc, const Factors& factors, bool biased) const {
     const Gate gate = params_.desc.gate;
-    Factors biases;
     TILEMOE_UNROLL
     for (int own = 0; own < 2 * kM; ++own) {
-      const int pair = Layout::pair(gate, own / 2);
+      const int m = own / 2;
+      const int second = own % 2;
+      const int pair = Layout::pair(gate, m);
       const int b_row =
-          gate == Gate::kInterleaved ? own % 2 * Layout::kPairs + pair : 2 * pair + own % 2;
-      biases[own / 2][own % 2] = biased ? loaded_.biases()[b_row] : 0;
-    }
-    TILEMOE_UNROLL
-    for (int route = 0; route < kSteps * kRoutes; ++route) {
-      float scale = 1;
-      if constexpr (kKey == kHopperPackedFp8) {
-        if (route % kRoutes == 0) wave::sync();  // Or all are loaded at once, and spill.
-        scale = scales[matrix::accumulator_at(lane_, accumulator(route, 0)).column];
-      }
+          gate == Gate::kInterleaved ? second * Layout::kPairs + pair : 2 * pair + second;
+      const float bias = biased ? loaded_.biases()[b_row] : 0;
       TILEMOE_UNROLL
-      for (int own = 0; own < 2 * kM; ++own) {
-        float& sum = acc[own / 2][accumulator(route, own % 2)];
-        sum = fmaf(sum, scale * factors[own / 2][own % 2], biases[own / 2][own % 2]);
+      for (int route = 0; route < kSteps * kRoutes; ++route) {
+        float& sum = acc[m][accumulator(route, second)];
+        sum = fmaf(sum, factors[m][second], bias);
       }
     }
   }

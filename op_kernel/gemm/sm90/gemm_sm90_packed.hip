@@ -22,19 +22,21 @@ const RegisterForKey kPackedKernels[] = {register_packed_key<kHopperPackedNarrow
                                          register_packed_key<kHopperPackedWide>()};
 
 template <int kIndex>
-RegisterForKey register_widening() {
-  constexpr Widening kWidening = kWidenings[kIndex];
-  constexpr bool kFp8 = kWidening.dtype == DType::kFloat8E4M3Fn;
-  constexpr int32_t kKey = kFp8 ? kHopperPackedFp8 : kHopperPackedWide;
-  using Wide = std::conditional_t<kWidening.dtype == DType::kBFloat16, BFloat16, Half>;
-  using Consumer = PackedConsumer<kKey, std::conditional_t<kFp8, Float8Fn, Wide>,
-                                  Dequantizer<Wide, kWidening.format, kWidening.groups>>;
-  return {kKey, {{kPackedUsual + kIndex, kernel_entry<gemm_sm90<kKey, Consumer>>()}}};
+StageKernel usual_kernel() {
+  constexpr Widening kWidening = kUsualWidenings[kIndex];
+  using T = std::conditional_t<kWidening.dtype == DType::kFloat16, Half, BFloat16>;
+  using Consumer =
+      PackedConsumer<kHopperPackedWide, T, Dequantizer<T, kWidening.format, kWidening.groups>>;
+  return {kPackedUsual + kIndex, kernel_entry<gemm_sm90<kHopperPackedWide, Consumer>>()};
 }
 
-const auto kWideningKernels = []<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-  return std::array{register_widening<kIndices>()...};
-}(std::make_integer_sequence<int, std::size(kWidenings)>{});
+template <int... kIndices>
+RegisterForKey register_usual(std::integer_sequence<int, kIndices...> /*indices*/) {
+  return {kHopperPackedWide, {usual_kernel<kIndices>()...}};
+}
+
+const RegisterForKey kUsualKernels =
+    register_usual(std::make_integer_sequence<int, std::size(kUsualWidenings)>{});
 
 }  // namespace
 }  // namespace tilemoe::gemm

@@ -11,17 +11,6 @@
 
 namespace tilemoe::gemm {
 
-// The previous launch writes them, so this makes the PDL wait.
-__device__ inline void load_row_scales(const KernelArgs& args, const GemmParams& params,
-                                       const RowTile& tile, float* to) {
-  grid::await_previous();
-  const auto load = [&](int row) {
-    const Route route = args.route(tile, row);
-    return *args.rows(params.a.scales).at<float>(route.token, route.choice);
-  };
-  load_ahead<3>(wave::by_lane(tile.rows), load, [&](int row, float scale) { to[row] = scale; });
-}
-
 template <int32_t kKey, bool kTransposed>
 __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
                                const Pipeline<kKey>& pipeline) {
@@ -36,8 +25,6 @@ __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
     if (work.tile.rows > 0)
       pipeline.epilogue_params(args, params, slot.index)
           .template load_as_wave<Pipeline<kKey>::kRows>(args, params, work);
-    if constexpr (kKey == kHopperPackedFp8)
-      load_row_scales(args, params, work.tile, pipeline.row_scales(slot.index));
     pipeline.prepared(slot.index).arrive();
     if constexpr (Pipeline<kKey>::kChains) chain.follow_with(work, slot);
     if (work.tile.rows == kNoRows) break;

@@ -64,17 +64,7 @@ class PackedMainloop : PackedLayout<kKey> {
           const auto stored = dequantizer.load(pipeline_.panel(stage.index, 0), offsets_[m]);
           wgmma_.template wait<kSets - 1>();
           if (m == kSets - 1 && k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(last_stage_));
-          if constexpr (Float8<T>) {
-            // A k-block has two records. If the last has one, it is repeated, and meets zeros of A.
-            const int next =
-                2 * k_block + 1 < records_of(params_.desc) ? pipeline_.record_bytes() : 0;
-            const auto second =
-                dequantizer.load(pipeline_.panel(stage.index, 0) + next, offsets_[m]);
-            widen_to_fp8(dequantizer, stored, fragments_[m % kSets]);
-            widen_to_fp8(dequantizer, second, fragments_[m % kSets] + 2);
-          } else {
-            widen(dequantizer, stored, m % kSets);
-          }
+          widen(dequantizer, stored, m % kSets);
         });
         wgmma_.start(acc[m], fragments_[m % kSets], rows(stage.index, 0), n_);
       }
@@ -133,19 +123,6 @@ class PackedMainloop : PackedLayout<kKey> {
                         int set) {
     dequantizer.widen(stored, [&](int row, int j, uint32_t pair) {
       fragments_[set][j / 2].parts[j % 2 * 2 + row] = pair;
-    });
-  }
-
-  // Two fragments of E4M3, from one record, by way of Half. A part has two of the lane's pairs.
-  // MXFP4 stays exact, down to a 256th of a row's largest scale.
-  template <class Dequantizer>
-  __device__ static void widen_to_fp8(const Dequantizer& dequantizer,
-                                      const typename Dequantizer::Stored& stored, Word* fragments) {
-    uint32_t before = 0;
-    dequantizer.widen(stored, [&](int row, int j, uint32_t pair) {
-      if (j % 2 == 1)
-        fragments[j / 4].parts[j / 2 % 2 * 2 + row] = hopper::halves_to_fp8(before, pair);
-      before = pair;
     });
   }
 

@@ -10,8 +10,6 @@
 
 namespace tilemoe::gemm {
 
-__device__ inline int records_of(const GemmDesc& desc) { return ceil_div(desc.k, kRecordColumns); }
-
 template <int32_t kKey>
 class PanelLoader {
  public:
@@ -44,7 +42,7 @@ class PanelLoader {
                        PipelineState& stage) const {
     const auto each_stage = [&](auto fill) {
       for (const int index : stages) {
-        const int left = records_ - index * kDepth;
+        const int left = k_blocks_ - index * kDepth;
         const int bytes =
             left > kDepth ? kDepth * record_bytes_ : left * record_bytes_ + kTrailerBytes;
         const uint32_t offset = index * kDepth * record_bytes_;
@@ -78,7 +76,7 @@ class PanelLoader {
 
  private:
   static constexpr int kPanels = std::tuple_size_v<Panels>;
-  static constexpr int kDepth = Pipeline<kKey>::kStageRecords;
+  static constexpr int kDepth = Pipeline<kKey>::kStageKBlocks;
 
   __device__ View b() const { return args_.view(params_.desc.b.values); }
 
@@ -88,7 +86,7 @@ class PanelLoader {
   const bool evict_first_;
   const bool aligned_ = uniform(reinterpret_cast<uintptr_t>(b().data) % sizeof(Word)) == 0;
   const int pitch_ = uniform(pipeline_.layout().panel_pitch);
-  const int records_ = uniform(records_of(params_.desc));
+  const int k_blocks_ = uniform(params_.k_blocks);
   const int record_bytes_ = uniform(pipeline_.record_bytes());
   const int panel_bytes_ = uniform(static_cast<int>(b().strides.inner) * kPanelRows);
 };

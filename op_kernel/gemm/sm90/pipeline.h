@@ -91,7 +91,6 @@ class Pipeline {
   static constexpr bool kPacked = config_of(kKey).packed;
   static constexpr bool kChains = config_of(kKey).chains;
   static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
-  static constexpr int kStageRecords = config_of(kKey).stage_records();
   static constexpr int kStageRows = kPacked ? kStageKBlocks * kRows : kRows + kBRows;
   static constexpr int kConsumerWarps = config_of(kKey).waves();
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
@@ -179,7 +178,7 @@ class Pipeline {
   }
 
   __device__ int record_bytes() const {
-    return static_cast<unsigned>(layout_.panel_pitch - kTrailerBytes) / kStageRecords;
+    return static_cast<unsigned>(layout_.panel_pitch - kTrailerBytes) / kStageKBlocks;
   }
 
   __device__ std::byte* tensor_map_scratch() const { return row(stages()); }
@@ -187,11 +186,6 @@ class Pipeline {
   // A stage's scales: of each row of A, then of each span. Without block scales the spans' stay 1.
   __device__ float* scales(int stage) const {
     return block::shared(layout_.scales) + stage * (kRows + kSpans);
-  }
-
-  // Beside packed weights, an A in fp8 has one scale a row.
-  __device__ float* row_scales(int slot) const {
-    return block::shared(layout_.scales) + slot * kRows;
   }
 
   __device__ WorkTile& work(int slot) const { return block::shared(layout_.work)[slot]; }

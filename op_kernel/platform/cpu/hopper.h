@@ -113,12 +113,6 @@ inline void add_release(int32_t* at, int32_t value) {
   __atomic_fetch_add(at, value, __ATOMIC_RELEASE);
 }
 inline int32_t load_acquire(const int32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
-
-inline uint32_t halves_to_fp8(uint32_t low, uint32_t high) {
-  const auto value = [](uint32_t bits) { return to_float(Half{static_cast<uint16_t>(bits)}); };
-  return pack_quad<Float8Fn>(value(low), value(low >> 16), value(high), value(high >> 16));
-}
-
 inline bool elected() { return wave::lane() == 0; }
 
 inline void load_box(int rank, std::byte* to, const std::byte* map, int byte, int row,

@@ -170,16 +170,6 @@ __device__ inline int32_t load_acquire(const int32_t* at) {
   return value;
 }
 
-__device__ inline uint32_t halves_to_fp8(uint32_t low, uint32_t high) {
-  asm("{ .reg .b16 low, high;"
-      "  cvt.rn.satfinite.e4m3x2.f16x2 low, %0;"
-      "  cvt.rn.satfinite.e4m3x2.f16x2 high, %1;"
-      "  mov.b32 %0, {low, high}; }"
-      : "+r"(low)
-      : "r"(high));
-  return low;
-}
-
 __device__ inline bool elected() {
   uint32_t chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"

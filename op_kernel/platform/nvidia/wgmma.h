@@ -129,10 +129,8 @@ class WgmmaFromRegisters {
     // compiler minutes.
     // clang-format off
 #define TILEMOE_MMA(type, n, count, operands)                                                     \
-  "wgmma.mma_async.sync.aligned.m64n" #n type("{" TILEMOE_NAMES_##count "}, " operands)
-#define TILEMOE_F16(operands) "k16.f32.f16.f16 " operands ", 1, 1, 1, 0;\n"
-#define TILEMOE_BF16(operands) "k16.f32.bf16.bf16 " operands ", 1, 1, 1, 0;\n"
-#define TILEMOE_E4M3(operands) "k32.f32.e4m3.e4m3 " operands ", 1, 1, 1;\n"
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                                 \
+  " {" TILEMOE_NAMES_##count "}, " operands ", 1, 1, 1, 0;\n"
 #define TILEMOE_GROUP(type, n, count, first, second, third, fourth)                               \
   "wgmma.fence.sync.aligned;\n"                                                                   \
   TILEMOE_MMA(type, n, count, first) TILEMOE_MMA(type, n, count, second)                          \
@@ -180,13 +178,7 @@ class WgmmaFromRegisters {
                  : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                       \
                  : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 16 - 1) : "memory");            \
   }
-    if constexpr (std::is_same_v<T, Half>) {
-      TILEMOE_START(TILEMOE_F16)
-    } else if constexpr (std::is_same_v<T, BFloat16>) {
-      TILEMOE_START(TILEMOE_BF16)
-    } else {
-      TILEMOE_START(TILEMOE_E4M3)
-    }
+    if constexpr (std::is_same_v<T, Half>) { TILEMOE_START("f16") } else { TILEMOE_START("bf16") }
     // clang-format on
   }
 
@@ -211,9 +203,6 @@ class WgmmaFromRegisters {
 #undef TILEMOE_AFTER_80
 #undef TILEMOE_AFTER_40
 #undef TILEMOE_GROUP
-#undef TILEMOE_E4M3
-#undef TILEMOE_BF16
-#undef TILEMOE_F16
 #undef TILEMOE_MMA
 #undef TILEMOE_WGMMA_OF_T
 #undef TILEMOE_WGMMA_16

@@ -19,8 +19,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def keys_of(device):
-    names = {key["key"]: key["name"] for key in DEFINITIONS["fused_experts"].keys}
-    packed = {key for key, name in names.items() if "packed" in name and "fp8" not in name}
+    packed = {key["key"] for key in DEFINITIONS["fused_experts"].keys if "packed" in key["name"]}
     keys = sorted(packed & set(devices.tiling_keys(device, "fused_experts")))
     assert keys
     return keys

@@ -102,7 +102,7 @@ def _unpacked(x, weight_format, group_size, *weights):
     return [{"value": v, "shape": v.shape, "dtype": x["dtype"]} for v in values]
 
 
-def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, fp8, *activation):
+def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, *activation):
     _, interleaved, *_ = activation
     halves = w1["shape"][1] > w2["shape"][2] and not interleaved
     first = real(unshuffled(w1, shuffled), w1_scale, halves)
@@ -111,16 +111,11 @@ def _expert_function(x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, 
     second_bias = value(w2_bias, np.zeros(second.shape[:2]))
     by_row = w1_scale is None or w1_scale["shape"][2] == 1
 
-    def taken(row):
-        return through("float8_e4m3fn", row, len(row)) if fp8 else row
-
     def run(row, e, weight=1):
         if x["dtype"] != w1["dtype"]:
             row = through(w1["dtype"], row, len(row) if by_row else GROUP)
-        h = activated(
-            weight * (first[e] @ taken(row) + first_bias[e]), second.shape[2], *activation
-        )
-        return second[e] @ taken(through(w2["dtype"], h)) + second_bias[e]
+        h = activated(weight * (first[e] @ row + first_bias[e]), second.shape[2], *activation)
+        return second[e] @ through(w2["dtype"], h) + second_bias[e]
 
     return run
 
@@ -129,11 +124,10 @@ def fused_experts(
     x, w1, w2, topk_ids, topk_weights, w1_scale, w2_scale, x_scale, w1_bias, w2_bias, expert_map,
     activation, interleaved, alpha, limit, shuffled, weight_first, y,
     gate_cap=0, up_cap=0, identity_experts=0, weight_format="plain", group_size=0,
-    fp8_activations=False,
 ):  # fmt: skip
     w1, w2 = _unpacked(x, weight_format, group_size, w1, w2)
     run = _expert_function(
-        x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, fp8_activations,
+        x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
         activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
     rows, experts = real(x, x_scale), w1["shape"][0]
@@ -164,11 +158,10 @@ def fused_experts_by_expert(
     x, w1, w2, count, w1_scale, w2_scale, x_scale, w1_bias, w2_bias,
     activation, interleaved, alpha, limit, shuffled, gate_cap=0, up_cap=0,
     weight_format="plain", group_size=0,
-    fp8_activations=False,
 ):  # fmt: skip
     w1, w2 = _unpacked(x, weight_format, group_size, w1, w2)
     run = _expert_function(
-        x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled, fp8_activations,
+        x, w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, shuffled,
         activation, interleaved, alpha, limit, gate_cap, up_cap,
     )  # fmt: skip
     rows = real(x, x_scale)
