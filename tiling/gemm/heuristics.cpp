@@ -174,8 +174,8 @@ SharedMemory lay_out(const Config& config, const Platform& platform, int32_t res
 }
 
 // Memory does best with no more in flight than it needs, so the blocks of a core share kCoreStages.
-// But a launch that waits beside another gets room wherever blocks end first, and would crowd those cores.
-// Its blocks take so many stages that no more than their share can be there.
+// But a launch that waits beside another gets room wherever blocks end first, and would crowd those
+// cores. Its blocks take so many stages that no more than their share can be there.
 SharedMemory lay_out_panels(const Config& config, const GemmDesc& desc, int64_t work_tiles,
                             bool waits, const Platform& platform) {
   constexpr int32_t kCoreStages = 8;

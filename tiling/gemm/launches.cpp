@@ -56,8 +56,8 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
   }
   SharedMemory shared = shared_;
   if (config_.warp_specialized() && config_.packed) {
-    shared = lay_out_panels(config_, desc, std::min<int64_t>(work_tiles, max_blocks_), index > 0 && !schedule_.chained,
-                            plan_.platform);
+    shared = lay_out_panels(config_, desc, std::min<int64_t>(work_tiles, max_blocks_),
+                            index > 0 && !schedule_.chained, plan_.platform);
   } else if (desc.transposed && !config_.warp_specialized()) {
     shared = lay_out_transposed(config_, plan_.platform);
   }
