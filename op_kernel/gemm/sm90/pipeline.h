@@ -96,10 +96,6 @@ class Pipeline {
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
   static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
 
-  // The next launch's blocks would each hold a whole SM while they wait, which another stream could
-  // use. So it is admitted only once a work tile's B is all on its way.
-  static constexpr bool kAdmitsLate = kKey == kHopperWide;
-
   // A stage has a block scale for each of kSpans equal spans of its B rows.
   static constexpr int kSpans = 4;
   static constexpr int kSpanRows = kBRows / kSpans;

@@ -68,7 +68,7 @@ class RowProducer {
   __device__ void copy(const WorkTile& work, int rows, PipelineState& stage) {
     locate(work);
     const auto each_k_block = [&](auto copy_rows) {
-      Pipeline<kKey>::kAdmitsLate ? grid::await_previous() : grid::take_turn();
+      grid::take_turn();
       for (const int k_block : one_by_one(params_.k_blocks)) {
         pipeline_.empty(stage.index).wait(stage.phase ^ 1);
         if (scaled_) copy_scales(k_block, stage.index);

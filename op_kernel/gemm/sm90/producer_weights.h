@@ -48,7 +48,6 @@ class WeightProducer {
       const bool draws = args_.listed() && cluster_.rank() == 0 && wave::lane() == 0;
       const int drawn = draws ? args_.advance_tile_counter() : index;
       loader_.load(source, {last_lap, stages, 1}, cluster_, stage);
-      if constexpr (Pipeline<kKey>::kAdmitsLate) grid::take_turn();
       index = uniform(cluster_.broadcast(uniform(drawn))) + cluster_.count();
     }
     // A block stays until what it multicast has been used.
