@@ -17,8 +17,8 @@
 //   write_tensor_map(to, scratch, blank, rows)   a warp writes a TMA descriptor of Rows, which its
 //                                  block may use after a barrier. Each lane brings a word of
 //                                  `blank`.
-//   word_at(from, index)           from + index for gather_word, computed here and not ahead of
-//   time gather_word(to, from, wanted)  cp.async of a word, or of zeros, to a shared address
+//   word_at(from, index)           from + index for gather_word, computed here and no sooner
+//   gather_word(to, from, wanted)  cp.async of a word, or of zeros, to a shared address
 //   fresh_thread()                 block::thread(), read again. What is computed from it is not
 //                                  hoisted, and so holds no register through a mainloop.
 //   keep_here(value)               what is computed from it stays in this branch
@@ -35,11 +35,10 @@
 //                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
 //                                    accumulator_at says. Without `add`, acc is overwritten.
 //     wait<kPending>(acc)            for all but the latest kPending groups
-//   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers and n chosen at run
-//   time
+//   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers, always adding
 //     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
-//     until
-//                                    the wait. n is 8, or some tenths of the most. It always adds.
+//                                    until the wait. n is chosen at run time, in tenths of the
+//                                    most; or it is 8.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 

@@ -206,7 +206,8 @@ inline constexpr Config kConfigs[] = {
 
     // Weights are widened once for all of a tile's rows, so a wave takes them all. 128 would spill.
     {.key = kPackedWide, .chip = Chip::kAny, .tile = {96, 256}, .wave_tile = {96, kPanelRows},
-     .partial_rows = 32, .max_stages = 2, .blocks_per_core = 16, .packed = true, .takes_scaled = false},
+     .partial_rows = 32, .max_stages = 2, .blocks_per_core = 16, .packed = true,
+     .takes_scaled = false},
 
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
      .max_stages = 8, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
