@@ -167,6 +167,8 @@ class WaveTile {
           b[i / 4].parts[i % 4] = fragments.b[i / 4].parts[i % 4] & mask;
         Accumulators<float> partial{};
         matrix::mma<T>(partial, fragments.a, b);
+        // On Ada the compiler would load all scales ahead of the MMAs, and spill.
+        if constexpr (kAbilities.async_copies) wave::sync();
         const int slice = word / matrix::kWords * kSlicesPerStep + turn;
         promote(partial, k_block, [&](int n) { return b_scale(k_block, n, slice); });
       }

@@ -272,7 +272,10 @@ def test_a_row_of_linear_does_not_depend_on_the_batch(device):
         (lambda e: {"w1": e.w1[:, :200]}, "w1 has 200 rows an expert, but w2 has 128 columns"),
         (lambda e: {"w2": e.w2[:, :128]}, r"w2 is float8_e4m3fn\[3, 128, 128\], but must be"),
         (lambda e: {"w2_scale": None}, "w1_scale and w2_scale go with 8-bit weights"),
-        (lambda e: {"w2_scale": e.w1_scale}, r"w2_scale is \[3, 2, 2\], but must end in"),
+        (
+            lambda e: {"w2_scale": e.w2_scale.repeat(1, 1, 3)},
+            r"w2_scale is \[3, 2, 3\], but must end in",
+        ),
         (lambda e: {"x": e.x.to(FP8)}, "x_scale goes with an 8-bit x"),
         (lambda e: {"x": e.x.to(torch.int8)}, "x is int8, but the weights are float8_e4m3fn"),
         (lambda e: {"x": e.x.to(FP8), "x_scale": torch.ones(20, 3)}, "x_scale has 3 columns"),
