@@ -22,7 +22,8 @@ from tilemoe.compat._aiter_experts import (
     fmoe_int8_g1u0_a16,
     moe_stage1_g1u1,
 )
-from tilemoe.compat._aiter_fused_moe import first_tokens, fused_moe
+from tilemoe.compat._aiter_fused_moe import first_tokens as _first_tokens
+from tilemoe.compat._aiter_fused_moe import fused_moe
 from tilemoe.compat._aiter_shuffle import shuffle_weight
 from tilemoe.errors import InvalidArgumentError
 
@@ -200,7 +201,7 @@ def moe_sorting(
     refuse(op, return_local_topk_ids=return_local_topk_ids, flat=flat, output_aux=output_aux)
     has_buffer = accumulate or expert_mask is not None
     *lists, buffer = ops.moe_sorting(
-        first_tokens(topk_ids, num_local_tokens),
+        _first_tokens(topk_ids, num_local_tokens),
         topk_weights,
         expert_mask,
         num_experts,
