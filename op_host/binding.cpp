@@ -5,6 +5,7 @@
 #include <bitset>
 #include <utility>
 
+#include "op_host/callees.h"
 #include "op_host/overlap.h"
 #include "op_host/tensor.h"
 #include "tiling/error.h"
@@ -39,7 +40,6 @@ void check_shared_memory(const Plan& plan) {
              plan.platform.shared_bytes);
     }
   }
-  for (const Plan::Appended& call : plan.appended()) check_shared_memory(*call.plan);
 }
 
 }  // namespace
@@ -79,10 +79,11 @@ void Binding::bind_attr(const AttrDef& attr, tilemoeAttr value) {
       slot = op_->scope.find_choice(value.s).value_or(0);
       break;
     case AttrType::kGroup: {
-      if (group_ == nullptr) refuse(attr.name, " is null");
+      if (group_ == nullptr && !attr.fallback) refuse(attr.name, " is null");
+      const GroupShape group = group_ == nullptr ? GroupShape{} : *group_;
       const std::array<int64_t, kGroupSymbols.size()> values{
-          group_->rank,     group_->rank_size,  group_->max_tokens,   group_->max_row_bytes,
-          group_->max_topk, group_->max_scales, group_->ll_max_tokens};
+          group.rank,     group.rank_size,  group.max_tokens,   group.max_row_bytes,
+          group.max_topk, group.max_scales, group.ll_max_tokens};
       std::ranges::copy(values, &slot);
       break;
     }
@@ -198,6 +199,17 @@ std::optional<tilemoeTensor> Binding::output(size_t index) const {
   });
 }
 
+std::optional<tilemoeTensor> Binding::form(size_t index) const {
+  const TensorDef& def = op_->tensors.at(index);
+  if (def.presence >= 0 && slots_[def.presence] == 0) return std::nullopt;
+  std::optional<tilemoeTensor> tensor = output(index);
+  if (tensor && def.transposed >= 0 && slots_[def.transposed] != 0) {
+    tensor->strides[tensor->ndim - 1] = tensor->shape[tensor->ndim - 2];
+    tensor->strides[tensor->ndim - 2] = 1;
+  }
+  return tensor;
+}
+
 void Binding::check_group_device(tilemoeDevice device) const {
   if (same_device(device, device_)) return;
   refuse(op_->name, ": the tensors are on ", to_string(device_), ", but the group is on ",
@@ -250,7 +262,7 @@ void Binding::check_overlaps(const tilemoeTensor* const* tensors) const {
   }
 }
 
-Plan Binding::plan(const Platform& platform, int32_t key) const {
+Plan Binding::plan(const Platform& platform, int32_t key, const Arena& workspace) const {
   return in_op(*op_, [&] {
     const auto allowed = [&](int32_t wanted) {
       return std::ranges::find_if(op_->keys, [&](const KeyDef& def) {
@@ -266,7 +278,11 @@ Plan Binding::plan(const Platform& platform, int32_t key) const {
     }
 
     Plan plan(platform, group_, start->key, key != kAnyKey);
+    const Callees callees(*this);
+    plan.workspace = workspace;
+    plan.definitions = &callees;
     op_->tile(slots_.data(), plan);
+    plan.definitions = nullptr;
     if (allowed(plan.key()) == op_->keys.end()) {
       fail(Status::kInvalidDefinition, "tiling chose key ", plan.key(),
            ", which the definition does not allow here");

@@ -35,6 +35,9 @@ class Binding {
   // The contiguous form of tensor `index`, without data; nothing if the call lacks that output.
   std::optional<tilemoeTensor> output(size_t index) const;
 
+  // The same for an input or an output, but that a transposed input has its strides.
+  std::optional<tilemoeTensor> form(size_t index) const;
+
   // Throws unless the inputs are on the group's device.
   void check_group_device(tilemoeDevice device) const;
 
@@ -45,7 +48,9 @@ class Binding {
   // `tensors` are the inputs followed by the outputs.
   void check_overlaps(const tilemoeTensor* const* tensors) const;
 
-  Plan plan(const Platform& platform, int32_t key = kAnyKey) const;
+  // The plan's scratch follows what `workspace` holds.
+  Plan plan(const Platform& platform, int32_t key = kAnyKey,
+            const Arena& workspace = Arena(Plan::kWorkspaceAlignment)) const;
 
  private:
   void bind_attr(const AttrDef& attr, tilemoeAttr value);

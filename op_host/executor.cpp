@@ -28,6 +28,11 @@ bool same_but_for_data(const tilemoeTensor& a, const tilemoeTensor& b) {
 
 }  // namespace
 
+std::shared_ptr<Group> group_for(const Op& op, const std::string& name) {
+  if (name.empty() && op.attrs[op.group_attr].fallback) return nullptr;
+  return in_op(op, [&] { return find_group(name); });
+}
+
 Executor::Executor(const Binding& binding, const tilemoeTensor* const* tensors,
                    std::shared_ptr<Group> group, int32_t key)
     : binding_(binding),

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "op_host/binding.h"
@@ -13,6 +14,9 @@
 #include "op_host/launcher.h"
 
 namespace tilemoe {
+
+// The group that a front end names in a call of `op`. An empty name leaves an optional group out.
+std::shared_ptr<Group> group_for(const Op& op, const std::string& name);
 
 class Executor {
  public:

@@ -1,6 +1,7 @@
 #include "op_host/launcher.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "tiling/error.h"
 
@@ -16,7 +17,8 @@ int64_t first_word(const Op& op, int32_t index) {
 
 }  // namespace
 
-Launcher::Launcher(const Device& device, const Op& op, const Plan& plan) : device_(&device) {
+Launcher::Launcher(const Device& device, const Op& op, const Plan& plan)
+    : device_(&device), op_(&op) {
   for (size_t i = 0; i < plan.launches.size(); ++i) {
     kernels_[i] = device.find_kernel(op.kernels_of(plan.key()), plan.key(), plan.launches[i].stage);
     if (kernels_[i] == nullptr) {
@@ -24,67 +26,71 @@ Launcher::Launcher(const Device& device, const Op& op, const Plan& plan) : devic
            " has no kernel for tiling key ", plan.key(), ", stage ", plan.launches[i].stage);
     }
   }
-  for (const Plan::Appended& call : plan.appended()) {
-    const Op& inner = find_op(call.op);
-    appended_.emplace_back(device, inner, *call.plan).sources_ =
-        word_sources(op, inner, call.tensors);
-  }
+  for (const Plan::Appended& call : plan.appended())
+    appended_.emplace_back(device, find_op(call.op), *call.plan);
 }
 
-std::vector<Launcher::WordSource> Launcher::word_sources(const Op& outer, const Op& inner,
-                                                         const std::vector<TensorSource>& given) {
-  std::vector<WordSource> words;
-  for (int32_t index = 0; index < std::ssize(inner.tensors); ++index) {
-    const TensorDef& tensor = inner.tensors[index];
-    const auto reject = [&](const auto&... cause) {
-      fail(Status::kInvalidDefinition, outer.name, ": tiling appends ", inner.name, ", whose ",
-           tensor.name, cause...);
-    };
-    const auto source = std::ranges::find(given, index, &TensorSource::tensor);
-    if (source == given.end()) {
-      if (tensor.presence < 0 && !tensor.when) reject(" has no source");
-      words.resize(words.size() + (is_strided(tensor) ? 3 : 1));
+TensorWords Launcher::words_of(const Plan::Appended& call, const Op& callee, const TensorWords& own,
+                               const Context& context) const {
+  TensorWords words{};
+  auto* word = words.begin();
+  for (size_t i = 0; const Value& value : call.tensors) {
+    const bool strided = is_strided(callee.tensors[i++]);
+    if (!value) {
+      word += strided ? 3 : 1;
       continue;
     }
-    if (source->from == TensorSource::kWorkspace) {
-      words.push_back({WordSource::kWorkspace, source->offset});
-    } else {
-      const TensorDef& from = outer.tensors.at(source->from);
-      if (tensor.written && !from.written) reject(" is written, but ", from.name, " is read-only");
-      if (from.strides > tensor.strides) reject(" cannot follow the strides of ", from.name);
-      const int64_t word = first_word(outer, source->from);
-      for (int i = 0; i < (is_strided(from) ? 3 : 1); ++i)
-        words.push_back({WordSource::kOuterWord, word + i});
-      if (is_strided(from)) continue;
+    const bool passed_on = value.home == Value::Home::kArgument;
+    const int64_t* given = passed_on ? &own[first_word(*op_, value.argument)] : nullptr;
+    const std::byte* home = value.home == Value::Home::kWindow ? context.window : context.workspace;
+    int64_t address = (passed_on ? given[0] : reinterpret_cast<int64_t>(home)) + value.offset;
+    if (passed_on && is_strided(op_->tensors[value.argument]))
+      address += (value.steps[0] * given[1] + value.steps[1] * given[2]) * itemsize(value.dtype);
+    *word++ = address;
+    if (!strided) continue;
+
+    // A stride that is never stepped is given as if dense, as Executor does.
+    Value dense = value;
+    dense.make_contiguous();
+    for (int32_t dim = 0; dim < 2; ++dim) {
+      const int64_t stride =
+          (value.shape[dim] > 1 && value.bytes() > 0 ? value : dense).strides[dim];
+      *word++ = dim >= value.dims ? 1 : passed_on && stride < 0 ? given[-stride] : stride;
     }
-    if (!is_strided(tensor)) continue;
-    if (source->row_stride == TensorSource::kNoStride) reject(" needs a row stride");
-    words.push_back({WordSource::kConstant, source->row_stride});
-    words.push_back({WordSource::kConstant, source->column_stride});
   }
   return words;
 }
 
 void Launcher::launch(const Plan& plan, const TensorWords& tensors, Context context,
                       void* stream) const {
+  Backend& backend = *device_->backend;
+  const int device = device_->id.index;
+  const Plan::Branch& branch = plan.branch;
+  size_t item = 0;
+  std::optional<void*> side;
+  const auto in_turn = [&](const auto& enqueue) {
+    if (item == branch.begin && branch.begin < branch.end) side = backend.fork(device, stream);
+    enqueue(item < branch.end ? side.value_or(stream) : stream);
+    if (++item == branch.join && side) backend.join(device, *side, stream);
+  };
   const auto launch_own = [&](size_t i) {
     context.part = plan.launches[i].part;
     std::array<void*, 3> arguments{const_cast<int64_t*>(tensors.data()),
                                    const_cast<void*>(plan.tiling_bytes(i)), &context};
-    device_->backend->launch(device_->id.index, *kernels_[i], plan.launches[i], arguments.data(),
-                             stream);
+    in_turn([&](void* on) {
+      backend.launch(device, *kernels_[i], plan.launches[i], arguments.data(), on);
+    });
   };
   const auto launch_appended = [&](size_t j) {
-    TensorWords words{};
-    std::ranges::transform(appended_[j].sources_, words.begin(), [&](const WordSource& word) {
-      if (word.kind == WordSource::kConstant) return word.value;
-      if (word.kind == WordSource::kOuterWord) return tensors[word.value];
-      return reinterpret_cast<int64_t>(context.workspace + word.value);
-    });
-    appended_[j].launch(*plan.appended()[j].plan, words, context, stream);
+    const Plan::Appended& call = plan.appended()[j];
+    const TensorWords words = words_of(call, *appended_[j].op_, tensors, context);
+    in_turn([&](void* on) { appended_[j].launch(*call.plan, words, context, on); });
   };
-  for (context.round = 0; context.round < plan.rounds; ++context.round)
+  for (context.round = 0; context.round < plan.rounds; ++context.round) {
+    item = 0;
+    side.reset();
     plan.in_order(launch_own, launch_appended);
+  }
 }
 
 }  // namespace tilemoe

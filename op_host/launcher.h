@@ -17,28 +17,20 @@ using TensorWords = std::array<int64_t, 3 * kMaxTensors>;
 
 class Launcher {
  public:
-  // Throws kInvalidDefinition if a kernel is missing, or an appended op's tensors do not fit it.
+  // Throws kInvalidDefinition if a kernel is missing.
   Launcher(const Device& device, const Op& op, const Plan& plan);
 
   // Enqueues every round of `plan`, which must equal the one that the launcher was made from.
   void launch(const Plan& plan, const TensorWords& tensors, Context context, void* stream) const;
 
  private:
-  // How one word of an appended op's tensors is found at launch.
-  struct WordSource {
-    enum Kind { kConstant, kOuterWord, kWorkspace };
-
-    Kind kind = kConstant;
-    int64_t value = 0;  // The word itself, its index in the appending op's, or an offset.
-  };
-
-  static std::vector<WordSource> word_sources(const Op& outer, const Op& inner,
-                                              const std::vector<TensorSource>& given);
+  TensorWords words_of(const Plan::Appended& call, const Op& callee, const TensorWords& own,
+                       const Context& context) const;
 
   const Device* device_;
+  const Op* op_;
   std::array<const Kernel*, Plan::kMaxLaunches> kernels_{};
   std::vector<Launcher> appended_;
-  std::vector<WordSource> sources_;  // Empty unless this is an appended op's launcher.
 };
 
 }  // namespace tilemoe

@@ -1,8 +1,24 @@
 #include "tiling/plan.h"
 
+#include <algorithm>
 #include <ostream>
 
 namespace tilemoe {
+
+void Plan::append(Appended call) {
+  const Plan& inner = *call.plan;
+  if (inner.workspace.size() > workspace.size()) workspace = inner.workspace;
+  steps |= inner.steps;
+  if (warning.empty()) warning = inner.warning;
+  for (WindowUse use : inner.window_uses) {
+    const bool passed_on = use.tensor != WindowUse::kNoTensor &&
+                           call.tensors[use.tensor].home == Value::Home::kArgument;
+    use.tensor = passed_on ? call.tensors[use.tensor].argument : WindowUse::kNoTensor;
+    if (std::ranges::count(window_uses, use) == 0) window_uses.push_back(use);
+  }
+  call.position = launches.size();
+  appended_.push_back(std::move(call));
+}
 
 void* Plan::add_tiling(size_t bytes, Writer write) {
   const Region<std::byte> region = tiling_space_.add<std::byte>(static_cast<int64_t>(bytes));

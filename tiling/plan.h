@@ -16,9 +16,11 @@
 #include "tiling/arena.h"
 #include "tiling/error.h"
 #include "tiling/platform.h"
+#include "tiling/value.h"
 
 namespace tilemoe {
 
+class Definitions;
 struct GroupShape;
 
 namespace fields {
@@ -47,6 +49,8 @@ struct WindowUse {
   int32_t tensor;
   int64_t offset;
   int64_t bytes;
+
+  bool operator==(const WindowUse&) const = default;
 };
 
 // A list that planning can fill without allocating.
@@ -64,30 +68,6 @@ class SmallList {
   size_t size_ = 0;
 };
 
-// Where a tensor of an appended op lies. Tensors are named by their op's generated TensorIndex.
-// Strides count elements, and matter only if the tensor may have them and its source has none.
-struct TensorSource {
-  static constexpr int32_t kWorkspace = -1;
-  static constexpr int64_t kNoStride = -1;
-
-  int32_t tensor;
-  int32_t from;  // A tensor of the appending op, or kWorkspace.
-  int64_t offset;
-  int64_t row_stride;
-  int64_t column_stride;
-
-  static TensorSource argument(int32_t tensor, int32_t from, int64_t row_stride = kNoStride,
-                               int64_t column_stride = 1) {
-    return {tensor, from, 0, row_stride, column_stride};
-  }
-
-  template <class T>
-  static TensorSource scratch(int32_t tensor, Region<T> region, int64_t row_stride = kNoStride,
-                              int64_t column_stride = 1) {
-    return {tensor, kWorkspace, region.offset, row_stride, column_stride};
-  }
-};
-
 class Plan {
  public:
   static constexpr size_t kMaxLaunches = 12;  // Its own. An appended op has as many again.
@@ -99,8 +79,15 @@ class Plan {
   struct Appended {
     const char* op;
     size_t position;
-    std::vector<TensorSource> tensors;
+    std::vector<Value> tensors;  // In the order of that op's definition.
     std::shared_ptr<const Plan> plan;
+  };
+
+  // Items [begin, end) may run beside items [end, join). An item is a launch or an appended call.
+  struct Branch {
+    size_t begin = 0;
+    size_t end = 0;
+    size_t join = 0;
   };
 
   // `key` is the one the caller forced, or else the first that the definition allows.
@@ -108,12 +95,14 @@ class Plan {
       : platform(platform), group(group), key_(key), forced_(forced) {}
 
   Platform platform;
-  const GroupShape* group;  // Null unless the op has a group.
+  const GroupShape* group;                   // Null unless the call has a group.
+  const Definitions* definitions = nullptr;  // For a Composer, while the op is being tiled.
 
   Arena workspace{kWorkspaceAlignment};
   SmallList<Launch, kMaxLaunches> launches;
   int32_t rounds = 1;  // How often the launches are made, all of them in turn.
-  SmallList<WindowUse, 8> window_uses;
+  Branch branch;
+  SmallList<WindowUse, 16> window_uses;
   uint32_t steps = 0;   // The steps of an exchange that the launches carry out.
   std::string warning;  // Of an argument that the call ignores, but that a release accepted.
 
@@ -136,18 +125,11 @@ class Plan {
     return *new (add_tiling(sizeof(Tiling), write)) Tiling{};
   }
 
-  // Adds the launches of `call`, a Call of the op named `op` that has no group. They keep that op's
-  // kernels, tiling structs and rounds, and take their scratch from this plan's workspace. `key`
-  // must be one that the op's definition allows for the call; its tiling may prefer another.
-  template <class Call>
-  void append(const char* op, int32_t key, const Call& call, std::vector<TensorSource> tensors) {
-    const auto inner = std::make_shared<Plan>(platform, nullptr, key, false);
-    inner->workspace = workspace;
-    tile(call, *inner);
-    workspace = inner->workspace;
-    appended_.push_back({op, launches.size(), std::move(tensors), inner});
-  }
+  // For tiling/compose.h. The call keeps its own kernels, tiling structs and rounds. This plan
+  // takes on its workspace, its uses of the window, its steps and its warning.
+  void append(Appended call);
 
+  size_t item_count() const { return launches.size() + appended_.size(); }
   std::span<const Appended> appended() const { return appended_; }
 
   // Calls `own(i)` for launches[i] and `other(j)` for appended()[j], in the order in which they

@@ -163,8 +163,7 @@ class Node {
     Call call{context, get<void*>(ort->KernelContext_GetGPUComputeStream, context)};
     in_op(op_, [&] { read_inputs(call); });
     const std::shared_ptr<Group> group =
-        op_.group_attr < 0 ? nullptr
-                           : in_op(op_, [&] { return find_group(texts_[op_.group_attr]); });
+        op_.group_attr < 0 ? nullptr : group_for(op_, texts_[op_.group_attr]);
     const Binding binding(op_, call.pointers.data(), attrs_.data(),
                           group ? &group->shape() : nullptr);
     for (size_t i = op_.input_count; i < op_.tensors.size(); ++i) {

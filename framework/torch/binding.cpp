@@ -164,8 +164,7 @@ class BoxedCall {
         attrs_[i].i = our_dtype(static_cast<int32_t>(attrs_[i].i), op_, op_.attrs[i].name);
     }
     const std::shared_ptr<Group> group =
-        op_.group_attr < 0 ? nullptr
-                           : in_op(op_, [&] { return find_group(texts_[op_.group_attr]); });
+        op_.group_attr < 0 ? nullptr : group_for(op_, texts_[op_.group_attr]);
     Executor& executor = repeats(latest_, group) ? reuse(*latest_.executor) : plan(latest_, group);
     if (const std::string& warning = executor.plan().warning; !warning.empty())
       aoti_torch_warn(op_.name.c_str(), "tilemoe", 0, warning.c_str());

@@ -19,7 +19,8 @@ struct Parameter {
 Parameter tensor_parameter(const Definition& def, size_t index, Overload overload) {
   const TensorDef& tensor = def.tensors[index];
   const bool optional = is_optional(def, index, overload);
-  const std::string alias = tensor.written ? concat('(', static_cast<char>('a' + index), "!)") : "";
+  const std::string set(index / 26 + 1, static_cast<char>('a' + index % 26));
+  const std::string alias = tensor.written ? concat('(', set, "!)") : "";
   return {concat("Tensor", alias, optional ? "? " : " ", tensor.name), optional ? "None" : ""};
 }
 
@@ -34,6 +35,8 @@ std::string fallback_text(const AttrDef& attr, const Scope& scope) {
       return *attr.fallback != 0 ? "True" : "False";
     case AttrType::kChoice:
       return concat('"', scope.choices[*attr.fallback], '"');
+    case AttrType::kGroup:
+      return R"("")";
     default:
       return "";  // A schema has no spelling for most dtypes.
   }

@@ -9,6 +9,7 @@
 #include "op_host/api/guard.h"
 #include "op_host/api/named_call.h"
 #include "op_host/binding.h"
+#include "tiling/exchange/low_latency_window.h"
 #include "tiling/fields.h"
 
 using namespace tilemoe;
@@ -37,7 +38,8 @@ Platform platform_of(const tilemoeTarget& target) {
 }
 
 // One JSON object for each launch, in order. `origin` has the members that name an appended op.
-void list_launches(const Plan& plan, const std::string& origin, std::vector<std::string>& list) {
+void list_launches(const Plan& plan, const std::string& origin, int64_t rounds,
+                   std::vector<std::string>& list) {
   const auto own = [&](size_t i) {
     const Launch& launch = plan.launches[i];
     std::ostringstream out;
@@ -50,27 +52,32 @@ void list_launches(const Plan& plan, const std::string& origin, std::vector<std:
   };
   plan.in_order(own, [&](size_t j) {
     const Plan::Appended& call = plan.appended()[j];
-    list_launches(*call.plan,
-                  concat(R"("op":")", call.op, R"(","key":)", call.plan->key(), R"(,"rounds":)",
-                         call.plan->rounds, ','),
-                  list);
+    const int64_t times = rounds * call.plan->rounds;
+    list_launches(
+        *call.plan,
+        concat(R"("op":")", call.op, R"(","key":)", call.plan->key(), R"(,"rounds":)", times, ','),
+        times, list);
   });
 }
 
 std::string to_json(const Plan& plan) {
   std::vector<std::string> launches;
-  list_launches(plan, "", launches);
+  list_launches(plan, "", 1, launches);
   std::ostringstream out;
   out << R"({"key":)" << plan.key() << R"(,"workspace_bytes":)" << plan.workspace.size();
   out << R"(,"launches":[)" << join(launches) << R"(],"rounds":)" << plan.rounds;
-  if (plan.group != nullptr) fields::write(out << R"(,"group":)", *plan.group);
+  if (plan.group != nullptr) {
+    out << R"(,"window_bytes":)" << LowLatencyWindow::of(*plan.group).end;
+    fields::write(out << R"(,"group":)", *plan.group);
+  }
   plan.write_tiling(out << R"(,"tiling":)");
   out << '}';
   return out.str();
 }
 
 std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target) {
-  if (op.group_attr < 0) return std::nullopt;
+  if (op.group_attr < 0 || (op.attrs[op.group_attr].fallback && target.rank_size == 0))
+    return std::nullopt;
   return imagine_group(target.group, target.rank, target.rank_size, platform_of(target));
 }
 

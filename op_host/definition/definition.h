@@ -15,9 +15,9 @@
 
 namespace tilemoe {
 
-inline constexpr size_t kMaxTensors = 24;
-inline constexpr size_t kMaxAttrs = 24;
-inline constexpr size_t kMaxSymbols = 96;
+inline constexpr size_t kMaxTensors = 32;
+inline constexpr size_t kMaxAttrs = 40;
+inline constexpr size_t kMaxSymbols = 128;
 inline constexpr size_t kMaxDims = 6;
 
 // The names that a `group` attribute brings, in the order of their slots.
@@ -68,7 +68,8 @@ struct AttrDef {
   AttrType type = AttrType::kInt;
   int slot = 0;  // A group fills one slot for each of kGroupSymbols.
   std::vector<std::string> choices;
-  std::optional<int64_t> fallback;  // The default, as its slot holds it: a float as its bits.
+  // The default, as its slot holds it: a float as its bits. An optional group has 0, for none.
+  std::optional<int64_t> fallback;
   int since = 1;
 };
 

@@ -44,6 +44,8 @@ Json default_json(const AttrDef& attr, const Scope& scope) {
       return dtype_name(*attr.fallback);
     case AttrType::kChoice:
       return scope.choices[*attr.fallback];
+    case AttrType::kGroup:
+      return "";
     default:
       return *attr.fallback;
   }

@@ -25,6 +25,17 @@ const char* step_name(uint32_t step) {
   return step == kTransfer ? "transfer" : "finish";
 }
 
+// The largest grid of a collective. The own launches of an op that calls collectives wait for no
+// one.
+int32_t waiting_blocks(const Plan& plan) {
+  int32_t blocks = 0;
+  for (const Plan::Appended& call : plan.appended())
+    blocks = std::max(blocks, waiting_blocks(*call.plan));
+  if (blocks > 0 || plan.steps == 0) return blocks;
+  for (const Launch& launch : plan.launches) blocks = std::max(blocks, launch.blocks);
+  return blocks;
+}
+
 struct Directory {
   std::mutex mutex;
   std::unordered_map<std::string, std::shared_ptr<Group>> groups;
@@ -157,11 +168,9 @@ tilemoeGroupStatus Group::status() const {
 // A collective's blocks wait for each other, and each fills a core.
 void Group::check_residency(std::string_view op, const Plan& plan, void* stream) const {
   const std::optional<int32_t> cores = device_->backend->stream_cores(device_->id.index, stream);
-  for (const Launch& launch : plan.launches) {
-    if (cores && launch.blocks > *cores) {
-      refuse(op, ": its ", launch.blocks, " blocks wait for each other, but the stream has only ",
-             *cores, " cores; set blocks to at most that on every rank");
-    }
+  if (const int32_t blocks = cores ? waiting_blocks(plan) : 0; cores && blocks > *cores) {
+    refuse(op, ": its ", blocks, " blocks wait for each other, but the stream has only ", *cores,
+           " cores; set blocks to at most that on every rank");
   }
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
 
 #include "op_kernel/kernel_table.h"
 #include "tiling/error.h"
@@ -33,6 +36,16 @@ Memory own(int device, void* data, hipError_t (*release)(void*)) {
 }
 
 hipStream_t native(void* stream) { return static_cast<hipStream_t>(stream); }
+
+// Orders what `later` is given from now on after all that `earlier` has been given.
+void order(hipStream_t earlier, hipStream_t later) {
+  hipEvent_t event = nullptr;
+  check(hipEventCreateWithFlags(&event, hipEventDisableTiming), "creating an event");
+  hipError_t error = hipEventRecord(event, earlier);
+  if (error == hipSuccess) error = hipStreamWaitEvent(later, event, 0);
+  static_cast<void>(hipEventDestroy(event));
+  check(error, "ordering two streams");
+}
 
 [[noreturn]] void refuse_card(const char* name, const Platform& platform) {
   fail(Status::kUnavailable, name, " is ", vendor::arch_name(platform),
@@ -119,6 +132,25 @@ class GpuBackend final : public Backend {
     check(hipStreamSynchronize(native(stream)), "waiting for a stream");
   }
 
+  // A stream stays part of a capture until that ends, and so cannot be destroyed after the join.
+  // Each stream that is ever captured keeps one side stream, for the life of the process.
+  std::optional<void*> fork(int device, void* stream) override {
+    const OnDevice scope(device);
+    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+    check(hipStreamIsCapturing(native(stream), &status), "asking whether a stream is captured");
+    if (status != hipStreamCaptureStatusActive) return {};
+    const std::scoped_lock lock(mutex_);
+    void*& side = side_streams_[{device, stream}];
+    if (side == nullptr) side = create_stream(device);
+    order(native(stream), native(side));
+    return side;
+  }
+
+  void join(int device, void* side, void* stream) override {
+    const OnDevice scope(device);
+    order(native(side), native(stream));
+  }
+
   Memory allocate(int device, size_t bytes) override {
     const OnDevice scope(device);
     void* data = nullptr;
@@ -193,6 +225,10 @@ class GpuBackend final : public Backend {
     static_cast<void>(hipGetLastError());
     return {};
   }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<int, void*>, void*> side_streams_;
 };
 
 }  // namespace

@@ -1,20 +1,18 @@
-// Plans with several tiling structs, and plans that append other ops' launches.
+// Plans with several tiling structs, and plans that call other ops.
 #include "tiling/plan.h"
 
 #include <array>
+#include <utility>
 #include <vector>
 
-#include "generated/linear.h"
-#include "generated/moe_sum.h"
 #include "op_host/executor.h"
 #include "tests/ut/support/call.h"
+#include "tiling/compose.h"
 #include "tiling/fields.h"
 
 namespace tilemoe::test {
 namespace {
 
-using ops::moe_sum::kInput;
-using ops::moe_sum::kOutput;
 using testing::ElementsAre;
 
 struct Label {
@@ -62,42 +60,34 @@ tiling_keys:
 
 enum FoldedTensor : int32_t { kX, kW, kY };
 
-// The sources of moe_sum's tensors, given the product's place.
-using SumSources = std::vector<TensorSource> (*)(Region<float> product);
+using Fold = void (*)(Composer& composer, const Value& halves);
 
-std::vector<TensorSource> right_sources(Region<float> product) {
-  return {TensorSource::scratch(kInput, product, 8, 4), TensorSource::argument(kOutput, kY)};
+// In two calls, so that both a view of an argument and one of the workspace have an offset.
+void fold_into_y(Composer& c, const Value& halves) {
+  for (const auto& [first, count] : {std::pair(0, 1), std::pair(1, 2)}) {
+    c.call("moe_sum", {{"input", halves.narrow(0, first, count)},
+                       {"output", c.argument(kY).narrow(0, first, count)}});
+  }
 }
 
-std::vector<TensorSource> no_output(Region<float> product) {
-  return {TensorSource::scratch(kInput, product, 8, 4)};
+void fold_into_x(Composer& c, const Value& halves) {
+  c.call("moe_sum", {{"input", halves}, {"output", c.argument(kX)}});
 }
 
-std::vector<TensorSource> no_stride(Region<float> product) {
-  return {TensorSource::scratch(kInput, product), TensorSource::argument(kOutput, kY)};
+void fold_by_a_wrong_name(Composer& c, const Value& halves) { c.call("moe_sum", {{"x", halves}}); }
+
+void fold_a_wrong_shape(Composer& c, const Value& halves) {
+  c.call("moe_sum", {{"input", halves.narrow(0, 0, 2)}, {"output", c.argument(kY)}});
 }
 
-std::vector<TensorSource> into_x(Region<float> product) {
-  return {TensorSource::scratch(kInput, product, 8, 4), TensorSource::argument(kOutput, kX)};
-}
-
-template <SumSources kSources>
+template <Fold kFold>
 Op folded_linear() {
   const auto tile = [](const int64_t* /*slots*/, Plan& plan) {
-    using namespace ops;
-    plan.workspace.add<float>(1);  // So that the product has an offset.
-    const Region<float> product = plan.workspace.add<float>(3 * 8);
-    plan.append(linear::kOp, linear::kNarrow,
-                linear::Call{.Row = DType::kBFloat16,
-                             .invariant = true,
-                             .T = 3,
-                             .D = 8,
-                             .N = 8,
-                             .Out = DType::kFloat32},
-                {TensorSource::argument(linear::kX, kX), TensorSource::argument(linear::kW, kW, 8),
-                 TensorSource::scratch(linear::kY, product, 8)});
-    plan.append(moe_sum::kOp, moe_sum::kFloat32,
-                moe_sum::Call{.Row = DType::kFloat32, .T = 3, .K = 2, .D = 4}, kSources(product));
+    Composer c(plan);
+    c.scratch(DType::kFloat32, {1});  // So that the product has an offset.
+    const Outputs product = c.call("linear", {{"x", c.argument(kX)}, {"w", c.argument(kW)}},
+                                   {{"out_dtype", "float32"}});
+    kFold(c, product["y"].view({3, 2, 4}));
   };
   return {parse_definition("folded_linear.yaml", kFoldedLinear), tile};
 }
@@ -119,17 +109,20 @@ std::vector<double> run(const Op& op) {
 }
 
 TEST(Plan, AppendedOpsRunOnTheCallersTensorsAndWorkspace) {
-  EXPECT_THAT(run(folded_linear<right_sources>()),
+  EXPECT_THAT(run(folded_linear<fold_into_y>()),
               ElementsAre(40, 60, 80, 100, 84, 124, 164, 204, 132, 192, 252, 312));
 }
 
-TEST(Plan, SourcesThatDoNotFitAnAppendedOpAreNamed) {
-  const auto expect = [](const Op& op, const char* cause) {
-    EXPECT_THAT([&] { run(op); }, Fails(Status::kInvalidDefinition, cause));
+TEST(Plan, CallsThatDoNotFitTheirOpAreNamed) {
+  const auto expect = [](const Op& op, Status status, const char* cause) {
+    EXPECT_THAT([&] { run(op); }, Fails(status, cause));
   };
-  expect(folded_linear<no_output>(), "appends moe_sum, whose output has no source");
-  expect(folded_linear<no_stride>(), "whose input needs a row stride");
-  expect(folded_linear<into_x>(), "whose output is written, but x is read-only");
+  expect(folded_linear<fold_by_a_wrong_name>(), Status::kInvalidDefinition,
+         "calls moe_sum, which has no x");
+  expect(folded_linear<fold_into_x>(), Status::kInvalidDefinition,
+         "whose output is written, but x is read-only");
+  expect(folded_linear<fold_a_wrong_shape>(), Status::kInvalidArgument,
+         "folded_linear: moe_sum: output is float32[3, 4], but must be");
 }
 
 }  // namespace

@@ -69,6 +69,11 @@ class Backend {
   virtual void destroy_stream(int device, void* stream) noexcept = 0;
   virtual void synchronize(int device, void* stream) = 0;
 
+  // If `stream` is being captured in a graph: a second stream that starts from where it is, and
+  // that join() must bring back.
+  virtual std::optional<void*> fork(int device, void* stream) = 0;
+  virtual void join(int device, void* side, void* stream) = 0;
+
   virtual Memory allocate(int device, size_t bytes) = 0;
   // In any direction, in stream order; returns once the copy is complete.
   virtual void copy(int device, void* to, const void* from, size_t bytes, void* stream) = 0;

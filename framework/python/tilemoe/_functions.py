@@ -219,6 +219,7 @@ def make_function(op: Definition) -> Callable[..., Any]:
     kinds: dict[str, type] = {attr["name"]: str for attr in op.attrs if attr["choices"]}
     kinds |= {attr["name"]: torch.dtype for attr in op.attrs if attr["type"] == "dtype"}
     passed = {p: f"getattr({p}, 'name', {p})" if p in groups else p for p in op.parameters}
+    passed |= {p: f"({passed[p]} or '')" for p in groups if p in op.defaults}
     floats = {name: value for name, value in defaults.items() if isinstance(value, float)}
     literals = {p: f"float('{v!r}') if type({p}) is _Default else {p}" for p, v in floats.items()}
     defaults |= {name: _Default(value) for name, value in floats.items()}

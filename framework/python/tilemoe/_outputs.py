@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilemoe._window import group_info
-from tilemoe.definitions import GROUP_SYMBOLS, Definition, TensorSpec
+from tilemoe.definitions import GROUP_SYMBOLS, NO_GROUP, Definition, TensorSpec
 
 Outputs = list[torch.Tensor | None]
 
@@ -27,7 +27,9 @@ def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[Tens
     for attr in op.attrs:
         if attr["type"] == "group":
             index = op.parameters.index(attr["name"])
-            values[index] = _GroupShape._make(_group_symbols(group_info(values[index])))
+            left_out = values[index] == attr["default"]
+            group = NO_GROUP if left_out else group_info(values[index])
+            values[index] = _GroupShape._make(_group_symbols(group))
     if not remember:
         return op.infer(dict(zip(op.parameters, values, strict=True)))
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ GROUP_SYMBOLS = (
     "max_scales",
     "ll_max_tokens",
 )
+
+NO_GROUP = SimpleNamespace(**dict.fromkeys(GROUP_SYMBOLS, 0) | {"rank_size": 1})
 
 _BUILTINS: dict[str, Any] = {
     "__builtins__": {},
@@ -101,6 +103,10 @@ class Definition:
         return any(attr["type"] == "group" for attr in self.attrs)
 
     @property
+    def needs_group(self) -> bool:
+        return any(attr["type"] == "group" and attr["default"] is None for attr in self.attrs)
+
+    @property
     def is_low_latency(self) -> bool:
         return self.is_collective and any("ll_max_tokens" in rule["that"] for rule in self.require)
 
@@ -115,7 +121,7 @@ class Definition:
         for attr, native in zip(self.attrs, attrs, strict=False):
             value = values[attr["name"]]
             if attr["type"] == "group":
-                native.group = value
+                native.group = value or None
             elif attr["type"] == "float":
                 native.f = value
             elif attr["choices"]:

@@ -42,6 +42,8 @@ class TwinBackend final : public Backend {
   void* create_stream(int /*device*/) override { return nullptr; }
   void destroy_stream(int /*device*/, void* /*stream*/) noexcept override {}
   void synchronize(int /*device*/, void* /*stream*/) override {}
+  std::optional<void*> fork(int /*device*/, void* /*stream*/) override { return {}; }
+  void join(int /*device*/, void* /*side*/, void* /*stream*/) override {}
 
   Memory allocate(int /*device*/, size_t bytes) override {
     return {static_cast<std::byte*>(::operator new(bytes, kAlignment)),

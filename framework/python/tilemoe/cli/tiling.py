@@ -51,10 +51,13 @@ def _print(plan: dict[str, Any], platform: platforms.Platform) -> None:
     for launch in plan["launches"]:
         text = "stage {stage}: {blocks} blocks of {threads} threads, {shared_bytes} shared bytes"
         origin = f"{launch['op']} key {launch['key']}, " if "op" in launch else ""
-        print(f"launch     {origin}{text.format(**launch)}")
+        again = f", {launch['rounds']} times" if launch.get("rounds", 1) > 1 else ""
+        print(f"launch     {origin}{text.format(**launch)}{again}")
     if plan["rounds"] > 1:
         print(f"rounds     {plan['rounds']}")
     print(f"workspace  {plan['workspace_bytes']} bytes")
+    if "window_bytes" in plan:
+        print(f"window     {plan['window_bytes']} bytes")
     for section in ("inputs", "attrs", "outputs", "group", "tiling"):
         if plan.get(section):
             print(f"\n{section}", *_lines(plan[section], "  "), sep="\n")
