@@ -47,7 +47,7 @@ Parameter attr_parameter(const Definition& def, size_t index) {
   const AttrDef& attr = def.attrs[index];
   if (attr.type == AttrType::kDType && attr.since > 1)
     return {"ScalarType? " + attr.name, "None"};  // None stands for the default.
-  return {concat(kTypes[static_cast<size_t>(attr.type)], ' ', attr.name),
+  return {concat(attr.symbolic ? "SymInt" : kTypes[static_cast<size_t>(attr.type)], ' ', attr.name),
           fallback_text(attr, def.scope)};
 }
 

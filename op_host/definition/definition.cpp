@@ -259,7 +259,7 @@ class Reader {
 
   void read_attr(const Node& name, const Node& body) {
     if (def_.attrs.size() == kMaxAttrs) reject(name, "more than ", kMaxAttrs, " attributes");
-    fields(body, {}, {"type", "choices", "default", "optional", "since", "doc"});
+    fields(body, {}, {"type", "choices", "default", "optional", "symbolic", "since", "doc"});
     if (body["type"].IsDefined() == body["choices"].IsDefined())
       reject(body, "give either 'type' or 'choices'");
     AttrDef attr;
@@ -283,6 +283,8 @@ class Reader {
       add_symbol(name, attr.name, kKinds[static_cast<size_t>(attr.type)]);
     }
     if (body["default"]) attr.fallback = fallback(attr, body["default"]);
+    attr.symbolic = flag(body["symbolic"]);
+    if (attr.symbolic && attr.type != AttrType::kInt) reject(body, "only an int can be symbolic");
     if (flag(body["optional"])) {
       if (attr.type != AttrType::kGroup) reject(body, "only a group is optional; give a default");
       attr.fallback = 0;

@@ -70,6 +70,7 @@ struct AttrDef {
   std::vector<std::string> choices;
   // The default, as its slot holds it: a float as its bits. An optional group has 0, for none.
   std::optional<int64_t> fallback;
+  bool symbolic = false;  // Whether a traced graph may leave this integer open.
   int since = 1;
 };
 
