@@ -51,6 +51,7 @@ struct Context {
 
   int32_t part;   // The launch's.
   int32_t round;  // From 0, of the plan's rounds.
+  bool captured;  // Whether the launch goes into a graph. Set only for a group that spans nodes.
 };
 
 }  // namespace tilemoe

@@ -23,6 +23,10 @@ namespace tilemoe {
 class Definitions;
 struct GroupShape;
 
+namespace internode {
+struct Crossing;
+}
+
 namespace fields {
 // From tiling/fields.h, which the build includes in every tiling source. Kernels include this file
 // too, and nvcc cannot compile that one.
@@ -102,6 +106,7 @@ class Plan {
   SmallList<Launch, kMaxLaunches> launches;
   int32_t rounds = 1;  // How often the launches are made, all of them in turn.
   Branch branch;
+  std::shared_ptr<const internode::Crossing> crossing;  // Set if these launches cross nodes.
   SmallList<WindowUse, 16> window_uses;
   uint32_t steps = 0;   // The steps of an exchange that the launches carry out.
   std::string warning;  // Of an argument that the call ignores, but that a release accepted.

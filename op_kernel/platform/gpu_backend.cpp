@@ -113,6 +113,18 @@ class GpuBackend final : public Backend {
     return vendor::stream_cores(native(stream));
   }
 
+  bool captures(int device, void* stream) override {
+    const OnDevice scope(device);
+    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+    check(hipStreamIsCapturing(native(stream), &status), "asking whether a stream is captured");
+    return status != hipStreamCaptureStatusNone;
+  }
+
+  void on_device(int device, const std::function<void()>& work) override {
+    const OnDevice scope(device);
+    work();
+  }
+
   void set_idle_hook(void (* /*hook*/)()) override {}
 
   void* create_stream(int device) override {

@@ -10,9 +10,7 @@ LayerSamples LayerSamples::of(int64_t bytes) {
   return {words == 0 ? 0 : words / kCount | 1, words - 1};
 }
 
-LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
-  const GroupShape& group = *plan.group;
-  plan.steps = steps;
+LinkTiling link_of(const GroupShape& group, Collective op, uint32_t steps) {
   LinkTiling link{
       .rank = group.rank,
       .rank_size = group.rank_size,
@@ -28,6 +26,13 @@ LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
   };
   link.signature[kFieldOp] = static_cast<int32_t>(op);
   return link;
+}
+
+LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps) {
+  if (plan.group->node_size < plan.group->rank_size)
+    refuse("the group spans nodes, and this op serves one");
+  plan.steps = steps;
+  return link_of(*plan.group, op, steps);
 }
 
 int32_t exchange_blocks(const GroupShape& group, int64_t wanted) {

@@ -72,6 +72,9 @@ struct LinkTiling {
 };
 
 // A collective's LinkTiling. The caller fills in the signature, except for the op.
+LinkTiling link_of(const GroupShape& group, Collective op, uint32_t steps);
+
+// The same for a plan's group, which must be on one node.
 LinkTiling tile_link(Plan& plan, Collective op, uint32_t steps);
 
 // Adds a dispatch's identity: its token bound, and where to sample its layer_id.

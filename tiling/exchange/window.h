@@ -43,6 +43,7 @@ struct GroupShape {
   int32_t usable_blocks = 1;
   int32_t ll_max_tokens = 0;
   int32_t ll_combine_rows = 0;
+  int64_t frame_bytes = 0;  // The window's room for frames. 0 on one node.
   bool one_device = false;  // Whether all ranks are streams of one process on one device.
   RankSet failed;           // The ranks that a recovery has left out.
 
@@ -87,7 +88,7 @@ static_assert(sizeof(Header) == 64);
 enum class FaultKind : int32_t {
   kNone,
   // Faults that poison the group.
-  kTimeout,    // `peer` did not come within `limit` ms.
+  kTimeout,    // `peer` did not come within `limit` ms. If on node `value`, `index` is the Cut.
   kSignature,  // On field `index`, `peer` has `value` and `reporter` has `limit`.
   kHandle,     // `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
   kCount,      // `peer` has `value` rows for rank `index`, outside [0, limit].
@@ -121,6 +122,9 @@ struct FaultNotice {
   Fault fault;
 };
 
+// Why the host has ended a rank's swaps with other nodes.
+enum class Cut : uint32_t { kNone, kLate, kLost, kAborted };
+
 // A rank's status, in mapped host memory: kernels write it, and the host reads it unsynchronised.
 struct GroupStatus {
   FaultNotice poison;
@@ -129,6 +133,13 @@ struct GroupStatus {
   int32_t op;
   uint32_t aborted;                        // The host's request that every wait end.
   std::array<int32_t, kMaxRanks> awaited;  // Non-zero once a wait for that rank passes 1 ms.
+
+  // Between nodes; see op_kernel/exchange/internode/round.h. Kernels write the first two.
+  uint64_t swap_begun;
+  uint64_t swap_ended;
+  uint64_t swap_timeout_ms;
+  uint32_t cut;          // A Cut.
+  int32_t awaited_node;  // -1 unless the Transport knows which node it is waiting for.
 };
 
 // Grid barriers among a rank's own blocks.

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -61,6 +62,12 @@ class Backend {
 
   // The cores that a stream's kernels may use, if a green context or a CU mask limits them.
   virtual std::optional<int32_t> stream_cores(int device, void* stream) = 0;
+
+  // Whether the stream's launches go into a graph.
+  virtual bool captures(int device, void* stream) = 0;
+
+  // Makes the device current while `work` calls another library.
+  virtual void on_device(int device, const std::function<void()>& work) = 0;
 
   // A platform whose launches wait on the calling thread calls `hook` there whenever they idle.
   virtual void set_idle_hook(void (*hook)()) = 0;

@@ -37,6 +37,8 @@ class TwinBackend final : public Backend {
   }
 
   std::optional<int32_t> stream_cores(int /*device*/, void* /*stream*/) override { return {}; }
+  bool captures(int /*device*/, void* /*stream*/) override { return false; }
+  void on_device(int /*device*/, const std::function<void()>& work) override { work(); }
   void set_idle_hook(void (*hook)()) override { twin::set_idle_hook(hook); }
 
   void* create_stream(int /*device*/) override { return nullptr; }

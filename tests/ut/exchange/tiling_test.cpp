@@ -13,7 +13,7 @@ constexpr Platform kMi300x{
 GroupShape group_of(int32_t rank, int32_t ranks, int32_t max_tokens, int32_t row_bytes) {
   return {.rank = rank,
           .rank_size = ranks,
-          .node_size = 8,
+          .node_size = ranks,
           .max_tokens = max_tokens,
           .max_row_bytes = row_bytes,
           .max_topk = 32,
@@ -36,8 +36,8 @@ TEST(Tiling, NotifyDispatchGivesEveryPeerToOneBlock) {
   EXPECT_EQ(plan.key(), 21);
   EXPECT_EQ(tiling.link.rank, 21);
   EXPECT_EQ(tiling.link.rank_size, 384);
-  EXPECT_EQ(tiling.link.local_rank, 5);
-  EXPECT_EQ(tiling.link.local_rank_size, 8);
+  EXPECT_EQ(tiling.link.local_rank, 21);
+  EXPECT_EQ(tiling.link.local_rank_size, 384);
   EXPECT_EQ(tiling.send_count, 3456);
   ASSERT_LE(plan.launches[0].blocks, group.blocks);
   int32_t next = 0;
