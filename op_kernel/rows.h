@@ -72,6 +72,26 @@ __device__ void copy_piece(const std::byte* from, int bytes, Targets targets) {
   }
 }
 
+// As copy_piece, for at most kWords aligned words a lane. With no loop, and one address for all of
+// a lane's words, it needs few registers beside theirs.
+template <int kWords, class Targets>
+__device__ void copy_words(const std::byte* from, int bytes, Targets targets) {
+  const int left = bytes / Pieces::kWordBytes - wave::lane();
+  const Word* source = computed_once(reinterpret_cast<const Word*>(from) + wave::lane());
+  Word words[kWords]{};
+  TILEMOE_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    if (i * wave::kSize < left) words[i] = load_once(source + i * wave::kSize);
+  }
+  targets([&](std::byte* to) {
+    Word* target = computed_once(reinterpret_cast<Word*>(to) + wave::lane());
+    TILEMOE_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if (i * wave::kSize < left) store_once(target + i * wave::kSize, words[i]);
+    }
+  });
+}
+
 struct RowCopy {
   const std::byte* from;
   std::byte* to;

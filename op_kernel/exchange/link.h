@@ -21,9 +21,10 @@
 // it has read that peer's header, so those buffers need no second copy.
 //
 // Running ahead. The low-latency mode does not wait for headers before it moves rows, so a rank may
-// be writing call e + 1 while a peer still reads e. Its outboxes and landing buffers are therefore
-// double-buffered as mailboxes are; ll_dispatch.hip explains the fixed slots, which cannot be. A
-// done flag may reach e + 1 before its reader has seen e, so a poll accepts any epoch from e on.
+// be writing call e + 1 while a peer still reads e. Its inboxes, outboxes and landing buffers are
+// therefore double-buffered as mailboxes are; ll_dispatch.hip explains the fixed slots, which
+// cannot be. A done flag may reach e + 1 before its reader has seen e, so a poll accepts any epoch
+// from e on.
 //
 // Signatures. Ranks that differ in shapes would read out of bounds, so shapes are compared before
 // any row is read. Ranks that differ in identity (identity.h) only get wrong results, so an idle
@@ -33,6 +34,8 @@
 // Early starts (programmatic dependent launch, PDL). A collective's blocks may start early and wait
 // on the device for the previous kernel. They let the next kernel launch only after their last wait
 // for a peer, since it could take the cores that another rank on this device needs.
+// Collectives stay in CUDA's default memory synchronisation domain: an early kernel may read their
+// results after grid::acquire_earlier(), whose device scope orders nothing between domains.
 //
 // Every wait has a deadline; see faults.h. tests/model/exchange.pml checks all this with Spin.
 #pragma once

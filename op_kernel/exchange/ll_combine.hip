@@ -5,6 +5,9 @@
 // Pull: as in combine, a header says that the sender's rows are in its buffer, each origin reads
 // and sums them in one pass, and its done flags free the buffers. That halves the memory traffic.
 //
+// Reads across the link. A push makes none. In a pull a wave has kSumRows rows of a piece in flight
+// together, so each piece of a top-8 token costs one round trip.
+//
 // A header's payload is the runs of rows that its sender holds for its reader.
 #include "tiling/exchange/ll_combine.h"
 
@@ -216,7 +219,17 @@ class Combine {
       faults::warn(link_, FaultKind::kBadSlot, owner, token, slot.index, 0);
   }
 
-  __device__ void sum(Route next) const {
+  // The choice of unit is made outside the loop, which has no registers to spare for both.
+  __device__ void sum(Route first) const {
+    if ((rows_of(t_.y, sizeof(T)).alignment() | x_.pitch) % sizeof(Word) == 0) {
+      sum_in<Word>(first);
+    } else {
+      sum_in<T>(first);
+    }
+  }
+
+  template <class Unit>
+  __device__ void sum_in(Route next) const {
     const Pieces& pieces = tiling_.sum_pieces;
     const Rows<std::byte> y = rows_of(t_.y, sizeof(T));
     for (const int item : grid::by_wave(items())) {
@@ -235,8 +248,9 @@ class Combine {
         carries &= wave::first(wave::match(carries ? slot.rank : -1)) == wave::lane();
         if (tiling_.weighted) weight = weight_of_rank(own_weight, slot.rank, tiling_.topk);
       }
-      sum_piece<T, kSumRows>(wave::ballot(carries), {carries ? row + offset : nullptr, weight},
-                             y[token] + offset, pieces.bytes(piece), y.alignment() | x_.pitch);
+      sum_units<T, kSumRows, Unit>(wave::ballot(carries),
+                                   {carries ? row + offset : nullptr, weight}, y[token] + offset,
+                                   pieces.bytes(piece));
     }
   }
 

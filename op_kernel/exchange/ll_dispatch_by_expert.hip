@@ -1,8 +1,14 @@
 // A row's place depends on every earlier source's counts, which a sender cannot know without a
-// round trip. So the receiver pulls. Each rank puts in its own outbox its tokens, each route's
-// index among those to its expert, and the experts' counts. After the done flags, a wave of the
-// receiver reads a piece of a token once and stores it in the final row of each of its routes here,
-// in the caller's own tensor.
+// round trip. So the receiver pulls the rows. Each rank puts its tokens in its own outbox. To every
+// rank's inbox it pushes each route's index among those to its expert, and the counts of that
+// rank's experts. After the done flags, a wave of the receiver reads a piece of a token once and
+// stores it in the final row of each of its routes here, in the caller's own tensor.
+//
+// Reads across the link. Flags, headers, counts and routes lie in the reader's window, so only rows
+// and scales are read from a peer. All loads of a piece and of its scales are issued before the
+// first is awaited, so a piece costs one round trip. An fp8 token of up to 8,192 columns is one
+// piece. 128 of them from each of 8 ranks are at most 1,024 pieces for the 512 waves of 32 blocks:
+// two round trips, one after the other.
 //
 // A header's payload is the sender's number of tokens.
 #include "tiling/exchange/ll_dispatch_by_expert.h"
@@ -38,11 +44,17 @@ class Dispatch {
       : t_(tensors),
         tiling_(tiling),
         outbox_(tiling.window.outbox),
+        inbox_(tiling.window.inbox),
         link_(tiling.link, context),
-        sources_(block::shared(tiling.shared_sources)),
+        windows_(block::shared(tiling.shared_windows)),
+        tokens_(block::shared(tiling.shared_tokens)),
         starts_(block::shared(tiling.shared_starts)) {}
 
-  __device__ void process() const {
+  // For sm_80 nvcc would make this a call, which needs local memory.
+  __attribute__((always_inline)) __device__ inline void process() const {
+    // The windows' addresses load along with the epoch.
+    for (const int peer : block::by_thread(link_.ranks()))
+      windows_[peer] = link_.window_of(link_.failed(peer) ? link_.rank() : peer);
     bool ok = block::all(!link_.poisoned());
     // The last block posts the headers, since block 0 has the routes to sort.
     if (link_.runs(kAnnounce) && block::index() == block::count() - 1) {
@@ -52,10 +64,9 @@ class Dispatch {
       });
     }
     if (link_.runs(kTransfer) && ok) {
-      std::byte* outbox = tiling_.window.outboxes.in(link_.context.window, link_.epoch);
       if (grid::thread() == 0) link_.control().next_item = grid::waves();
-      if (block::index() == 0) rank_routes(outbox);
-      fill(outbox);
+      if (block::index() == 0) send_routes();
+      fill_outbox();
       link_.signal_done();
     }
     if (!link_.runs(kFinish)) return;
@@ -78,10 +89,30 @@ class Dispatch {
   __device__ int first_expert() const { return link_.rank() * tiling_.local_experts; }
   __device__ int map_entries() const { return link_.ranks() * tiling_.slots.value * topk(); }
 
-  __device__ void rank_routes(std::byte* outbox) const {
+  __device__ std::byte* outbox_in(std::byte* window) const {
+    return tiling_.window.outboxes.in(as_global(window), link_.epoch);
+  }
+
+  __device__ std::byte* inbox_in(std::byte* window) const {
+    return tiling_.window.inboxes.in(as_global(window), link_.epoch);
+  }
+
+  __device__ uint64_t* routes_from(int source, std::byte* window) const {
+    return inbox_.routes.in(inbox_in(window)) + source * tiling_.slots.value * topk();
+  }
+
+  __device__ int32_t* counts_from(int source, std::byte* window) const {
+    return inbox_.counts.in(inbox_in(window)) + source * tiling_.local_experts;
+  }
+
+  __device__ void send_routes() const {
     const sorting::Sort sort(tiling_.sort, {.ids = t_.topk_ids}, link_.context.workspace);
     const auto note = [&](int32_t route, Slot slot) {
-      slot.store(outbox_.routes.in(outbox), route);
+      load_ahead<8>(
+          one_by_one(link_.ranks()), [&](int peer) { return windows_[peer]; },
+          [&](int /*peer*/, std::byte* window) {
+            routes_from(link_.rank(), window)[route] = bit_cast<uint64_t>(slot);
+          });
       slot.store(t_.token_slots, route);
     };
     sort.place([&](int32_t route, int expert, int32_t index) { note(route, {expert, index}); },
@@ -89,8 +120,13 @@ class Dispatch {
                  note(route, {});
                  report_if_bad(route);
                });
-    for (const int expert : block::by_thread(tiling_.sort.experts))
-      outbox_.counts.in(outbox)[expert] = sort.run(expert).count;
+    for (const int peer : block::by_wave(link_.ranks())) {
+      for (const int local : wave::by_lane(link_.failed(peer) ? 0 : tiling_.local_experts)) {
+        const int expert = peer * tiling_.local_experts + local;
+        counts_from(link_.rank(), windows_[peer])[local] =
+            expert < tiling_.sort.experts ? sort.run(expert).count : 0;
+      }
+    }
     link_.mark(kLaidOut);
   }
 
@@ -101,7 +137,8 @@ class Dispatch {
       faults::warn(link_, FaultKind::kBadId, link_.rank(), token, id, tiling_.sort.experts);
   }
 
-  __device__ void fill(std::byte* outbox) const {
+  __device__ void fill_outbox() const {
+    std::byte* outbox = outbox_in(link_.context.window);
     const Encoding& encoding = tiling_.encoding;
     const Encoder<kQuantises> encoder(encoding, t_.x, t_.scales);
     const int per_row = encoding.pieces.per_row;
@@ -115,26 +152,12 @@ class Dispatch {
     }
   }
 
-  // Like Link::receive_all(), but a source's window address loads before the wait for its header.
+  // A failed rank's header is blank, so it sends no tokens.
   __device__ bool read_headers() const {
-    bool ok = true;
-    for (const int source : block::by_wave(link_.ranks())) {
-      // A failed rank sends no tokens and has no outbox, so this rank's own stands in for it.
-      std::byte* window = link_.window_of(link_.failed(source) ? link_.rank() : source);
-      ok = ok && link_.receive(source, [&](const void* payload) {
-        if (wave::lane() == 0) {
-          sources_[source] = {tiling_.window.outboxes.in(window, link_.epoch),
-                              *static_cast<const int32_t*>(payload)};
-        }
-        return FaultCause{};
-      });
-    }
-    return block::all(ok);
-  }
-
-  template <class T>
-  __device__ const T* in_outbox(int source, Region<T> region) const {
-    return region.in(as_global(const_cast<std::byte*>(sources_[source].outbox)));
+    return link_.receive_all([&](int source, const void* payload) {
+      if (wave::lane() == 0) tokens_[source] = *static_cast<const int32_t*>(payload);
+      return FaultCause{};
+    });
   }
 
   // A run is one source's routes to one local expert. Fills `starts_` with each run's first row in
@@ -144,9 +167,8 @@ class Dispatch {
         tiling_.sort, runs(),
         [&](int run) {
           const int source = tiling_.ranks.remainder(run);
-          const int expert = first_expert() + tiling_.ranks.quotient(run);
-          const bool sent = expert < tiling_.sort.experts && sources_[source].tokens > 0;
-          return sent ? in_outbox(source, outbox_.counts)[expert] : 0;
+          const int local = tiling_.ranks.quotient(run);
+          return tokens_[source] > 0 ? counts_from(source, link_.context.window)[local] : 0;
         },
         [&](int run, int32_t start) { starts_[run] = start; });
     if (block::thread() == 0) starts_[runs()] = total;
@@ -188,11 +210,13 @@ class Dispatch {
             item % per_row};
   }
 
-  __device__ bool was_sent(Item item) const { return item.token < sources_[item.source].tokens; }
+  __device__ bool was_sent(Item item) const { return item.token < tokens_[item.source]; }
 
+  // Lane k gets route k of the item's token.
   __device__ Slot routes_of(Item item) const {
-    if (!was_sent(item)) return {};
-    return Slot::by_lane(in_outbox(item.source, outbox_.routes), item.token, topk());
+    if (!was_sent(item) || wave::lane() >= topk()) return {};
+    return bit_cast<Slot>(
+        routes_from(item.source, link_.context.window)[item.token * topk() + wave::lane()]);
   }
 
   // A wave claims its next piece from the atomic work queue as it starts on one. Claiming further
@@ -200,7 +224,7 @@ class Dispatch {
   __device__ void fetch(Slot routes) const {
     uint32_t longest = 0;
     for (const int source : wave::by_lane(link_.ranks()))
-      longest = greatest<uint32_t>(longest, sources_[source].tokens);
+      longest = greatest<uint32_t>(longest, tokens_[source]);
     const int items =
         static_cast<int>(wave::max(longest)) * link_.ranks() * tiling_.fetch_pieces.per_row;
     const bool claims = wave::lane() == 0 && items > grid::waves();
@@ -236,28 +260,54 @@ class Dispatch {
     const Pieces& pieces = tiling_.fetch_pieces;
     const Rows<std::byte> out{static_cast<std::byte*>(t_.recv_x), pieces.row_bytes};
     const int offset = pieces.offset(item.piece);
-    const std::byte* row = in_outbox(item.source, outbox_.x) + int64_t{item.token} * out.pitch;
-    with_widest_unit(out.alignment(), [&](auto unit) {
-      copy_piece<decltype(unit), kFetchDepth>(
-          row + offset, pieces.bytes(item.piece),
-          [&](auto store) { for_each_place([&](Place to) { store(out[row_of(to)] + offset); }); });
+    std::byte* outbox = outbox_in(windows_[item.source]);
+    const Parcel from =
+        parcel_at(tiling_.encoding, outbox_.x.in(outbox), outbox_.scales.in(outbox), item.token);
+    // The scales travel with the last piece, and are in flight beside it.
+    const int scale_count = item.piece == pieces.per_row - 1 ? tiling_.encoding.scales : 0;
+    Scales scales = load_scales(from, 0, scale_count);
+    const auto targets = [&](auto store) {
+      for_each_place([&](Place to) { store(out[row_of(to)] + offset); });
+    };
+    const int bytes = pieces.bytes(item.piece);
+    with_widest_unit(out.alignment(), [&]<class Unit>(Unit) {
+      if constexpr (std::is_same_v<Unit, Word>) {
+        copy_words<kFetchDepth>(from.row + offset, bytes, targets);
+      } else {
+        copy_piece<Unit>(from.row + offset, bytes, targets);
+      }
     });
-    if (item.piece == pieces.per_row - 1) fetch_scales(item, for_each_place);
+    for (const int first : Stride<int>{0, scale_count, Scales::kCount}) {
+      for_each_place([&](Place to) { store_scales(scales, first, to); });
+      scales = load_scales(from, first + Scales::kCount, scale_count);
+    }
   }
 
-  template <class ForEachPlace>
-  __device__ void fetch_scales(Item item, ForEachPlace for_each_place) const {
-    const int64_t words = tiling_.encoding.scales;
-    const auto* from = reinterpret_cast<const uint32_t*>(in_outbox(item.source, outbox_.scales));
-    for (const int first : Stride<int>{0, tiling_.encoding.scales, wave::kSize}) {
-      const int i = first + wave::lane();
-      const uint32_t scale = i < words ? from[item.token * words + i] : 0;
-      for_each_place([&](Place to) {
-        const int64_t at = tiling_.transpose_scales
-                               ? (to.group * words + i) * tiling_.capacity + to.index
-                               : row_of(to) * words + i;
-        if (i < words) static_cast<uint32_t*>(t_.recv_scales)[at] = scale;
-      });
+  // A lane's share of kCount consecutive scales of a row.
+  struct Scales {
+    static constexpr int kCount = kFetchScales * wave::kSize;
+    uint32_t words[kFetchScales];
+  };
+
+  __device__ static Scales load_scales(Parcel from, int first, int end) {
+    Scales scales{};
+    TILEMOE_UNROLL
+    for (int i = 0; i < kFetchScales; ++i) {
+      const int column = first + i * wave::kSize + wave::lane();
+      if (column < end) scales.words[i] = reinterpret_cast<const uint32_t*>(from.scales)[column];
+    }
+    return scales;
+  }
+
+  __device__ void store_scales(const Scales& scales, int first, Place to) const {
+    const int64_t columns = tiling_.encoding.scales;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kFetchScales; ++i) {
+      const int column = first + i * wave::kSize + wave::lane();
+      const int64_t at = tiling_.transpose_scales
+                             ? (to.group * columns + column) * tiling_.capacity + to.index
+                             : row_of(to) * columns + column;
+      if (column < columns) static_cast<uint32_t*>(t_.recv_scales)[at] = scales.words[i];
     }
   }
 
@@ -286,7 +336,7 @@ class Dispatch {
         faults::warn(link_, FaultKind::kOverflow, link_.rank(), local, routes, rows);
     }
     for (const int source : block::by_thread(link_.ranks()))
-      t_.recv_tokens[source] = sources_[source].tokens;
+      t_.recv_tokens[source] = tokens_[source];
   }
 
   // Empties the outputs, so that kernels after a failed call find nothing to do.
@@ -300,8 +350,10 @@ class Dispatch {
   const Tensors& t_;
   const Tiling& tiling_;
   const Outbox& outbox_;
+  const Inbox& inbox_;
   const Link link_;
-  Source* sources_;
+  std::byte** windows_;
+  int32_t* tokens_;
   int32_t* starts_;
 };
 

@@ -27,6 +27,7 @@
 //   as_global(p)   promises that a pointer of unknown origin is not to shared memory
 //   global_at(address)   a pointer to global memory, or null, from an integer
 //   reread(argument)   a kernel's argument, whose fields are loaded here and not held until here
+//   computed_once(p)   a pointer that is held in registers, and not derived again at each use
 //   keep_rolled(i)   see loops.h
 //   bit_cast, count_bits, lowest_bit
 //

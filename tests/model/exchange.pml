@@ -31,6 +31,12 @@
 #define OUTBOX PARITY
 #endif
 
+#ifdef ONE_INBOX
+#define INBOX 0
+#else
+#define INBOX PARITY
+#endif
+
 #ifdef ONE_LANDING
 #define LANDING 0
 #else
@@ -58,7 +64,7 @@ mtype = {
 typedef Words { byte word[WORDS] }
 typedef Headers { byte from[RANKS] }
 
-Headers mailbox[2];
+Headers mailbox[2], inbox[2];
 Words done_flags, barriers;
 Words recv_x, combine_x, landing;
 Words slots, outbox[2], ll_combine_x, ll_landing[2];
@@ -169,10 +175,13 @@ inline ll_dispatch() {
   WHEN(RUNS(FINISH) && block == 0, receive(); await_done(); read(slots, EPOCH))
 }
 
+inline send_routes() { WHEN(block == 0, inbox[INBOX].from[rank] = EPOCH) }
+inline read_routes() { d_step { EACH(RANKS, assert(inbox[INBOX].from[i] == EPOCH)) } }
+
 inline ll_dispatch_by_expert() {
   WHEN(RUNS(ANNOUNCE), WHEN(block == LAST_BLOCK, post()));
-  WHEN(RUNS(TRANSFER), read_inputs(); write(outbox[OUTBOX]); signal_done());
-  WHEN(RUNS(FINISH), receive(); await_done(); read(outbox[OUTBOX], EPOCH))
+  WHEN(RUNS(TRANSFER), read_inputs(); send_routes(); write(outbox[OUTBOX]); signal_done());
+  WHEN(RUNS(FINISH), receive(); await_done(); read_routes(); read(outbox[OUTBOX], EPOCH))
 }
 
 inline ll_combine_push() {
@@ -253,7 +262,9 @@ inline count_from_the_slowest() {
     age(epoch[i]);
     age(last_dispatch[i]);
     age(mailbox[0].from[i]);
-    age(mailbox[1].from[i])
+    age(mailbox[1].from[i]);
+    age(inbox[0].from[i]);
+    age(inbox[1].from[i])
   }
   for (i : 0 .. WORDS - 1) {
     age(done_flags.word[i]);

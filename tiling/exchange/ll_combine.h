@@ -11,8 +11,8 @@ namespace tilemoe::ops::ll_combine {
 
 // The 16-byte words that a lane holds while copying.
 inline constexpr int32_t kReturnDepth = 8;
-// The rows that a lane has in flight while summing.
-inline constexpr int32_t kSumRows = 7;
+// The rows that a lane has in flight while summing: a piece of a top-8 token takes one round trip.
+inline constexpr int32_t kSumRows = 8;
 
 enum class Form : int32_t {
   kSlots,      // x has a row for each token and rank, which returns as it is.

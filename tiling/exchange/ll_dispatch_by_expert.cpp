@@ -27,12 +27,13 @@ void tile(const Call& call, Plan& plan) {
   tiling.transpose_scales = call.transpose_scales;
 
   Arena sorting_shared(16);
+  tiling.shared_windows = sorting_shared.add<std::byte*>(call.rank_size);
   tiling.sort = sorting::tile_for_one_block(
       {call.T, call.K, call.num_experts, call.Id == DType::kInt64}, plan.platform, sorting_shared);
   Arena shared(16);
-  // Keeps the sort's wave_sums, which sorting::prefix_sums uses.
+  // Keeps the windows, and the sort's wave_sums, which sorting::prefix_sums uses.
   shared.add<std::byte>(tiling.sort.starts.offset);
-  tiling.shared_sources = shared.add<Source>(call.rank_size);
+  tiling.shared_tokens = shared.add<int32_t>(call.rank_size);
   tiling.shared_starts = shared.add<int32_t>(call.L * call.rank_size + 1);
   plan.launches.push_back(
       {0, blocks, exchange_threads(plan.platform), std::max(shared.size(), sorting_shared.size())});

@@ -9,13 +9,10 @@
 
 namespace tilemoe::ops::ll_dispatch_by_expert {
 
-// The 16-byte words that a lane holds while it pulls a piece from an outbox.
-inline constexpr int32_t kFetchDepth = 8;
-
-struct Source {
-  const std::byte* outbox;
-  int32_t tokens;
-};
+// The 16-byte words of a row, and the scales, that a lane holds while it pulls a piece from an
+// outbox. With 32 lanes they cover a whole fp8 token of up to 8,192 columns.
+inline constexpr int32_t kFetchDepth = 16;
+inline constexpr int32_t kFetchScales = 2;
 
 struct Tiling {
   LinkTiling link;
@@ -32,8 +29,10 @@ struct Tiling {
   bool padded;
   bool transpose_scales;
 
+  // [R] every rank's window. A failed rank has none, so this rank's own stands in for it.
+  Region<std::byte*> shared_windows;
   // Shared memory of the finish step, which aliases the sort's.
-  Region<Source> shared_sources;  // [R]
+  Region<int32_t> shared_tokens;  // [R]
   Region<int32_t> shared_starts;  // [L, R] and the total
 };
 

@@ -24,10 +24,13 @@ LowLatencyWindow LowLatencyWindow::of(const GroupShape& group) {
 
   Arena outbox(kWindowAlignment);
   window.outbox = {
-      .counts = outbox.add<int32_t>(kMaxExperts),
-      .routes = outbox.add<int32_t>(tokens * group.max_topk * 2),
       .scales = outbox.add<std::byte>(tokens * scale_bytes),
       .x = outbox.add<std::byte>(tokens * row_bytes),
+  };
+  Arena inbox(kWindowAlignment);
+  window.inbox = {
+      .counts = inbox.add<int32_t>(round_up(kMaxExperts, group.rank_size)),
+      .routes = inbox.add<uint64_t>(rows * group.max_topk),
   };
 
   Arena arena(kWindowAlignment);
@@ -40,6 +43,7 @@ LowLatencyWindow LowLatencyWindow::of(const GroupShape& group) {
   window.recv_src = add_buffer<int32_t>(arena, rows);
   window.recv_rows = arena.add<int32_t>(group.rank_size);
   window.outboxes = add_two(arena, outbox.size());
+  window.inboxes = add_two(arena, inbox.size());
   window.combine_x = add_buffer<std::byte>(arena, group.ll_combine_rows * row_bytes);
   window.landings = add_two(arena, tokens * std::max(group.rank_size, group.max_topk) * row_bytes);
   window.end = arena.size();

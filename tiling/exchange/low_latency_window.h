@@ -25,10 +25,15 @@ struct Alternating {
 // What a rank of ll_dispatch_by_expert leaves for its peers to pull. Offsets count from the start
 // of an outbox.
 struct Outbox {
-  Region<int32_t> counts;    // [E] the rank's routes to each expert
-  Region<int32_t> routes;    // [M, K, 2] as in token_slots
   Region<std::byte> scales;  // [M] rows
   Region<std::byte> x;       // [M] rows
+};
+
+// What the peers of a rank push to it in ll_dispatch_by_expert. Offsets count from the start of an
+// inbox.
+struct Inbox {
+  Region<int32_t> counts;   // [R, L] each source's routes to each local expert
+  Region<uint64_t> routes;  // [R, M, K] each source's token_slots, an entry in a word
 };
 
 struct LowLatencyWindow {
@@ -42,6 +47,8 @@ struct LowLatencyWindow {
 
   Alternating outboxes;
   Outbox outbox;
+  Alternating inboxes;
+  Inbox inbox;
 
   Buffer<std::byte> combine_x;  // The rows that origins pull in ll_combine.
   Alternating landings;         // The rows that owners push: [R, M], or [M, K] by expert.

@@ -226,6 +226,11 @@ __device__ inline uint32_t pack_pair(float low, float high) {
 template <class Index>
 __device__ inline void keep_rolled(Index& /*counter*/) {}
 
+template <class T>
+__device__ inline T* computed_once(T* pointer) {
+  return pointer;
+}
+
 // Clang loads each field of an argument ahead of all loops, and then runs out of scalar registers.
 // It cannot do so through an index that it does not know.
 template <class T>

@@ -145,6 +145,11 @@ template <class Index>
 void keep_rolled(Index& /*counter*/) {}
 
 template <class T>
+T* computed_once(T* pointer) {
+  return pointer;
+}
+
+template <class T>
 const T& reread(const T& argument) {
   return argument;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }

@@ -198,6 +198,12 @@ __device__ inline void keep_rolled(Index& counter) {
   asm volatile(".pragma \"nounroll\";");
 }
 
+template <class T>
+__device__ inline T* computed_once(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // An instruction takes a kernel's argument as an operand, so it occupies no register.
 template <class T>
 __device__ inline const T& reread(const T& argument) {

@@ -46,6 +46,7 @@ def test_the_protocol_holds(tmp_path, model, switches):
     [
         ("NO_SLOT_GUARD", r"assertion violated \(slots\."),
         ("ONE_MAILBOX", r"assertion violated \(mailbox\["),
+        ("ONE_INBOX", r"assertion violated \(inbox\["),
         ("ONE_OUTBOX", r"assertion violated \(outbox\["),
         ("ONE_LANDING", r"assertion violated \(ll_landing\["),
         ("EXACT_FLAGS", "invalid end state"),  # A deadlock.

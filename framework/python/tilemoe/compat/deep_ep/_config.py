@@ -43,9 +43,10 @@ def normal_window_bytes(tokens: int, row_bytes: int, ranks: int) -> int:
 
 
 def low_latency_window_bytes(tokens: int, row_bytes: int, ranks: int, experts: int) -> int:
-    """Fixed slots and two outboxes, then the zero-copy buffer and two landing areas."""
+    """Fixed slots and two outboxes, the zero-copy buffer and two landing areas, two inboxes."""
     combined = -(-experts // ranks) * ranks + 2 * max(ranks, _MAX_TOPK)
     per_token = (ranks + 2) * _received_bytes(row_bytes) + combined * row_bytes
+    per_token += 2 * ranks * 8 * _MAX_TOPK
     return normal_window_bytes(1, row_bytes, ranks) + tokens * per_token
 
 
