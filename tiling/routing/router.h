@@ -71,12 +71,17 @@ struct Tiling {
 // A cap on a value, from an attribute. 0 is none.
 float checked_cap(const char* name, double cap);
 
+// From an op's attribute scoring_func.
+template <class ScoringFunc>
+Scoring scoring_of(ScoringFunc func) {
+  if (func == ScoringFunc::kSoftmax) return Scoring::kSoftmax;
+  return func == ScoringFunc::kSigmoid ? Scoring::kSigmoid : Scoring::kSqrtSoftplus;
+}
+
 // From a call of an op that includes common/router.yaml.
 template <class Call>
 Problem general_problem(const Call& call) {
-  using ScoringFunc = decltype(call.scoring_func);
-  const bool softmax = call.scoring_func == ScoringFunc::kSoftmax;
-  const bool sigmoid = call.scoring_func == ScoringFunc::kSigmoid;
+  const Scoring scoring = scoring_of(call.scoring_func);
   return {
       .tokens = call.T,
       .experts = call.R,
@@ -84,15 +89,13 @@ Problem general_problem(const Call& call) {
       .groups = call.num_expert_group,
       .kept_groups = call.topk_group,
       .small_groups = call.small_groups != 0,
-      .softmax = softmax,
+      .softmax = scoring == Scoring::kSoftmax,
       .renormalize = call.renormalize,
       .scaling = call.routed_scaling_factor,
       .general = true,
       .options =
           {
-              .scoring = softmax   ? Scoring::kSoftmax
-                         : sigmoid ? Scoring::kSigmoid
-                                   : Scoring::kSqrtSoftplus,
+              .scoring = scoring,
               .bias_on_logits = call.bias_on_logits,
               .groups_by_two = call.groups_by_two != 0,
               .logit_cap = checked_cap("logit_cap", call.logit_cap),

@@ -107,3 +107,13 @@ def combine(token_slots, rank_counts, topk_weights, y, rank, peers):
             weight = value(topk_weights)[token, to_owner].sum(dtype=float) if topk_weights else 1
             sums[token] += weight * row.astype(float)
     return sums
+
+
+def combine_backward(grad_x, rank, peers):
+    rows = np.zeros(grad_x["shape"])
+    for source, peer in enumerate(peers):
+        first = value(peer["rank_counts"])[:source, rank].sum()
+        for token, routes in enumerate(value(peer["token_slots"]).tolist()):
+            for slot in {slot for owner, slot in routes if owner == rank}:
+                rows[first + slot] = value(peer["grad_y"])[token]
+    return rows
