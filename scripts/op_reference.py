@@ -74,6 +74,9 @@ def _section(op: Definition) -> Iterator[str]:
     types = [f"`{name}` is one of {', '.join(dtypes)}" for name, dtypes in op.types.items()]
     yield _bullets("Where", types + [f"`{name} = {value}`" for name, value in op.let.items()])
     yield _bullets("It requires", [_code(rule["that"]) for rule in op.require])
+    if op.gradient:
+        yield f"Its gradient comes from {', '.join(f'[{n}](#{n})' for n in op.gradient_ops)}."
+        yield _bullets("That requires", [_code(rule["that"]) for rule in op.gradient["require"]])
     yield _table(
         ["Tiling key", "Name", "Allowed if", "Meaning"],
         ([str(key["key"]), key["name"], _code(key["when"]), key["doc"]] for key in op.keys),

@@ -81,7 +81,7 @@ class Reader {
                   const IncludeReader& read_include) {
     const Node root = load(file, yaml);
     fields(root, {"op", "summary", "inputs", "outputs"},
-           {"tiling_keys", "doc", "include", "types", "attrs", "let", "require"});
+           {"tiling_keys", "doc", "include", "types", "attrs", "let", "require", "gradient"});
     def_.name = text(root["op"]);
     if (def_.name != std::filesystem::path(file_).stem() || !is_free_name(def_.name)) {
       reject(root["op"], "op '", def_.name, "' must be an identifier, and the name of its file");
@@ -105,6 +105,7 @@ class Reader {
       for (const Node& rule : sequence(part["require"])) read_requirement(rule);
     });
     each_shared("tiling_keys", &Reader::read_key);
+    if (root["gradient"]) def_.gradient = read_gradient(root["gradient"]);
 
     if (def_.input_count == 0) reject(root["inputs"], "an op needs an input");
     if (def_.keys.empty())
@@ -404,12 +405,15 @@ class Reader {
     tensor.written = true;
     if (tensor.since == 1) ++def_.returned_count;
     if (body["when"]) tensor.when = condition(body["when"]);
-    if (const Node input = body["in_place"]) {
-      const auto found = std::ranges::find(def_.tensors, text(input), &TensorDef::name);
-      tensor.in_place = static_cast<int>(found - def_.tensors.begin());
-      if (std::cmp_greater_equal(tensor.in_place, def_.input_count))
-        reject(input, "'", text(input), "' is not an input");
-    }
+    if (body["in_place"]) tensor.in_place = input_index(body["in_place"]);
+  }
+
+  int input_index(const Node& name) const {
+    const auto found = std::ranges::find(def_.tensors, text(name), &TensorDef::name);
+    const auto index = static_cast<int>(found - def_.tensors.begin());
+    if (std::cmp_greater_equal(index, def_.input_count))
+      reject(name, "'", text(name), "' is not an input");
+    return index;
   }
 
   void read_requirement(const Node& rule) {
@@ -435,6 +439,38 @@ class Reader {
       reject(body["name"], "a key's name is made of letters, digits and '_'");
     if (body["when"]) key.when = condition(body["when"]);
     def_.keys.push_back(std::move(key));
+  }
+
+  TextPairs text_pairs(const Node& map) const {
+    TextPairs pairs;
+    for (const auto& entry : mapping(map))
+      pairs.emplace_back(text(entry.first), text(entry.second));
+    return pairs;
+  }
+
+  std::vector<CallDef> read_calls(const Node& list) const {
+    std::vector<CallDef> calls;
+    for (const Node& call : sequence(list)) {
+      fields(call, {"op"}, {"with", "gives", "when"});
+      calls.push_back({text(call["op"]), text_pairs(call["with"]), text_pairs(call["gives"]),
+                       call["when"] ? std::optional(text(call["when"])) : std::nullopt});
+    }
+    return calls;
+  }
+
+  GradientDef read_gradient(const Node& body) const {
+    fields(body, {}, {"constant", "require", "forward", "backward"});
+    GradientDef gradient{.forward = read_calls(body["forward"]),
+                         .backward = read_calls(body["backward"])};
+    if (gradient.forward.empty() && gradient.backward.empty())
+      reject(body, "a gradient needs a call in 'forward' or 'backward'");
+    for (const Node& input : sequence(body["constant"]))
+      gradient.constant.push_back(def_.tensors[input_index(input)].name);
+    for (const Node& rule : sequence(body["require"])) {
+      fields(rule, {"that", "else"}, {});
+      gradient.requirements.emplace_back(text(rule["that"]), text(rule["else"]));
+    }
+    return gradient;
   }
 
   std::string file_;

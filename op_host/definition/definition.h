@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "op_host/definition/expression.h"
@@ -94,6 +95,23 @@ struct KeyDef {
   std::optional<Expression> when;
 };
 
+using TextPairs = std::vector<std::pair<std::string, std::string>>;
+
+// A call of another op. Only a front end, which has all definitions, can resolve its names.
+struct CallDef {
+  std::string op;
+  TextPairs with;   // An argument, and the expression for it.
+  TextPairs gives;  // An output, and its name from then on.
+  std::optional<std::string> when;
+};
+
+struct GradientDef {
+  std::vector<std::string> constant;  // Inputs that no output's value varies with.
+  TextPairs requirements;             // A condition, and its message.
+  std::vector<CallDef> forward;
+  std::vector<CallDef> backward;
+};
+
 struct Definition {
   std::string name;
   std::string summary;
@@ -109,6 +127,7 @@ struct Definition {
   std::vector<Let> lets;
   std::vector<Requirement> requirements;
   std::vector<KeyDef> keys;
+  std::optional<GradientDef> gradient;
 };
 
 // An attribute's default, with a choice as its text.

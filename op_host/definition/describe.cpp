@@ -51,6 +51,29 @@ Json default_json(const AttrDef& attr, const Scope& scope) {
   }
 }
 
+Json calls_json(const std::vector<CallDef>& calls) {
+  Json list = Json::array();
+  for (const CallDef& call : calls) {
+    Json& item = list.emplace_back(Json{{"op", call.op},
+                                        {"with", Json::object()},
+                                        {"gives", Json::object()},
+                                        {"when", call.when ? Json(*call.when) : Json()}});
+    for (const auto& [argument, source] : call.with) item["with"][argument] = source;
+    for (const auto& [output, name] : call.gives) item["gives"][output] = name;
+  }
+  return list;
+}
+
+Json gradient_json(const GradientDef& gradient) {
+  Json rules = Json::array();
+  for (const auto& [that, message] : gradient.requirements)
+    rules.push_back({{"that", that}, {"else", message}});
+  return {{"constant", gradient.constant},
+          {"require", rules},
+          {"forward", calls_json(gradient.forward)},
+          {"backward", calls_json(gradient.backward)}};
+}
+
 }  // namespace
 
 std::string describe(const Definition& def) {
@@ -87,6 +110,7 @@ std::string describe(const Definition& def) {
     op["keys"].push_back(
         {{"key", key.key}, {"name", key.name}, {"doc", key.doc}, {"when", text_or_null(key.when)}});
   }
+  op["gradient"] = def.gradient ? gradient_json(*def.gradient) : Json();
   return op.dump();
 }
 

@@ -83,3 +83,10 @@ tiling_keys:
     name: any_all_bf16
     when: Bias == bfloat16
     doc: Groups are scored in turn, and experts come in batches.
+
+gradient:
+  constant: [correction_bias]
+  backward:
+    - op: topk_route_backward
+      with: {logits: gating_output, scoring_func: "'sigmoid'"}
+      gives: {grad_logits: grad_gating_output}

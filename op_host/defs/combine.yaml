@@ -41,3 +41,9 @@ tiling_keys:
   50: {name: push_float16, when: Row == float16, doc: Owners write the rows to their origins.}
   51: {name: push_bfloat16, when: Row == bfloat16, doc: Owners write the rows to their origins.}
   52: {name: push_float32, when: Row == float32, doc: Owners write the rows to their origins.}
+
+gradient:
+  require:
+    - {that: phase == 'all', else: "phase is {phase}, not all"}
+    - {that: not has(topk_weights), else: "it was given topk_weights; dispatch those, and let the experts apply them"}
+  backward: [{op: combine_backward, with: {rows: N}}]

@@ -97,3 +97,24 @@ tiling_keys:
   30: {name: one_lays_out, when: not has(token_slots), doc: The first block lays out the tokens.}
   31: {name: all_lay_out, when: not has(token_slots), doc: Every block lays out a share of the tokens.}
   32: {name: replay, when: has(token_slots), doc: Follows a handle.}
+
+gradient:
+  constant: [layer_id]
+  require:
+    - {that: phase == 'all', else: "phase is {phase}, not all"}
+    - {that: not wants_x or itemsize(Row) > 1, else: "x is {Row}"}
+    - that: not wants_topk_weights or 4 * K <= max_row_bytes
+      else: "a row of topk_weights has {4 * K} bytes, but the group holds {max_row_bytes}"
+  backward:
+    - op: combine
+      with:
+        x: grad_recv_x
+        token_slots: &slots token_slots if has(token_slots) else token_slots_out
+        rank_counts: &counts rank_counts if has(token_slots) else rank_counts_out
+        dispatch_id: &id dispatch_id if has(token_slots) else dispatch_id_out
+        topk_weights: None
+      gives: {y: grad_x}
+    - {op: mask_routes, with: {values: grad_recv_topk_weights, topk_ids: recv_topk_ids}}
+    - op: combine
+      with: {x: masked, token_slots: *slots, rank_counts: *counts, dispatch_id: *id, topk_weights: None}
+      gives: {y: grad_topk_weights}

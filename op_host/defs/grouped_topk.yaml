@@ -66,3 +66,9 @@ tiling_keys:
     name: any_bf16
     when: Logit == bfloat16
     doc: Groups are scored in turn, and experts come in batches.
+
+gradient:
+  backward:
+    - op: topk_route_backward
+      with: {logits: gating_output, renormalize: need_renorm}
+      gives: {grad_logits: grad_gating_output}

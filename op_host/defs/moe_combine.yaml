@@ -29,3 +29,7 @@ tiling_keys:
   350: {name: float16, when: Row == float16}
   351: {name: bfloat16, when: Row == bfloat16}
   352: {name: float32, when: Row == float32}
+
+gradient:
+  backward:
+    - {op: moe_combine_backward, with: {rows: N, x: x if wants_combine_weights else None}}

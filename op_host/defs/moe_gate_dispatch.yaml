@@ -43,3 +43,9 @@ tiling_keys:
   340: {name: recount, doc: "Sorts in one launch, where every block counts all routes."}
   341: {name: table, doc: "Sorts in two launches: blocks count their shares, then place them."}
   342: {name: scan, doc: "Sorts in three launches: the second sums the blocks' counts."}
+
+gradient:
+  constant: [corr_bias]
+  backward:
+    - {op: moe_gate_dispatch_backward, with: {grad_combine_weights: None}, gives: {grad_x: grad_x}}
+    - {op: moe_gate_dispatch_backward, with: {grad_y: None}, gives: {grad_gate_logits: grad_gate_logits}}

@@ -20,3 +20,6 @@ tiling_keys:
   320: {name: float16, when: Row == float16}
   321: {name: bfloat16, when: Row == bfloat16}
   322: {name: float32, when: Row == float32}
+
+gradient:
+  backward: [{op: moe_sum_backward, with: {topk: K}}]

@@ -51,3 +51,7 @@ outputs:
 tiling_keys:
   160: {name: int32, when: Id == int32}
   161: {name: int64, when: Id == int64}
+
+gradient:
+  constant: [correction_bias]
+  backward: [{op: topk_route_backward}]

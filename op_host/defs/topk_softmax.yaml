@@ -50,3 +50,9 @@ tiling_keys:
     name: many_bf16
     when: Logit == bfloat16
     doc: Experts come in batches.
+
+gradient:
+  backward:
+    - op: topk_route_backward
+      with: {logits: gating_output, topk_ids: topk_indices, renormalize: need_renorm}
+      gives: {grad_logits: grad_gating_output}

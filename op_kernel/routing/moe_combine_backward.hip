@@ -24,7 +24,8 @@ struct Routes {
   }
 
   __device__ int64_t row(int route) const {
-    const int64_t row = Ids{t.scatter_index, tiling.wide_indices}(token(route), route % tiling.topk);
+    const int64_t row =
+        Ids{t.scatter_index, tiling.wide_indices}(token(route), route % tiling.topk);
     return row >= 0 && row < tiling.rows ? row : kNoRow;
   }
 

@@ -25,7 +25,8 @@ struct Routes {
   __device__ uint64_t claim(int64_t token, int k) const {
     const auto its_expert = static_cast<uint32_t>(expert(token, k));
     if (tiling.padded && its_expert != 0) return 0;
-    const int64_t turn = tiling.padded ? k * tiling.sum.tokens + token : token * tiling.sum.topk + k;
+    const int64_t turn =
+        tiling.padded ? k * tiling.sum.tokens + token : token * tiling.sum.topk + k;
     return ~(uint64_t{its_expert} << 32 | static_cast<uint64_t>(turn));
   }
 
@@ -44,7 +45,8 @@ void search(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context c
   for (const int searcher : grid::by_wave(kSearchers)) {
     const int64_t first = searcher * wave::kSize + wave::lane();
     uint64_t largest = 0;
-    for (const int64_t token : Stride<int64_t>{first, tiling.sum.tokens, kSearchers * wave::kSize}) {
+    for (const int64_t token :
+         Stride<int64_t>{first, tiling.sum.tokens, kSearchers * wave::kSize}) {
       for (const int k : one_by_one(tiling.sum.topk))
         largest = greatest(largest, Routes{t, tiling}.claim(token, k));
     }

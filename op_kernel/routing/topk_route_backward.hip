@@ -1,9 +1,9 @@
 // A wave takes a token, and lane j its j-th route.
 //
 // Let p be a route's score over the total that divides it, and g the gradient of p. The route gives
-// its own logit p × (g - Σ g × p) × slope, where the slope is that of the score's logarithm, and the
-// sum is there only if the weights were renormalised. A softmax that was not renormalised has its
-// total over all experts, each of which therefore loses its probability × Σ g × p.
+// its own logit p × (g - Σ g × p) × slope, where the slope is that of the score's logarithm, and
+// the sum is there only if the weights were renormalised. A softmax that was not renormalised has
+// its total over all experts, each of which therefore loses its probability × Σ g × p.
 #include "tiling/routing/topk_route_backward.h"
 
 #include <cfloat>

@@ -68,6 +68,9 @@ outputs:
   y: {type: "Row[T, Half]"}
 tiling_keys:
   1: {name: plain, when: Row == float32}
+gradient:
+  constant: [x]
+  backward: [{op: unscale, with: {by: factor}}]
 )";
 
 TEST(Definition, IsParsed) {
@@ -77,6 +80,8 @@ TEST(Definition, IsParsed) {
   EXPECT_EQ(def.tensors.at(1).dims.at(1).size.text(), "Half");
   EXPECT_EQ(def.attrs.at(0).fallback, std::bit_cast<int64_t>(1.5));
   EXPECT_EQ(def.keys.at(0).key, 1);
+  const GradientDef gradient = def.gradient.value_or(GradientDef{});
+  EXPECT_EQ(gradient.backward.at(0).with, (TextPairs{{"by", "factor"}}));
 }
 
 TEST(Definition, AFaultIsReportedWithItsFileAndLine) {
@@ -98,6 +103,9 @@ TEST(Definition, AFaultIsReportedWithItsFileAndLine) {
       {"float32}\n", "float32}\n  1: {name: again}\n", "17: '1' appears twice"},
       {"  1: {", "  one: {", "16: expected an integer key"},
       {"  Half:", "\tHalf:", "10: "},
+      {"[x]", "[y]", "18: 'y' is not an input"},
+      {"with:", "using:", "19: unknown field 'using'"},
+      {"[{op: unscale, with: {by: factor}}]", "[]", "18: a gradient needs a call"},
   };
   for (const auto& [sound, faulty, message] : cases) {
     std::string yaml(kSound);
@@ -144,7 +152,7 @@ TEST(Definition, AFaultNamesTheIncludedFileOrTheOpsOwn) {
     EXPECT_THAT([&] { including(shared); }, Fails(Status::kInvalidDefinition, message));
   }
   EXPECT_THAT([] { including(kShared, "absent.yaml"); },
-              Fails(Status::kInvalidDefinition, "scale.yaml:17: the included file 'absent.yaml'"));
+              Fails(Status::kInvalidDefinition, "scale.yaml:20: the included file 'absent.yaml'"));
 }
 
 }  // namespace

@@ -123,6 +123,7 @@ def describe(op: Definition) -> str:
         "Where": [f"  {name} is one of {', '.join(dtypes)}" for name, dtypes in op.types.items()]
         + [f"  {name} = {value}" for name, value in op.let.items()],
         "Tiling keys": [key(k) for k in op.keys],
+        "Gradient": [f"  by {', '.join(op.gradient_ops)}"] if op.gradient else [],
     }
     blocks = [op.summary, textwrap.fill(op.doc, 96)]
     blocks += ["\n".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]

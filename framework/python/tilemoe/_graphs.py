@@ -1,5 +1,4 @@
-"""What PyTorch's tracers must know of an op: its shapes, writes and order, and its lack of a
-gradient."""
+"""What PyTorch's tracers must know of an op: its shapes, writes and order."""
 
 import functools
 import itertools
@@ -12,12 +11,13 @@ from torch._higher_order_ops import effects
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from tilemoe import _autograd
 from tilemoe._outputs import allocate
 from tilemoe.definitions import Definition
 from tilemoe.errors import InvalidArgumentError
 
 # Ops that only graphs call. They are written in Python, and have no definition.
-LIBRARY = torch.library.Library("tilemoe_graph", "DEF")
+LIBRARY = torch.library.Library("tilemoe_graph", "FRAGMENT")
 _DEFINED = {
     name: torch.library.Library(name, "FRAGMENT") for name in ("tilemoe", "tilemoe_partial")
 }
@@ -49,7 +49,7 @@ def register(op: Definition) -> None:
         library = _DEFINED[overload.namespace]
         fake = functools.partial(make_outputs, overload)
         torch.library.register_fake(overload, fake, lib=library)
-        refuse_gradient(overload, op.name, library)
+        _autograd.register(op, overload, library)
         if overload._schema.is_mutable:
             _count_writes(overload, library)
         if op.is_collective:
@@ -139,60 +139,17 @@ def _run_on_copies(overload: OpOverload) -> OpOverload:
     return functional
 
 
-def _no_gradient(name: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name} has no gradient: tilemoe's ops are for inference")
-
-
-def _raise_no_gradient(_of: torch.Tensor, _shape: Any, _dtype: torch.dtype, name: str) -> None:
-    raise _no_gradient(name)
-
-
-# An op, so that a backward pass can be traced beside a forward one, and fails only if it is run.
-LIBRARY.define("gradient(Tensor of, SymInt[] shape, ScalarType dtype, str name) -> Tensor")
-LIBRARY.impl("gradient", _raise_no_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilemoe_graph::gradient",
-    lambda of, shape, dtype, _name: of.new_empty(shape, dtype=dtype),
-    lib=LIBRARY,
-)
-
-
-class _InferenceOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, call: Any, *arguments: Any) -> Any:
-        ctx.op_name = name
-        ctx.specs = [(a.shape, a.dtype) if isinstance(a, torch.Tensor) else None for a in arguments]
-        return call(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        of = next(g for g in gradients if g is not None and g.is_floating_point())
-        of_inputs = (
-            torch.ops.tilemoe_graph.gradient(of, *spec, ctx.op_name) if needed else None
-            for spec, needed in zip(ctx.specs, ctx.needs_input_grad[2:], strict=True)
-        )
-        return None, None, *of_inputs
-
-
 def refuse_gradient(overload: OpOverload, name: str, library: torch.library.Library) -> None:
-    """Left to itself, PyTorch would only warn, and take the gradient for zero."""
-    schema = overload._schema
-
-    def writes(arguments: Sequence[Any]) -> bool:
-        """Beside returned outputs, written integers do not count: they have no gradient to lose."""
-        named = zip(schema.arguments, arguments, strict=False)
-        given = [tensor for a, tensor in named if a.is_write and tensor is not None]
-        return any(tensor.is_floating_point() or not schema.returns for tensor in given)
+    """For an op of LIBRARY that returns one tensor, and writes to none."""
 
     def autograd(keys: Any, *arguments: Any) -> Any:
-        def call(*values: Any) -> Any:
+        def run() -> dict[str, Any]:
             with torch._C._AutoDispatchBelowAutograd():
-                return overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
+                return {
+                    "y": overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+                }
 
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return call(*arguments)
-        if writes(arguments):  # What it writes would not know that it came from this call.
-            raise InvalidArgumentError(f"{_no_gradient(name)}; call it under torch.no_grad()")
-        return _InferenceOnly.apply(name, call, *arguments)
+        wanted = [a for a in arguments if getattr(a, "requires_grad", False)]
+        return _autograd.refusing(_autograd.no_gradient(name), wanted, run)["y"]
 
     library.impl(overload, autograd, "Autograd", with_keyset=True)

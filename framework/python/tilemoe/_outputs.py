@@ -21,8 +21,8 @@ _MAX_INFERRED = 1024
 _PLAIN = {type(None), int, str, bool}  # Quicker to recognise than a tensor is to rule out.
 
 
-def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[TensorSpec | None]:
-    """`arguments` are in the order of the op's parameters."""
+def with_group_shape(op: Definition, arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, in the order of the op's parameters, with a group's symbols for its name."""
     values = list(arguments)
     for attr in op.attrs:
         if attr["type"] == "group":
@@ -30,6 +30,12 @@ def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[Tens
             left_out = values[index] == attr["default"]
             group = NO_GROUP if left_out else group_info(values[index])
             values[index] = _GroupShape._make(_group_symbols(group))
+    return values
+
+
+def infer(op: Definition, arguments: Sequence[Any], remember: bool) -> list[TensorSpec | None]:
+    """`arguments` are in the order of the op's parameters."""
+    values = with_group_shape(op, arguments)
     if not remember:
         return op.infer(dict(zip(op.parameters, values, strict=True)))
 

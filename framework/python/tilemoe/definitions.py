@@ -46,8 +46,12 @@ def _compiled(expression: str) -> CodeType:
 
 
 def evaluate(expression: str, names: Mapping[str, Any]) -> Any:
-    """The library has parsed the expression, whose grammar is a small subset of Python's."""
+    """The expression is a definition's, whose grammar is a small subset of Python's."""
     return eval(_compiled(expression), _BUILTINS, names)
+
+
+def free_names(expression: str) -> set[str]:
+    return set(_compiled(expression).co_names).difference(_BUILTINS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Definition:
     require: list[dict[str, str]]
     keys: list[dict[str, Any]]
     parameters: list[str]  # The inputs and attributes, version after version.
+    gradient: dict[str, Any] | None = None
 
     @classmethod
     def from_json(cls, op: dict[str, Any]) -> "Definition":
@@ -97,6 +102,12 @@ class Definition:
             if (value := attr["default"]) is not None:
                 values[attr["name"]] = DTYPES_BY_NAME[value] if attr["type"] == "dtype" else value
         return values
+
+    @property
+    def gradient_ops(self) -> list[str]:
+        """Those that autograd calls for it."""
+        calls = self.gradient["forward"] + self.gradient["backward"] if self.gradient else []
+        return list(dict.fromkeys(call["op"] for call in calls))
 
     @property
     def is_collective(self) -> bool:

@@ -11,14 +11,14 @@ An output that a later version of the op brought is never returned: name it in `
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilemoe import _graphs
+from tilemoe import _autograd, _graphs
 from tilemoe._functions import make_function
 from tilemoe.definitions import DEFINITIONS
 
 __all__ = list(DEFINITIONS)
 
 for _op in DEFINITIONS.values():
-    globals()[_op.name] = make_function(_op)
+    globals()[_op.name] = _autograd.FUNCTIONS[_op.name] = make_function(_op)
     _graphs.register(_op)
 
 if TYPE_CHECKING:

@@ -52,8 +52,8 @@ def test_opcheck(name, monkeypatch):
         torch.library.opcheck(overloads.out, (*arguments, -1, *blank))
 
 
-@pytest.mark.parametrize("name", DEFINITIONS)
-def test_no_op_gives_a_gradient(name):
+@pytest.mark.parametrize("name", [name for name, op in DEFINITIONS.items() if not op.gradient])
+def test_an_op_without_a_gradient_says_so(name):
     with sample(name) as arguments:
         floats = [a for a in arguments if isinstance(a, torch.Tensor) and a.is_floating_point()]
         for tensor in floats:
@@ -68,7 +68,7 @@ def test_no_op_gives_a_gradient(name):
                 outputs = [t for t in as_tuple(function(*arguments)) if t is not None]
             assert not any(t.requires_grad for t in outputs)
             if floats and any(t.is_floating_point() for t in outputs):
-                with pytest.raises(tilemoe.Error, match=f"{name} has no gradient.*for inference"):
+                with pytest.raises(tilemoe.Error, match=f"{name} has no gradient"):
                     backward(function)
 
 
@@ -80,13 +80,13 @@ def test_autograd_is_back_on_while_a_refusal_is_held():
 
 
 def test_a_compiled_op_runs_forward_and_refuses_backward():
-    x = torch.randn(3, 2, 8, requires_grad=True)
-    y = torch.compile(lambda x: 2 * ops.moe_sum(x), backend="aot_eager", fullgraph=True)(x)
-    assert torch.equal(y, 2 * x.sum(1))
-    with pytest.raises(tilemoe.Error, match="moe_sum has no gradient"):
-        y.sum().backward()
+    x = torch.randn(3, 8, requires_grad=True)
+    scale = torch.compile(lambda x: 2 * ops.quantize(x)[1], backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(scale, x.abs().amax(1, keepdim=True) / 224)
+    with pytest.raises(tilemoe.Error, match="quantize has no gradient"):
+        scale.sum().backward()
     with pytest.raises(tilemoe.Error, match=r"moe_sum has no gradient.*no_grad"):
-        ops.moe_sum(x, out=torch.empty(3, 8))
+        ops.moe_sum(x[None], out=torch.empty(1, 8))
 
 
 class Collectives(torch.nn.Module):

@@ -28,7 +28,13 @@ def topk_route_backward(
 ):  # fmt: skip
     logits, scale = _tensor(logits), _tensor(expert_scale)
     weights = _forward["route_weights"](
-        logits, _tensor(topk_ids), scoring_func, renormalize, routed_scaling_factor, logit_cap, scale
+        logits,
+        _tensor(topk_ids),
+        scoring_func,
+        renormalize,
+        routed_scaling_factor,
+        logit_cap,
+        scale,
     )
     of_scale = _gradient(weights, grad_topk_weights, scale) if wants_expert_scale else None
     return _gradient(weights, grad_topk_weights, logits), of_scale

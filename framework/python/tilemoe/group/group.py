@@ -14,7 +14,7 @@ from tilemoe._arguments import capacity_of, takes_tensors
 from tilemoe._native import Fault
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, MismatchError, RankTimeoutError
-from tilemoe.group import faults, waiting
+from tilemoe.group import faults, gradients, waiting
 from tilemoe.group.interface import Exchange, Identity, Receive
 from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.joining import join
@@ -136,7 +136,7 @@ class Group:
         in a graph; `max_rows` always suffices.
 
         The results are views of the window, which hold until this rank's next dispatch starts.
-        With `copy` they are the caller's own.
+        With `copy`, or if they need a gradient, they are the caller's own.
 
         `layer_id` is a matrix that all ranks hold alike for this layer, such as its router's
         weights, and `max_tokens` is the caller's bound on any rank's tokens. Ranks that give
@@ -146,6 +146,8 @@ class Group:
         if handle is not None:
             _check_handle("dispatch", handle)
         tokens, identity = (x, topk_ids, topk_weights, scales), _identity(layer_id, max_tokens)
+        if gradients.are_wanted(x, topk_weights):
+            return gradients.dispatch(self._exchange, tokens, identity, handle, rows, blocks)
         return self._exchange.dispatch(tokens, identity, handle, rows, copy, blocks)
 
     @exclusive
