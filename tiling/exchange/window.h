@@ -196,6 +196,11 @@ struct WindowLayout {
 
   static WindowLayout of(const GroupShape& group);
 
+  // Both of combine's buffers as one, where an invariant layer's rows land by route.
+  constexpr Buffer<std::byte> route_landing() const {
+    return {{combine_x.offset}, landing.offset + combine_x.bytes - combine_x.offset};
+  }
+
   constexpr int32_t payload_bytes() const { return mailbox_bytes - int32_t{sizeof(Header)}; }
 };
 

@@ -13,7 +13,14 @@ import torch
 
 from tilemoe import _native
 from tilemoe._files import suggest
-from tilemoe.definitions import DTYPES_BY_NAME, GROUP_SYMBOLS, Definition, TensorSpec, evaluate
+from tilemoe.definitions import (
+    DTYPES_BY_NAME,
+    GROUP_SYMBOLS,
+    NO_GROUP,
+    Definition,
+    TensorSpec,
+    evaluate,
+)
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.platforms import Platform
 
@@ -47,6 +54,8 @@ class CallSpec:
                 self._read(word)
             except ValueError as error:
                 raise InvalidArgumentError(f"{op.name}: {word}: {error}") from None
+        names_group = op.is_collective and not self._named.isdisjoint(GROUP_SYMBOLS)
+        self._has_group = op.needs_group or names_group
         self._complete()
 
     def _read(self, word: str) -> None:
@@ -111,7 +120,7 @@ class CallSpec:
                 unused -= uses
 
         for attr in op.attrs:
-            if (default := attr["default"]) is not None:
+            if (default := attr["default"]) is not None and attr["type"] != "group":
                 is_dtype = attr["type"] == "dtype"
                 values.setdefault(attr["name"], DTYPES_BY_NAME[default] if is_dtype else default)
         chosen: dict[str, torch.dtype] = {}  # Types of one default follow the first of them.
@@ -121,7 +130,9 @@ class CallSpec:
             chosen.setdefault(
                 allowed[0], values.setdefault(name, like if like in dtypes else dtypes[0])
             )
-        if op.is_collective:
+        if not self._has_group:
+            values |= vars(NO_GROUP) if op.is_collective else {}
+        else:
             row = evaluate(op.inputs[0]["dtype"], values).itemsize
             defaults = {
                 "rank": 0,
@@ -182,7 +193,7 @@ class CallSpec:
         """The key, launches, workspace and tiling struct; with the inputs and outputs."""
         op, values, specs = self.op, self._values, self.tensors()
         target = _native.Target(_native.PLATFORMS.index(platform.vendor), platform.to_native())
-        if op.is_collective:
+        if self._has_group:
             target.rank, target.rank_size = values["rank"], values["rank_size"]
             target.group = _native.GroupConfig(
                 dtype=_native.dtype_code(torch.uint8),
@@ -210,7 +221,7 @@ class CallSpec:
             )
         )
         plan: dict[str, Any] = json.loads(text.value or b"")
-        group = SimpleNamespace(**plan.get("group", {}))
+        group = SimpleNamespace(**plan["group"]) if self._has_group else NO_GROUP
         arguments = specs | {name: group if v is None else v for name, v in attrs.items()}
         outputs = dict(zip((t["name"] for t in op.outputs), op.infer(arguments), strict=True))
 

@@ -130,10 +130,11 @@ class Definition:
         """As the C API takes them. A group is its pointer."""
         attrs = (_native.Attr * (len(self.attrs) + 1))()
         for attr, native in zip(self.attrs, attrs, strict=False):
-            value = values[attr["name"]]
             if attr["type"] == "group":
-                native.group = value or None
-            elif attr["type"] == "float":
+                native.group = values.get(attr["name"]) or None
+                continue
+            value = values[attr["name"]]
+            if attr["type"] == "float":
                 native.f = value
             elif attr["choices"]:
                 native.s = value.encode(errors="replace")

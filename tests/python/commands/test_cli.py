@@ -74,11 +74,9 @@ def test_run_takes_a_preset(run, device, options, experts, topk, exchange):
 def test_run_notices_one_wrong_expert(run, monkeypatch):
     options = ["--tokens", 16, "--experts", 4, "--topk", 1, "--ranks", 1, "--device", "cpu"]
     loads = run("run", *options, "--json")["rows_per_expert"]
-    op, order = ops.fused_experts_by_expert, list(range(4))
+    op, order = ops.moe_layer, list(range(4))
     order[loads.index(max(loads))] -= 1
-    monkeypatch.setattr(
-        ops, "fused_experts_by_expert", lambda x, w1, w2, **rest: op(x, w1, w2[order], **rest)
-    )
+    monkeypatch.setattr(ops, "moe_layer", lambda x, w2, **rest: op(x, w2=w2[order], **rest))
     [problem] = run("run", *options, "--json", code=1)["problems"]
     assert problem.startswith(f"{max(loads)} tokens left the layer wrong")
 

@@ -109,6 +109,18 @@ def test_a_subclass_may_route_in_its_own_way():
     assert not torch.equal(layer(x), plain(x))
 
 
+def test_a_subclass_may_weight_the_shared_experts_in_its_own_way():
+    class Halved(MoELayer):
+        def route_to_shared(self, x):
+            weights, ids = super().route_to_shared(x)
+            return weights / 2, ids
+
+    weights, x = make(GATED, device="cpu").weights, tokens(3, GATED)
+    halved = MoELayer(dataclasses.replace(GATED, shared_scale=0.5), weights)
+    padding = torch.tensor([False, True, False])
+    assert torch.equal(Halved(GATED, weights)(x, padding=padding), halved(x, padding=padding))
+
+
 @pytest.mark.parametrize("config", [GATED, DEEP])
 def test_the_bound_selects_the_exchange(config, device):
     """Six ranks leave the last without experts, and the second has no tokens."""
@@ -172,8 +184,8 @@ def test_nothing_is_sent_by_a_call_that_could_not_combine():
     weights, ids = make(DEEP, device="cpu").route(x)
     for settings, routing, message in [
         ({"ll_combine_rows": 14}, None, "need 15 rows, but the group's ll_combine_rows is 14"),
-        ({"dtype": torch.float8_e4m3fn}, None, "rows return as 136 torch.bfloat16"),
-        ({}, (weights[:3], ids), r"weights \[3, 3\] on cpu and ids \[5, 3\]"),
+        ({"dtype": torch.float8_e4m3fn}, None, "rows return as 136 bfloat16"),
+        ({}, (weights[:3], ids), r"topk_weights is float32\[3, 3\], but must be .*\[5, 3\]"),
         ({}, (ids, weights), r"routing is \(torch.int32, torch.float32\)"),
         ({}, (weights, ids, ids), "routing has 3 parts"),
         ({}, (weights.repeat(1, 11), ids.repeat(1, 11)), "top-k is 33, more than 32"),
@@ -279,7 +291,7 @@ def test_bad_calls_are_named():
             layer(x, 25)
         with refused(r"x is torch.float32 \[5, 40\], but must be torch.bfloat16 \[..., 40\]"):
             layer(x.float())
-        with refused("MoELayer has no gradient"):
+        with refused("moe_layer has no gradient"):
             layer(x.clone().requires_grad_()).sum().backward()
         with refused("it has 8 experts, but the group's num_experts is 10"):
             make(DEEP, group)

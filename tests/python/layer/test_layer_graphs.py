@@ -4,7 +4,6 @@ import contextlib
 import subprocess
 import sys
 import threading
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from test_layer import DEEP, GATED, PACKED, PLAIN, group_of, make, tokens
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tilemoe import MismatchError, MoELayer
-from tilemoe.layer import branch
 
 LOW_LATENCY, NORMAL = 8, 24
 
@@ -228,9 +226,8 @@ def test_a_captured_layer_replays_with_new_routing(gpu, bound, invariant):
 
 
 @pytest.mark.parametrize("config", [DEEP, GATED], ids=["plain", "gated"])
-def test_shared_experts_on_a_branch_of_a_graph_keep_their_bits(gpu, config, monkeypatch):
+def test_shared_experts_on_a_branch_of_a_graph_keep_their_bits(gpu, config):
     layer, x, graph = make(config, device=gpu), tokens(5, config, gpu), torch.cuda.CUDAGraph()
-    monkeypatch.setattr(branch, "beside", beside := Mock(wraps=branch.beside))
 
     def three_layers():
         return layer(x + layer(x + layer(x)))
@@ -242,13 +239,11 @@ def test_shared_experts_on_a_branch_of_a_graph_keep_their_bits(gpu, config, monk
         x.normal_()
         graph.replay()
         assert torch.equal(replayed, three_layers())
-    assert beside.call_count == 3, "only the captured calls branch"
 
 
-def test_a_branch_gives_the_bits_of_a_plain_call(monkeypatch):
-    """The twin has no streams, so here the branch runs first."""
-    layer, x = make(GATED), tokens(5, GATED)
-    expected = layer(x)
-    monkeypatch.setattr(branch, "pays", lambda _: True)
-    monkeypatch.setattr(branch, "beside", lambda _, work: contextlib.nullcontext(work()))
-    assert torch.equal(layer(x), expected)
+def test_a_graph_holds_the_layer_as_one_op():
+    layer, x = make(DEEP), tokens(3, DEEP)
+    nodes = torch.export.export(layer, (x,)).graph.nodes
+    assert [n.target for n in nodes if n.op == "call_function"] == [
+        torch.ops.tilemoe.moe_layer.default
+    ]

@@ -176,4 +176,4 @@ def test_the_warm_up_of_a_groups_kernels_runs(device):
     like = torch.empty(0, 8, device=device)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         routed.load_kernels(like)
-    assert {"aten::where", "aten::rms_norm"} <= {event.name for event in profile.events()}
+    assert "aten::contiguous" in {event.name for event in profile.events()}

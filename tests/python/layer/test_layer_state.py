@@ -225,7 +225,7 @@ def test_weights_left_on_meta_are_refused_before_anything_is_sent():
         layer.shared_w2 = Parameter(layer.shared_w2.to("meta"), False)
         with refused("shared_w2 is on meta, but router is on cpu"):
             layer(x)
-        with refused("x is on cpu, but the experts are on meta"):
+        with refused("w1 is on meta, but x is on cpu"):
             layer.to("meta")(x, routing=routing)
         assert group.status().op is None
 

@@ -83,13 +83,16 @@ def test_every_op_shows_all_its_fields_and_agrees_with_an_executor(run, op, tmp_
     call = case.calls[0]
     words = [f"{name}={desc.dtype}{list(desc.shape)}" for name, desc in call.inputs.items()]
     words += [f"{name}={value}" for name, value in call.attrs.items()]
-    words += ["rank_size=2"] * op.is_collective
+    words += ["rank_size=2"] * op.needs_group
     words = [word.replace("torch.", "") for word in words]
     plan = run("tiling", op.name, *words, "--platform", "cpu", "--json")
-    assert plan["tiling"]
-    assert "null" not in json.dumps(plan["tiling"]), "tiling/fields.h cannot take a field apart"
+    tilings = [launch["tiling"] for launch in plan["launches"]]
+    assert plan["tiling"] or tilings[0], "an op that only calls others has no struct of its own"
+    assert "null" not in json.dumps([plan["tiling"], tilings]), (
+        "tiling/fields.h cannot take a field apart"
+    )
 
-    if not op.is_collective:
+    if not op.needs_group:
         inputs = {name: torch.empty(d.shape, dtype=d.dtype) for name, d in call.inputs.items()}
         harness = Harness(op, call, inputs, call.attrs, torch.device("cpu"))
         assert harness.plan(None, []) == plan["key"]

@@ -41,7 +41,8 @@ def sample(name):
                 run = _Run(alone, CPU, st.Result(alone), cleanup)
                 values = dict.fromkeys(op.parameters) | op.defaults | alone.calls[0].attrs
                 values |= run.inputs[0]
-                values |= {a["name"]: run.ranks[0].name for a in op.attrs if a["type"] == "group"}
+                groups = [attr["name"] for attr in op.attrs if attr["type"] == "group"]
+                values |= {name: run.ranks[0].name for name in groups if run.ranks}
                 arguments = tuple(values[parameter] for parameter in released)
                 getattr(tilemoe.ops, name)(*arguments)
                 if run.ranks:

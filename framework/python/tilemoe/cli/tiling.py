@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="sizes, types and attributes as `tilemoe ops OP` names them (T=4096 Row=float16), or "
         "whole tensors (x=int8[128,7168]); an optional input's bare name adds it, and NAME=none "
-        "omits it; a collective also takes rank, rank_size (default: 8) and max_tokens",
+        "omits it; a collective also takes rank, rank_size (default: 8) and max_tokens, "
+        "any of which gives moe_layer a group",
     )
     models = ", ".join(platform.name for platform in platforms.MODELS.values())
     add("--platform", default="auto", help=f"{models}; or auto, cpu, cuda or rocm if present")

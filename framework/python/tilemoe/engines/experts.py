@@ -1,6 +1,5 @@
 """One layer of an engine's routed experts, and the three ways to run it."""
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,8 +69,8 @@ class ServedExperts:
     ) -> Tensor:
         """The sum over all ranks' experts. `bound` is on every rank's tokens, and equal on all."""
         calls["exchanged"] += 1
-        run = functools.partial(routed.on_group, self._of(layer), group, bound)
-        return (routed.with_weighted_input(run) if self.weight_on_input else run)(x, weights, ids)
+        routes = x, weights, ids
+        return routed.on_group(self._of(layer), group, bound, *routes, None, self.weight_on_input)
 
     def _of(self, layer: Any) -> routed.Compute:
         biases: Any = tuple(layer._parameters.get(f"{matrix}_{self.bias}") for matrix in MATRICES)

@@ -1,4 +1,7 @@
-"""A second branch of a CUDA graph, for work that would leave most of the device idle."""
+"""A second branch of a CUDA graph, for work that would leave most of the device idle.
+
+The first release's layer used it. `moe_layer` branches by itself.
+"""
 
 import contextlib
 import functools

@@ -1,5 +1,6 @@
 """The layer as a PyTorch module."""
 
+import functools
 import operator
 import os
 from collections.abc import Callable
@@ -7,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tilemoe import devices, onnx, ops
+from tilemoe import devices, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import branch, routed, router, state
+from tilemoe.layer import arguments, internode, routed, router, state
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.family import Family
@@ -34,9 +35,7 @@ from tilemoe.layer.weights import (
 from tilemoe.quantization import PLAIN, Packing
 
 _SHARED = tuple(f"shared_{name}" for name in Experts._fields)
-_NUMBERS = ("routed_scale", "shared_scale", "logit_cap", "router_norm", "latent_norm")
 
-_Routes = tuple[torch.Tensor, torch.Tensor]  # Weights and ids.
 _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
 
 
@@ -45,14 +44,13 @@ class MoELayer(torch.nn.Module):
 
     With `invariant`, a token gets the same bits in any batch and on any number of ranks. `dtype`
     is that of the tokens. It is the router's; or if that is float32, by default the experts' or
-    else bfloat16.
+    else bfloat16. `max_workspace` caps a call's scratch memory, in bytes; 0 is no cap.
     """
 
     router: torch.Tensor
     correction_bias: torch.Tensor | None
     shared_gate: torch.Tensor | None
-    unit_weight: torch.Tensor
-    first_id: torch.Tensor
+    max_workspace = 0
     _dtype: torch.dtype | None = None  # Of the tokens, if the router does not show it.
     _once_wide: tuple[str, ...] = ()  # Those `state.stacks` that the first release had in 16 bits.
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
@@ -66,8 +64,10 @@ class MoELayer(torch.nn.Module):
         invariant: bool = False,
         extras: Extras = NO_EXTRAS,
         dtype: torch.dtype | None = None,
+        max_workspace: int = 0,
     ) -> None:
         super().__init__()
+        self.max_workspace = _integer("max_workspace", max_workspace)
         self.local_experts = local_experts(config, group)
         self.config, self.group, self.invariant = config, group, invariant
         check_types(weights, extras)
@@ -88,7 +88,6 @@ class MoELayer(torch.nn.Module):
         for name, tensor in tensors.items():
             frozen = None if tensor is None else torch.nn.Parameter(tensor.detach(), False)
             self.register_parameter(name, frozen)
-        self._reset_unit_route()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "group":
@@ -101,13 +100,14 @@ class MoELayer(torch.nn.Module):
                 routed.load_kernels(torch.empty(0, self.config.hidden, device=value.device))
         super().__setattr__(name, value)
         if name == "config":
-            # torch.compile keeps text constant, and would take floats for inputs.
-            self._numbers = _as_text({name: getattr(value, name) or 0 for name in _NUMBERS})
+            self._of_choice, self._of_experts = (
+                arguments.of_choice(value),
+                arguments.of_experts(value),
+            )
+            self._of_norm = arguments.Attributes(router_norm=value.router_norm)
             gates = value.gate_function(), value.gate_function(shared=True)
-            self._gates = [(activation, _as_text(constants)) for activation, constants in gates]
+            self._gates = [(name, arguments.Attributes(**constants)) for name, constants in gates]
             self._checked_form = ()
-        elif name == "router":
-            self._reset_unit_route()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -188,6 +188,7 @@ class MoELayer(torch.nn.Module):
             invariant=self.invariant,
             extras=self.extras,
             dtype=self.dtype,
+            max_workspace=self.max_workspace,
         )
 
     @property
@@ -247,166 +248,111 @@ class MoELayer(torch.nn.Module):
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
             max_tokens = _integer("max_tokens", max_tokens)
-        weights = self._checked_weights()
-        rows, experts, stack = self._rows(x), weights.experts, weights.shared
+        self._check_parameters()
+        rows, group = self._rows(x), self.group
         marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
         if layer_id is not None:
             require_tensor("layer", "layer_id", layer_id)
-        if stack is None:
-            y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
-        elif self.group is None and branch.pays(rows):
-            shared = rows.new_empty(rows.shape)
-            with branch.beside(rows.device, lambda: self._shared(stack, rows, marks, shared)):
-                y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
-            y = y + shared
+        if routing is None and self._replaces("route"):
+            routing = self.route(rows, **marks)
+        routing = None if routing is None else _weights_and_ids(routing)
+        named = self._arguments(routing, marks)
+        spans = group is not None and group.nodes > 1
+        apart = "shared_w1" in named and (spans or self._replaces("route_to_shared"))
+        if apart:
+            named = {name: value for name, value in named.items() if not name.startswith("shared_")}
+
+        if group is None:
+            y: torch.Tensor = ops.moe_layer(rows, **named)
+        elif not spans:
+            bound = 0 if max_tokens is None else max_tokens
+            y = routed.call_layer(group, bound, rows, layer_id=layer_id, **named)
         else:
-            y = self._routed(experts, rows, max_tokens, routing, marks, layer_id)
-            shared = self._shared(stack, rows, marks)
-            # ONNX Runtime cannot add in bfloat16.
-            y = (y.float() + shared.float()).to(x.dtype) if onnx.is_exporting() else y + shared
+            bound = group.settings.max_tokens if max_tokens is None else max_tokens
+            layer_id = self.router if layer_id is None and routing is None else layer_id
+            compute = self._compute(self.weights.experts, rows.dtype, self.extras[:2])
+            run = functools.partial(routed.on_group, compute, group, bound, layer_id=layer_id)
+            y = internode.forward(self, run, rows, routing, marks)
+        if apart:
+            y = y + self._shared(rows, marks)
         return y if x.dim() == 2 else y.view(x.shape)
 
+    def _replaces(self, method: str) -> bool:
+        return (
+            getattr(type(self), method) is not getattr(MoELayer, method) or method in self.__dict__
+        )
+
+    def _shared(self, x: torch.Tensor, marks: _Marks) -> torch.Tensor:
+        """The shared experts alone, as routed ones, by way of `route_to_shared`."""
+        stack: Any = self.weights.shared
+        compute = self._compute(stack, x.dtype, shared=True)
+        weights, ids = self.route_to_shared(x)
+        padding = {name: tensor for name, tensor in marks.items() if name != "input_ids"}
+        named = compute.options | padding | {"topk_weights": weights, "topk_ids": ids}
+        y: torch.Tensor = ops.moe_layer(x, *stack, **named)
+        return y
+
     def route_to_shared(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = self._of_experts.named().get("shared_scale", 1.0)
         if self.shared_gate is None:
-            return self.unit_weight.expand(x.shape[0], 1), self.first_id.expand(x.shape[0], 1)
-        logit, scale = self._linear(x, self.shared_gate), float(self._numbers["shared_scale"])
+            ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
+            return torch.full_like(ids, scale, dtype=torch.float32), ids
+        logit = ops.linear(x, self.shared_gate, None, "float32", self.invariant)
         weight, ids = ops.grouped_topk(logit, 1, 1, 1, False, "sigmoid", scale)
         return weight, ids
 
-    def _reset_unit_route(self) -> None:
-        """The route to shared experts that have no gate. No state dict holds it, so it is written
-        again whenever memory may have changed: in place, as a captured graph knows its address."""
-        device, weight = self.router.device, self.config.shared_scale
-        route = ("unit_weight", weight, torch.float32), ("first_id", 0, torch.int32)
-        for name, value, dtype in route:
-            buffer = self._buffers.get(name)
-            if buffer is None or buffer.device != device or buffer.dtype != dtype:
-                with torch.inference_mode(False):
-                    buffer = torch.empty(1, 1, dtype=dtype, device=device)
-                self.register_buffer(name, buffer, persistent=False)
-            buffer.data.fill_(value)
-        self._checked_form = ()  # The route is for the parameters as they are now.
+    def _arguments(self, routing: Any, marks: _Marks) -> dict[str, Any]:
+        """Those of `moe_layer`, but for the tokens and the group's."""
+        named = self._of_experts.named()
+        named["invariant"], named["max_workspace"] = self.invariant, self.max_workspace
+        for name, tensor in self._parameters.items():
+            if tensor is not None and name in arguments.EXPERT_TENSORS:
+                named[name] = tensor
+        if routing is None:
+            named |= self._choice(**marks) | self._of_norm.named()
+            for name in "router", "router_bias", "router_scale":
+                named[name] = self._parameters.get(name)
+        else:
+            named["topk_weights"], named["topk_ids"] = routing
+            named["padding"], named["num_tokens"] = marks.get("padding"), marks.get("num_tokens")
+        return named
 
     def _check(self, weights: Weights, extras: Extras, dtype: torch.dtype) -> None:
         check(weights, self.config, len(self.local_experts), extras, dtype)
         if not torch.compiler.is_compiling():
-            self._compute(weights.experts, dtype, (extras.w1_bias, extras.w2_bias)).rehearse()
+            self._compute(weights.experts, dtype, extras[:2]).rehearse()
             if weights.shared is not None:
                 self._compute(weights.shared, dtype, shared=True).rehearse()
 
-    def _checked_weights(self) -> Weights:
-        """Parameters can change unseen, as through `.data`, and a dispatch cannot be undone."""
-        weights = self.weights
+    def _check_parameters(self) -> None:
+        """They can change unseen, as through `.data`, and the op knows nothing of the config."""
         if torch.compiler.is_compiling():  # Once, while tracing; guards then stand in for it.
-            self._check(weights, self.extras, self.dtype)
+            self._check(self.weights, self.extras, self.dtype)
         elif (form := form_of(self._parameters.values())) != self._checked_form:
             for name, tensor in self.named_parameters(recurse=False):
                 if tensor.device != (device := self.router.device):
                     raise InvalidArgumentError(
                         f"layer: {name} is on {tensor.device}, but router is on {device}"
                     )
-            self._check(weights, self.extras, self.dtype)
-            self._reset_unit_route()
+            self._check(self.weights, self.extras, self.dtype)
             self._checked_form = form
-        return weights
 
     def _compute(
         self, stack: Experts, dtype: torch.dtype, biases: Any = (None, None), shared: bool = False
     ) -> routed.Compute:
-        activation, texts = self._gates[1 if shared else 0]
-        constants = {name: float(text) for name, text in texts.items()}
+        activation, constants = self._gates[1 if shared else 0]
         packing = self.config.packing(shared)
-        return routed.Compute(stack, activation, self.invariant, dtype, constants, biases, packing)
-
-    def _routed(
-        self,
-        experts: Experts,
-        x: torch.Tensor,
-        max_tokens: Any,
-        routing: Any,
-        marks: _Marks,
-        layer_id: torch.Tensor | None,
-    ) -> torch.Tensor:
-        config = self.config
-        held: Any = self._parameters
-        compute = self._compute(experts, x.dtype, (held.get("w1_bias"), held.get("w2_bias")))
-        rows = self._linear(x, held["latent_down"], out="auto") if config.latent else x
-
-        # One rank's op can do both. Otherwise they are done around it, as they are on a group.
-        options: dict[str, Any] = {}
-        if self.group is None and not self.invariant:
-            if config.weight_on_input:
-                options["weight_first"] = True
-            if config.identity_experts and experts.w1_scale is None:
-                options["identity_experts"] = config.identity_experts
-        weighs = config.weight_on_input and "weight_first" not in options
-        adds = config.identity_experts and "identity_experts" not in options
-
-        own_route = routing is None and type(self).route is MoELayer.route
-        if self.group is None and own_route and not (weighs or adds):
-            choice = self._choice(**marks)
-            y = routed.from_logits(compute, rows, self._router_logits(x), **choice, **options)
-        else:
-            if layer_id is None and own_route:
-                layer_id = self.router
-            run = self._runner(compute, max_tokens, layer_id, options)
-            if weighs:
-                run = routed.with_weighted_input(run)
-            if adds:
-                run = routed.with_identity_experts(run, config.num_experts, config.identity_experts)
-            if routing is None:
-                y = run(rows, *self.route(x, **marks))
-            else:
-                y = run(rows, *self._unpadded(_weights_and_ids(routing), marks))
-        if "latent_scale" in held:
-            y = router.rms_norm(y, held["latent_scale"], float(self._numbers["latent_norm"]))
-        return self._linear(y, held["latent_up"], out="auto") if config.latent else y
-
-    def _runner(
-        self, compute: routed.Compute, max_tokens: Any, layer_id: torch.Tensor | None, options: Any
-    ) -> routed.Run:
-        if (group := self.group) is None:
-            return lambda *routes: routed.on_one_rank(compute, *routes, **options)
-        bound = group.settings.max_tokens if max_tokens is None else max_tokens
-        return lambda x, weights, ids: routed.on_group(
-            compute, group, bound, x, weights, ids, layer_id
+        return routed.Compute(
+            stack, activation, self.invariant, dtype, constants.named(), biases, packing
         )
-
-    def _shared(
-        self, stack: Experts, x: torch.Tensor, marks: _Marks, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        routes = self._unpadded(self.route_to_shared(x), marks)
-        return routed.on_one_rank(self._compute(stack, x.dtype, shared=True), x, *routes, out)
-
-    def _unpadded(self, routes: _Routes, marks: _Marks) -> _Routes:
-        """The same routes, but that padded rows have none."""
-        padding = {name: tensor for name, tensor in marks.items() if name != "input_ids"}
-        if not padding:
-            return routes
-        weights, ids = routes
-        one_expert = self.unit_weight.expand(ids.shape[0], 1)
-        return weights, ids | ops.topk_route(one_expert, topk=1, **padding)[1]  # 0 or -1
 
     def _choice(self, input_ids: torch.Tensor | None = None, **padding: Any) -> dict[str, Any]:
         """The arguments of `topk_route`."""
         config, held = self.config, self._parameters
-        choice: dict[str, Any] = {
-            "topk": config.topk,
-            "renormalize": config.renormalize,
-            "scoring_func": config.scoring,
-            "num_expert_group": config.groups,
-            "topk_group": config.topk_groups,
-            "routed_scaling_factor": float(self._numbers["routed_scale"]),
-            **padding,
-        }
+        choice = self._of_choice.named() | padding
         for name in "correction_bias", "expert_scale":
             if getattr(config, name):
                 choice[name] = held[name]
-        for name in "group_best", "bias_on_logits":
-            if value := getattr(config, name):
-                choice[name] = value
-        if cap := float(self._numbers["logit_cap"]):
-            choice["logit_cap"] = cap
         if config.vocabulary:
             if input_ids is None:
                 raise InvalidArgumentError("layer: it routes by token id, so it needs input_ids")
@@ -416,8 +362,11 @@ class MoELayer(torch.nn.Module):
     def _router_logits(self, x: torch.Tensor) -> torch.Tensor:
         held: Any = self._parameters
         if "router_scale" in held:
-            x = router.normed(x, held["router_scale"], float(self._numbers["router_norm"]))
-        return self._linear(x, held["router"], held.get("router_bias"))
+            epsilon = self._of_norm.named().get("router_norm", 0.0)
+            x = ops.rms_norm(x, held["router_scale"], epsilon, self.config.hidden**-0.5)
+        bias = held.get("router_bias")
+        logits: torch.Tensor = ops.linear(x, held["router"], bias, "float32", self.invariant)
+        return logits
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
         require_tensor("layer", "x", x)
@@ -427,12 +376,6 @@ class MoELayer(torch.nn.Module):
                 f"layer: x is {x.dtype} {list(x.shape)}, but must be {dtype} [..., {hidden}]"
             )
         return x if x.dim() == 2 else x.reshape(-1, hidden)
-
-    def _linear(
-        self, x: torch.Tensor, matrix: Any, bias: Any = None, out: str = "float32"
-    ) -> torch.Tensor:
-        y: torch.Tensor = ops.linear(x, matrix, bias, out, self.invariant)
-        return y
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to(dtype)` only turns one 16-bit dtype into the other. Otherwise tensors just move."""
@@ -444,9 +387,7 @@ class MoELayer(torch.nn.Module):
 
         if self._dtype is not None:
             self._dtype = convert(self.router.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(convert, recurse)
-        self._reset_unit_route()
-        return self
+        return super()._apply(convert, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -462,7 +403,6 @@ class MoELayer(torch.nn.Module):
         w1 = self.weights.experts.w1  # Assigned tensors bring their dtypes.
         dtype = w1.dtype if w1.dtype in DTYPES else dtype
         self._dtype = dtype if self.router.dtype == torch.float32 else None
-        self._reset_unit_route()
 
     def _check_state(self, tensors: Any, prefix: str, metadata: Any, *_: Any) -> None:
         """Refuses before anything is copied. A state dict need not say which experts it has."""
@@ -510,10 +450,6 @@ def _integer(name: str, value: Any) -> int:
         raise InvalidArgumentError(
             f"layer: {name} is a {type(value).__name__}, not an integer"
         ) from None
-
-
-def _as_text(numbers: dict[str, float]) -> dict[str, str]:
-    return {name: str(float(number)) for name, number in numbers.items()}
 
 
 def _flat(x: torch.Tensor, **marks: torch.Tensor | None) -> _Marks:

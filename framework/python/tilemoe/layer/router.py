@@ -20,10 +20,11 @@ _SPECIAL = {
 
 def top_k(logits: Tensor, choice: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """`topk_route(logits, **choice)`, by a faster op with the same bits if there is one. `choice`
-    names the first six of _SPECIAL, and of the other arguments only those that are in use."""
-    topk, renormalize, scoring = choice["topk"], choice["renormalize"], choice["scoring_func"]
-    groups = choice["num_expert_group"], choice["topk_group"]
-    scale, bias = choice["routed_scaling_factor"], choice.get("correction_bias")
+    names only the arguments that are in use."""
+    topk, renormalize = choice["topk"], choice.get("renormalize", False)
+    scoring = choice.get("scoring_func", "softmax")
+    groups = choice.get("num_expert_group", 1), choice.get("topk_group", 1)
+    scale, bias = choice.get("routed_scaling_factor", 1.0), choice.get("correction_bias")
     special = all(name in _SPECIAL for name in choice)
     if special and bias is None and (scoring, groups[0], scale) == ("softmax", 1, 1):
         top = ops.topk_softmax(logits, topk, renormalize)

@@ -61,7 +61,7 @@ class Case:
     message: str | None
     keys: list[int] | str | None  # To force in turn, or ALL_KEYS.
     platforms: list[str]
-    group: dict[str, Any]
+    group: dict[str, Any] | None  # Its settings, if the call has one.
     phases: list[str]
     seed: int
 
@@ -109,7 +109,8 @@ def _expand(entry: Fields, name: str) -> list[Case]:
     for key in ("rank_size", "group", "phases"):
         if key in entry and not op.is_collective:
             raise entry.error(key, f"{key} is for collective ops, which {op.name} is not")
-    ranks = f.get(entry, "rank_size", f.within(1, _native.MAX_RANKS), 2 if op.is_collective else 1)
+    has_group = op.needs_group or "rank_size" in entry or "group" in entry
+    ranks = f.get(entry, "rank_size", f.within(1, _native.MAX_RANKS), 2 if has_group else 1)
     seed = f.get(entry, "seed", f.within(0, 2**32 - 1), zlib.crc32(name.encode(errors="replace")))
     expects_failure = f.get(entry, "expect", f.named(("success", "failed"))) == "failed"
     if "expect_message" in entry and not expects_failure:
@@ -130,7 +131,7 @@ def _expand(entry: Fields, name: str) -> list[Case]:
         message=f.get(entry, "expect_message", f.text) or None,
         keys=f.get(entry, "tiling_key", lambda value: tiling_keys(op, value)),
         platforms=f.get(entry, "platforms", f.one_or_more(f.named(_native.PLATFORMS)), []),
-        group=_group(entry),
+        group=_group(entry) if has_group else None,
         phases=f.get(entry, "phases", f.list_of(f.text), []),
         seed=seed,
     )

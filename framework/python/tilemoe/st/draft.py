@@ -10,13 +10,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilemoe.definitions import DTYPES_BY_NAME, Definition, evaluate
+from tilemoe import platforms
+from tilemoe._call_spec import CallSpec
+from tilemoe.definitions import DTYPES_BY_NAME, NO_GROUP, Definition, evaluate
+from tilemoe.errors import InvalidArgumentError
 from tilemoe.st.fields import dtype_name
 
 _SIZES = (16, 8, 4, 2, 1, 0, 32, 64, 128, 256, 512, *range(3, 200))
 _STEPS = 400
 _MOST_WEIGHT = 16
 _RANKS = 2
+_MOST_OPTIONAL_INPUTS = 16  # A draft has all of them, or of more, only those that it needs.
 
 Choice = dict[str, Any]  # Sizes, type variables, attributes, and whether each optional is present.
 
@@ -46,9 +50,10 @@ def _transposable(op: Definition) -> dict[str, str]:
 def _options(op: Definition) -> dict[str, list[Any]]:
     """What can be chosen, the preferred value first."""
     options: dict[str, list[Any]] = {}
+    few = sum(tensor["optional"] for tensor in op.inputs) <= _MOST_OPTIONAL_INPUTS
     for tensor in op.inputs:
         options |= {dim["size"]: list(_SIZES) for dim in tensor["dims"] if dim["binds"]}
-        options[tensor["name"]] = [True, False] if tensor["optional"] else [True]
+        options[tensor["name"]] = [few, not few] if tensor["optional"] else [True]
     options |= {name: [False, True] for name in _transposable(op)}
     options |= {name: [DTYPES_BY_NAME[d] for d in dtypes] for name, dtypes in op.types.items()}
     kinds: dict[str, list[Any]] = {
@@ -64,6 +69,8 @@ def _options(op: Definition) -> dict[str, list[Any]]:
         )
         others = attr["choices"] or kinds[attr["type"]]
         options[attr["name"]] = others if default is None else [default, *others]
+        if attr["type"] == "group" and default is not None:
+            options[attr["name"]] = [NO_GROUP]
     return options
 
 
@@ -169,7 +176,7 @@ def _case(op: Definition, choice: Choice) -> dict[str, Any]:
     def data(tensor: dict[str, Any]) -> dict[str, Any]:
         bounds = _value_range(tensor["name"], evaluate(tensor["dtype"], names), names)
         # Repeated ids could overflow a layout that has a row for each token and expert.
-        distinct = op.is_collective and bounds[1] >= desc(tensor)["shape"][-1] > 1
+        distinct = op.needs_group and bounds[1] >= desc(tensor)["shape"][-1] > 1
         drawn = {
             "data_distribute": ["distinct" if distinct else "uniform"],
             "value_range": [bounds],
@@ -184,16 +191,27 @@ def _case(op: Definition, choice: Choice) -> dict[str, Any]:
             "value": dtype_name(value) if declared["type"] == "dtype" else value,
         }
 
-    return ({"rank_size": _RANKS} if op.is_collective else {}) | {
+    return ({"rank_size": _RANKS} if op.needs_group else {}) | {
         "input_desc": [desc(t) | data(t) for t in op.inputs if choice[t["name"]]],
         # A size that depends on the group is left to inference.
         "output_desc": [
-            {"name": t["name"]} if op.is_collective else desc(t)
+            {"name": t["name"]} if op.needs_group else desc(t)
             for t in op.outputs
             if evaluate(t["when"] or "True", names)
         ],
         "attr": [attr(declared) for declared in op.attrs if declared["type"] != "group"],
     }
+
+
+def _can_be_planned(op: Definition, case: dict[str, Any]) -> bool:
+    """An op that calls others is also held to their requirements, which its definition lacks."""
+    words = [f"{t['name']}={t['type'][0]}{t['shape']}" for t in case["input_desc"]]
+    words += [f"{attr['name']}={attr['value']}" for attr in case["attr"]]
+    try:
+        CallSpec(op, words).plan(platforms.MODELS["cpu32"])
+    except InvalidArgumentError:
+        return False
+    return True
 
 
 def _cases(op: Definition) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -208,7 +226,8 @@ def _cases(op: Definition) -> Iterator[tuple[str, dict[str, Any]]]:
             goal = f"{variable} == {dtype} and ({some_key})"
             if not any(evaluate(goal, names) for names in solved) and (choice := solve(goal)):
                 solved.append(_bind(op, choice))
-                yield f"{variable}_{dtype}", _case(op, choice)
+                if op.needs_group or _can_be_planned(op, _case(op, choice)):
+                    yield f"{variable}_{dtype}", _case(op, choice)
 
 
 def draft(op: Definition) -> str:

@@ -96,14 +96,13 @@ class _Run:
             self._replace_inputs(case.make_inputs)
         self.expected: list[dict[str, Expected]] = []
 
-        if case.op.is_collective:
-            self.ranks = cleanup.enter_context(self._make_group())
+        if case.group is not None:
+            self.ranks = cleanup.enter_context(self._make_group(case.group))
         self.harnesses: list[Harness] = []
         for rank, call in enumerate(case.calls):
             attrs = dict(call.attrs)
             for attr in (attr for attr in case.op.attrs if attr["type"] == "group"):
-                assert self.ranks is not None
-                attrs[attr["name"]] = self.ranks[rank]._window.pointer
+                attrs[attr["name"]] = self.ranks[rank]._window.pointer if self.ranks else None
             self.harnesses.append(Harness(case.op, call, self.inputs[rank], attrs, device))
             cleanup.callback(self.harnesses[-1].close)
 
@@ -116,7 +115,7 @@ class _Run:
                 raise _BrokenCaseError(f"{name}: {error}") from None
         return data
 
-    def _make_group(self) -> LocalGroup:
+    def _make_group(self, given: dict[str, Any]) -> LocalGroup:
         def largest(symbol: str) -> int:
             sizes = [
                 size
@@ -138,7 +137,7 @@ class _Run:
         }
         if self.case.op.is_low_latency:
             settings["ll_max_tokens"] = largest("T")
-        return LocalGroup(len(self.inputs), device=self.device, **(settings | self.case.group))
+        return LocalGroup(len(self.inputs), device=self.device, **(settings | given))
 
     def _call_on_each_rank(self, function: Function, written: list[Tensors]) -> list[Any]:
         """Calls the case's own code with arguments as msopst gives them."""

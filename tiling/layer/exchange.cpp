@@ -1,0 +1,261 @@
+#include "tiling/layer/exchange.h"
+
+#include <algorithm>
+
+#include "generated/ll_combine.h"
+#include "tiling/exchange/low_latency_window.h"
+
+namespace tilemoe::ops::moe_layer {
+namespace {
+
+int64_t checked_bound(const Call& call) {
+  const int64_t bound = call.token_bound == 0 ? call.max_tokens : call.token_bound;
+  const int64_t most = std::max(call.max_tokens, call.ll_max_tokens);
+  if (bound < 0 || bound > most)
+    refuse("max_tokens is ", bound, ", but the group holds ", most, " (token_bound)");
+  if (call.T > bound)
+    refuse("x has ", call.T, " tokens, but max_tokens is ", bound, " (token_bound)");
+  return std::max<int64_t>(bound, 1);
+}
+
+}  // namespace
+
+struct Exchange::Received {
+  Outputs got;
+  int64_t rows;
+  int64_t topk;
+  int64_t expected_routes;
+
+  Tokens tokens() const { return {got["recv_x"], got["recv_scales"]}; }
+};
+
+Exchange::Exchange(Composer& composer, const Call& call, int64_t capacity)
+    : c_(composer),
+      call_(call),
+      group_(*composer.plan().group),
+      window_(WindowLayout::of(group_)),
+      experts_(Experts::routed(composer, call)),
+      bound_(checked_bound(call)),
+      capacity_(capacity) {
+  if (row_bytes() > group_.max_row_bytes) {
+    refuse("rows return as ", call.D, ' ', name(call.Row), ", which is ", row_bytes(),
+           " bytes, but the group holds ", group_.max_row_bytes);
+  }
+  if (call.choices > kMaxTopK) refuse("top-k is ", call.choices, ", more than ", kMaxTopK);
+}
+
+int64_t Exchange::expected(int64_t bound, int64_t own, int64_t topk) const {
+  return std::max<int64_t>(most_rows(bound, own) * topk * call_.E / call_.all_experts, 1);
+}
+
+// The landing buffer has 2 × ranks × max_tokens rows. If top-k is more than twice the ranks, tokens
+// may therefore have to go in several passes.
+int64_t Exchange::passes(int64_t topk) const {
+  const int64_t tokens = one_node() ? window_.route_landing().bytes / (topk * row_bytes()) : 0;
+  return tokens == 0 ? topk : ceil_div(bound_, tokens);
+}
+
+int64_t Exchange::pass_tokens() const {
+  return lacks_landing(call_.choices) ? bound_ : ceil_div(bound_, passes(call_.choices));
+}
+
+NamedValues Exchange::sent(const Tokens& tokens, const Routes& routes) const {
+  return {{"x", tokens.x},
+          {"scales", tokens.scales},
+          {"topk_ids", routes.ids},
+          {"layer_id", c_.argument(call_.has_layer_id ? kLayerId : kRouter)}};
+}
+
+NamedAttrs Exchange::agreed() const {
+  return {{"num_experts", call_.all_experts}, {"token_bound", bound_}};
+}
+
+void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  if (is_low_latency()) return by_expert(tokens, routes, y);
+  if (!returns_routes(routes.topk())) return by_rank(tokens, routes, y);
+  const int64_t each = pass_tokens();
+  for (int64_t first = 0; first < bound_; first += each) {
+    const int64_t count = std::clamp<int64_t>(call_.T - first, 0, each);
+    c_.scope([&] {
+      by_route({tokens.x.narrow(0, first, count), tokens.scales.narrow(0, first, count)},
+               routes.of_tokens(first, count), each, y.narrow(0, first, count));
+    });
+  }
+}
+
+// A row returns for each route, and the origin sums them as one rank alone would.
+void Exchange::by_expert(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  const int64_t own_routes = bound_ * routes.topk();
+  const int64_t rows = call_.rank_size * own_routes;
+  const Buffer<std::byte> buffer = LowLatencyWindow::of(group_).combine_x;
+  if (one_node() && rows * row_bytes() > buffer.bytes) {
+    refuse(call_.rank_size, " ranks × ", bound_, " tokens × top-", routes.topk(), " need ", rows,
+           " rows, but the group's ll_combine_rows is ", group_.ll_combine_rows);
+  }
+  const Outputs got = c_.call("ll_dispatch_by_expert", sent(tokens, routes),
+                              agreed() | NamedAttrs{{"layout", "packed"}, {"capacity", rows}});
+  const Value results = in_window(buffer, call_.Row, {1, rows, call_.D});
+  if (call_.E > 0) {
+    experts_.run(c_, "fused_experts_by_expert", {got["recv_x"], got["recv_scales"]},
+                 {{"count", got["count"].narrow(0, 0, call_.E)}}, {{"expected_rows", own_routes}},
+                 results);
+  }
+  const int32_t pull =
+      call_.Row == DType::kFloat16 ? ll_combine::kPullFloat16 : ll_combine::kPullBFloat16;
+  c_.call("ll_combine",
+          {{"x", results},
+           {"token_slots", got["token_slots"]},
+           {"recv_counts", got["recv_tokens"]},
+           {"slot_map", got["slot_map"]},
+           {"layout_range", got["layout_range"]},
+           {"dispatch_id", got["dispatch_id"]},
+           {"topk_weights", routes.weights},
+           {"y", y}},
+          {}, one_node() ? pull : kAnyKey);
+}
+
+Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes, int64_t bound,
+                                      bool weighted) const {
+  const int64_t own = tokens.x.shape[0];
+  const int64_t rows = std::max<int64_t>(most_rows(bound, own), 1);
+  const auto like = [&](const auto& buffer, const Value& value) {
+    return value ? in_window(buffer, value.dtype, {rows, value.shape[1]}) : Value{};
+  };
+  const Value weights = weighted ? routes.weights : Value{};
+  const NamedValues rest{{"topk_weights", weights},
+                         {"recv_x", like(window_.recv_x, tokens.x)},
+                         {"recv_scales", like(window_.recv_scales, tokens.scales)},
+                         {"recv_topk_ids", like(window_.recv_topk_ids, routes.ids)},
+                         {"recv_topk_weights", like(window_.recv_topk_weights, weights)},
+                         {"recv_src", in_window(window_.recv_src, DType::kInt32, {rows})}};
+  return {
+      c_.call("dispatch", sent(tokens, routes) | rest, agreed() | NamedAttrs{{"capacity", rows}}),
+      rows, routes.topk(), expected(bound, own, routes.topk())};
+}
+
+// Each round packs some rows by expert and runs the experts on them. Then it calls
+// `return_rows(composer, round, slot_map, results)`. op_kernel/layer/rounds.hip says how.
+template <class Return>
+void Exchange::in_rounds(const Received& received, Return return_rows) const {
+  const Outputs& got = received.got;
+  const int64_t worst = received.rows * received.topk;
+  const int64_t capacity = std::clamp(capacity_, received.topk, worst);
+  // A round stops short of the capacity only by the routes of the row that does not fit.
+  const int64_t rounds = 1 + ceil_div(worst - capacity, capacity - received.topk + 1);
+  c_.repeat(static_cast<int32_t>(rounds), [&](Composer& c) {
+    Plan& plan = c.plan();
+    const Value round = c.scratch(DType::kInt32, {sizeof(Round) / sizeof(int32_t)});
+    const int32_t threads = std::min(kRoundThreads, plan.platform.max_threads);
+    Arena shared(sizeof(int32_t));
+    plan.make_tiling<NextRoundTiling>() = {
+        .capacity = static_cast<int32_t>(capacity),
+        .most_rows = static_cast<int32_t>(received.rows),
+        .topk = static_cast<int32_t>(received.topk),
+        .local_experts = static_cast<int32_t>(call_.E),
+        .wide_ids = got["recv_topk_ids"].dtype == DType::kInt64,
+        .in_window = one_node(),
+        .ids = {got["recv_topk_ids"].offset},
+        .sources = {got["recv_src"].offset},
+        .rows = {got["recv_rows"].offset},
+        .routes_per_expert = {got["recv_tokens_per_expert"].offset},
+        .round = {round.offset},
+        .shared_sums = shared.add<int32_t>(threads / plan.platform.wave),
+    };
+    plan.launches.push_back({kNextRound, 1, threads, shared.size()});
+
+    // The results overwrite the rows, which only the first GEMM reads.
+    const Value results = c.scratch(call_.Row, {1, capacity, call_.D});
+    Value rows = results;
+    rows.dtype = got["recv_x"].dtype;
+    const Outputs packed = c.call("convert_dispatch_output",
+                                  {{"x", got["recv_x"]},
+                                   {"scales", got["recv_scales"]},
+                                   {"topk_ids", got["recv_topk_ids"]},
+                                   {"src_pos", got["recv_src"]},
+                                   {"total", round.narrow(0, 0, 1)},
+                                   {"packed_x", rows}},
+                                  {{"experts_per_rank", call_.E},
+                                   {"rank_size", call_.rank_size},
+                                   {"max_tokens", call_.max_tokens},
+                                   {"layout", "packed"},
+                                   {"capacity", capacity}});
+    experts_.run(c, "fused_experts_by_expert", {rows, packed["packed_scales"]},
+                 {{"count", packed["count"]}}, {{"expected_rows", received.expected_routes}},
+                 results);
+    return_rows(c, round, packed["slot_map"], results);
+  });
+}
+
+// A token goes to each of its ranks, and the weighted sum of its routes there returns.
+void Exchange::by_rank(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  const Received received = dispatch(tokens, routes, bound_, true);
+  const Outputs& got = received.got;
+  const Value sums = in_window(window_.combine_x, call_.Row, {received.rows, call_.D});
+  if (call_.E > 0 && capacity_ >= received.rows * received.topk) {
+    // With scratch for every route, the GEMMs gather the rows where they have landed.
+    experts_.run(c_, "fused_experts", received.tokens(),
+                 {{"topk_ids", got["recv_topk_ids"]}, {"topk_weights", got["recv_topk_weights"]}},
+                 {{"expected_routes", received.expected_routes}}, sums);
+  } else if (call_.E > 0) {
+    in_rounds(received,
+              [&](Composer& c, const Value& round, const Value& slots, const Value& rows) {
+                c.call("convert_combine_input", {{"packed_x", rows},
+                                                 {"slot_map", slots},
+                                                 {"total", round.narrow(0, 0, 1)},
+                                                 {"weights", got["recv_topk_weights"]},
+                                                 {"y", sums}});
+              });
+  }
+  c_.call("combine", {{"x", sums},
+                      {"token_slots", got["token_slots_out"]},
+                      {"rank_counts", got["rank_counts_out"]},
+                      {"dispatch_id", got["dispatch_id_out"]},
+                      {"y", y}});
+}
+
+// A token goes to each of its ranks, and a row returns for each route. See
+// op_kernel/layer/return_routes.hip.
+void Exchange::by_route(const Tokens& tokens, const Routes& routes, int64_t bound,
+                        const Value& y) const {
+  const Received received = dispatch(tokens, routes, bound, false);
+  const Buffer<std::byte> landing = window_.route_landing();
+  const auto push = [&](Composer& c, const Value& round, const Value& slots, const Value& rows) {
+    Plan& plan = c.plan();
+    const Pieces pieces = Pieces::cut(row_bytes(), plan.platform, kCopyDepth);
+    plan.make_tiling<ReturnRoutesTiling>() = {
+        .pieces = pieces,
+        .topk = static_cast<int32_t>(received.topk),
+        .landing_tokens = static_cast<int32_t>(bound),
+        .max_tokens = Divisor::of(call_.max_tokens),
+        .control = window_.control,
+        .peers = window_.peers,
+        .sources = window_.recv_src,
+        .landing = landing,
+        .round = {round.offset},
+        .slot_map = {slots.offset},
+        .results = {rows.offset},
+    };
+    const int32_t threads = std::min(kRouteThreads, plan.platform.max_threads);
+    const int64_t blocks = ceil_div(received.rows * pieces.per_row, threads / plan.platform.wave);
+    plan.launches.push_back({kReturnRoutes, plan.platform.blocks_for(blocks, 2), threads});
+  };
+  if (call_.E > 0) in_rounds(received, push);
+
+  c_.repeat(1, [&](Composer& c) {
+    Plan& plan = c.plan();
+    LinkTiling& link = plan.make_tiling<AwaitRoutesTiling>().link;
+    link = tile_link(plan, Collective::kMoeLayer, kAllSteps);
+    link.signature[kFieldDType] = static_cast<int32_t>(call_.Row);
+    plan.window_uses.push_back(landing.for_no_tensor());
+    plan.launches.push_back({kAwaitRoutes, 1, exchange_threads(plan.platform)});
+  });
+
+  c_.call(
+      "convert_combine_input",
+      {{"packed_x", Composer::in_window(landing, call_.Row, {1, bound * received.topk, call_.D})},
+       {"slot_map", routes.slots},
+       {"weights", routes.weights},
+       {"y", y}});
+}
+
+}  // namespace tilemoe::ops::moe_layer

@@ -1,0 +1,93 @@
+// The few launches that moe_layer makes itself, between the ops that it calls.
+#pragma once
+
+#include <cstdint>
+
+#include "generated/moe_layer.h"
+#include "tiling/divisor.h"
+#include "tiling/exchange/exchange.h"
+
+namespace tilemoe::ops::moe_layer {
+
+enum Stage : int32_t { kUnitRoutes, kSplitRoutes, kNextRound, kReturnRoutes, kAwaitRoutes };
+
+inline constexpr int32_t kRouteThreads = 256;
+inline constexpr int32_t kRoundThreads = 1024;
+
+// One route for each token, of one weight.
+struct UnitRoutesTiling {
+  int32_t tokens;
+  float weight;
+  Region<float> weights;
+  Region<int32_t> ids;   // 0, or -1 for a padded token.
+  Region<int32_t> rows;  // The token's number.
+};
+
+// Parts each token's routes into those to experts and those to identity experts. A padded token has
+// neither. All results are [tokens, top-k].
+struct SplitRoutesTiling {
+  int32_t routes;
+  Divisor topk;
+  Divisor pass_routes;
+  int32_t experts;
+  int32_t identity_experts;
+  Divisor per_rank;
+  RankSet failed;
+
+  bool given;  // Whether the routes are the caller's. Otherwise they are in `weights` and `ids`.
+  bool wide_ids;
+  DType given_weights;
+
+  Region<float> weights;
+  Region<std::byte> ids;           // Those of experts, and those out of range; else -1.
+  Region<int32_t> identity_slots;  // The token's number, or -1.
+  Region<int32_t> slots;           // The route's number in its pass, if a live rank has its expert.
+};
+
+// The received rows of the current round. See op_kernel/layer/rounds.hip.
+struct Round {
+  int32_t end;  // First, since ops read it as their count of rows.
+  int32_t begin;
+  int32_t routes_left;  // In the rows before `begin`.
+};
+
+struct NextRoundTiling {
+  int32_t capacity;  // In routes.
+  int32_t most_rows;
+  int32_t topk;
+  int32_t local_experts;
+  bool wide_ids;
+
+  // In the window if `in_window`, and otherwise in the workspace.
+  bool in_window;
+  Region<std::byte> ids;
+  Region<int32_t> sources;
+
+  Region<int32_t> rows;
+  Region<int32_t> routes_per_expert;
+  Region<Round> round;
+  Region<int32_t> shared_sums;  // One for each wave.
+};
+
+struct ReturnRoutesTiling {
+  Pieces pieces;
+  int32_t topk;
+  int32_t landing_tokens;  // Those whose routes the landing buffer holds.
+  Divisor max_tokens;
+
+  // In the window.
+  Region<Control> control;
+  Region<std::byte*> peers;
+  Region<int32_t> sources;
+  Region<std::byte> landing;
+
+  Region<Round> round;
+  Region<int32_t> slot_map;
+  Region<std::byte> results;
+};
+
+struct AwaitRoutesTiling {
+  LinkTiling link;
+};
+
+}  // namespace tilemoe::ops::moe_layer
