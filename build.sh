@@ -11,7 +11,7 @@ usage: ./build.sh COMMAND [ARGS]
 
   run [ARGS]     Set up, build for the devices present, and run `tilemoe run ARGS` on the best.
   test [ARGS]    Run the C++ and Python tests on the CPU twin, and on a GPU if there is one.
-                 With ARGS, run only `pytest ARGS`.
+                 With ARGS, run only `pytest ARGS`: `-m slow` is the tier that is otherwise left out.
   bench [ARGS]   Run `tilemoe bench ARGS`.
   qualify        On a GPU machine: run every test and benchmark, and keep both in build_out.
   build [OPTS]   Only set up and build. The command is then .venv/bin/tilemoe.
@@ -137,7 +137,7 @@ qualify() {
   mkdir -p "$ROOT/build_out"
   cd "$ROOT/build_out"
   "$VENV/bin/tilemoe" info | tee info.txt
-  "$ROOT/build.sh" test 2>&1 | tee tests.txt || status=$?
+  PYTEST_ADDOPTS="-m ''" "$ROOT/build.sh" test 2>&1 | tee tests.txt || status=$?
   "$VENV/bin/tilemoe" bench 2>&1 | tee bench.txt || status=$?
   return "$status"
 }

@@ -6,11 +6,11 @@
 
 ENGINES=$BUILD/engines
 releases=(vllm-0.33.0 sglang-1.0.1)
-selection=(-m "not slow")
+selection=()
 if [[ ${1:-} == --all ]]; then
   shift
   releases=(vllm-0.33.0 vllm-0.36.0 sglang-1.0.1)
-  selection=()
+  selection=(-m "")
 fi
 
 need_python pytest transformers

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib.util
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -90,11 +92,9 @@ def _one_rank(bench: Bench, floor: Floor, model: str, sizes: Sequence[int]) -> I
         yield Row("layer", case, bench.device_name, us, least, {}, notes)
 
 
-def _on_ranks(
-    bench: Bench, floor: Floor, case: str, model: str, tokens: int, invariant: bool
-) -> Row:
-    config = _config(bench, model)
-    low_latency = tokens <= _FEW_TOKENS or invariant
+def _on_ranks(bench: Bench, floor: Floor, case: str, model: str, tokens: int, kind: str) -> Row:
+    config, invariant = _config(bench, model), kind.startswith("-invariant")
+    low_latency = kind == "-invariant" or (not kind and tokens <= _FEW_TOKENS)
     with LocalGroup(
         RANKS,
         num_experts=config.num_experts,
@@ -107,6 +107,9 @@ def _on_ranks(
     ) as ranks:
         layers = [MoELayer.from_seed(config, group=group, invariant=invariant) for group in ranks]
         batches = _batches(bench, RANKS * tokens, config.hidden)
+        if kind == "-in-rounds":  # Too little for the worst case's rows of results alone.
+            for layer in layers:
+                layer.max_workspace = RANKS * tokens * config.topk * config.hidden * 2
 
         def in_turn(group: Group) -> list[torch.Tensor]:
             return [layers[group.rank](x.chunk(RANKS)[group.rank]) for x in batches]
@@ -120,6 +123,28 @@ def _on_ranks(
     return Row("layer", case, bench.device_name, us, least)
 
 
+def _eager_on_a_group(bench: Bench, floor: Floor, case: str) -> Row:
+    """One token on one rank, by the host's clock. The note has the same calls in a graph."""
+    config = _config(bench, "qwen3")
+    sizes = {"hidden": config.hidden, "max_tokens": 1, "ll_max_tokens": 1, "max_topk": config.topk}
+    with LocalGroup(1, num_experts=config.num_experts, **sizes, device=bench.device) as ranks:
+        layer, batches = (
+            MoELayer.from_seed(config, group=ranks[0]),
+            _batches(bench, 1, config.hidden),
+        )
+        _verify(case, [layer], batches[0], layer(batches[0]))
+        notes = {"graph_us": round(_time(bench, layer, batches), 1)}
+        times = []
+        for _ in range(15):
+            start = time.perf_counter()
+            last = [layer(x) for x in batches][-1]
+            last.cpu()  # It waits for the device.
+            times.append((time.perf_counter() - start) * 1e6 / len(batches))
+        ranks.check()
+    least = floor.of_layer(config, [layer.route(x)[1] for x in batches])
+    return Row("layer", case, bench.device_name, statistics.median(times), least, {}, notes)
+
+
 def run(bench: Bench) -> Iterator[Row]:
     floor = Floor(bench)
     sizes, on_ranks = (
@@ -129,10 +154,12 @@ def run(bench: Bench) -> Iterator[Row]:
         yield from _one_rank(bench, floor, model, sizes)
     for model in ("qwen3", "deepseek-v3"):
         for tokens in on_ranks:
-            for invariant in (False, True):
-                case = f"{model}-{RANKS}x{tokens}{'-invariant' if invariant else ''}"
-                if bench.wants(case):
-                    yield _on_ranks(bench, floor, case, model, tokens, invariant)
+            normal = ("-invariant-normal", "-in-rounds") if tokens == on_ranks[-1] else ()
+            for kind in ("", "-invariant", *normal):
+                if bench.wants(case := f"{model}-{RANKS}x{tokens}{kind}"):
+                    yield _on_ranks(bench, floor, case, model, tokens, kind)
+    if bench.wants(case := "qwen3-1-eager-on-a-group"):
+        yield _eager_on_a_group(bench, floor, case)
     if importlib.util.find_spec("transformers"):
         from .. import layer_in_transformers
 

@@ -28,10 +28,6 @@ os.environ |= {
 }
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: only with ./build.sh test-engines --all")
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     import checkpoints
