@@ -39,6 +39,27 @@ struct Float32x8 {
     return peak;
   }
 
+  __device__ Float32x8 times(const Float32x8& other) const {
+    Float32x8 products;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kVector; ++i) products.values[i] = values[i] * other.values[i];
+    return products;
+  }
+
+  __device__ Float32x8 times(float f) const { return times(Float32x8{{f, f, f, f, f, f, f, f}}); }
+
+  __device__ void add_scaled(float scale, const Float32x8& other) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kVector; ++i) values[i] = fmaf(scale, other.values[i], values[i]);
+  }
+
+  __device__ float dot(const Float32x8& other) const {
+    float sum = 0.0F;
+    TILEMOE_UNROLL
+    for (int i = 0; i < kVector; ++i) sum = fmaf(values[i], other.values[i], sum);
+    return sum;
+  }
+
   template <class T>
   __device__ uint64_t quantised(float scale) const {
     const float reciprocal = fast_reciprocal(scale);

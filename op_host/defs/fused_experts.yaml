@@ -6,7 +6,7 @@ doc: >
   quantised by row, or beside block scales by 128 columns, and h always by 128 columns. With packed
   weights they run in 16. A route whose id is out of range adds nothing. y may be x.
 
-include: [common/packed.yaml, common/experts.yaml]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
 
 types:
   Id: [int32, int64]

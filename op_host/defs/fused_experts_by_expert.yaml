@@ -2,11 +2,14 @@ op: fused_experts_by_expert
 summary: Runs rows that are already grouped by expert through their experts.
 doc: >
   It takes the by-expert layouts of the exchange as they are, and computes as fused_experts does,
-  with no weights and no sum. Padded has G = E, and expert e's rows are x[e, :count[e]]. Packed has
+  with no sum. Padded has G = E, and expert e's rows are x[e, :count[e]]. Packed has
   G = 1, and each expert's rows follow those of the one before. Other rows are neither read nor
   written, and a count is held to the rows that there are. y may be x.
 
-include: [common/packed.yaml, common/experts.yaml]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
+
+types:
+  Factor: [float32, bfloat16, float16]
 
 inputs:
   x: {type: "Row[G, C, D]", strided: rows, doc: The rows.}
@@ -21,6 +24,7 @@ inputs:
   x_scale: {type: "float32[G, C, S]", strided: rows, optional: true, doc: "For an 8-bit x: one a row, or one for each 128 columns."}
   w1_bias: {type: "Bias[E, N]", optional: true, doc: Added before the activation.}
   w2_bias: {type: "Bias[E, D]", optional: true, doc: Added to the result.}
+  row_weights: {type: "Factor[G, C]", strided: any, optional: true, since: 2, doc: "Multiplies a row's result, before it is rounded."}
 
 attrs:
   activation:

@@ -4,7 +4,7 @@ doc: >
   It gives the bits of topk_route followed by fused_experts. For a few tokens, one launch both
   chooses the routes and sorts them. A row that gets no experts is zero in y. y may be x.
 
-include: [common/packed.yaml, common/experts.yaml, common/router.yaml]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml, common/router.yaml]
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}

@@ -176,6 +176,25 @@ void cut(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
   if (block::thread() == 0) args.close_list(tiles_before);
 }
 
+// After that, gives those rows what the sort gives routes: a weight, and whether each is in use.
+TILEMOE_KERNEL(kHelperThreads)
+void mark_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN ScheduleTiling tiling,
+                 TILEMOE_IN Context context) {
+  grid::take_turn();
+  const Schedule& schedule = tiling.schedule;
+  const KernelArgs args(arguments, schedule, context);
+  const int tiles = args.tile_count();
+  const Run last = tiles > 0 ? args.run(tiles - 1) : Run{};
+  for (const int index : grid::by_thread(args.last_route().index + 1)) {
+    const Route route = args.route(index);
+    const int used = schedule.routing.source == Source::kPadded
+                         ? *args.view(schedule.routing.ids).at<int32_t>(route.token)
+                         : last.first + last.rows;
+    const bool routed = route.choice < used;
+    args.route_weight(index) = {routed ? args.topk_weight(route) : 0, routed};
+  }
+}
+
 const RegisterForEveryKey kScheduleKernels({
     {sorting::kCount, kernel_entry<count>()},
     {sorting::kScan, kernel_entry<scan>()},
@@ -186,6 +205,7 @@ const RegisterForEveryKey kScheduleKernels({
     {kChooseGeneral, kernel_entry<choose<false, true>>()},
     {kChooseGeneralAndPlace, kernel_entry<choose<true, true>>()},
     {kCut, kernel_entry<cut>()},
+    {kMarkRoutes, kernel_entry<mark_routes>()},
 });
 
 }  // namespace

@@ -114,6 +114,21 @@ class KernelArgs {
     return whole.part((index - whole.first_tile) * rows, rows);
   }
 
+  // All routes of one expert, found in the list, which is in the order of the experts. It is not
+  // for a single token's schedule.
+  __device__ RowTile routes_of(int expert) const {
+    if (is_dense()) return {expert, 0, schedule_.tokens};
+    const Run* runs = scratch(schedule_.runs);
+    for (int low = 0, high = *scratch(schedule_.tile_count); low < high;) {
+      const int middle = low + (high - low) / 2;
+      const Run run = runs[middle];
+      if (run.expert == expert) return {expert, run.first, run.rows};
+      low = run.expert < expert ? middle + 1 : low;
+      high = run.expert < expert ? high : run.first_tile;
+    }
+    return {expert, 0, 0};
+  }
+
   // The launch that lists the row tiles calls this for each.
   __device__ void list(int tile, const Run& run) const {
     scratch(schedule_.runs)[tile] = run;
@@ -155,6 +170,15 @@ class KernelArgs {
   // As the caller gave it.
   __device__ float topk_weight(Route route) const {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
+  }
+
+  // Whether the route's id is one of the `count` that follow the named experts.
+  __device__ bool is_identity(Route route, int count) const {
+    const View ids = rows(schedule_.routing.ids);
+    const int64_t id = ids.dtype == DType::kInt64 ? *ids.at<int64_t>(route.token, route.choice)
+                                                  : *ids.at<int32_t>(route.token, route.choice);
+    const int32_t first = schedule_.named_experts;
+    return id >= first && id < first + count;
   }
 
   // A single token has no sort to write its route weights, so the first GEMM's block 0 does, with

@@ -24,6 +24,14 @@ struct RegisterForKey {
   }
 };
 
+struct RegisterForChip {
+  RegisterForChip(Chip chip, std::initializer_list<StageKernel> kernels) {
+    for (const Config& config : kConfigs) {
+      if (config.chip == chip) RegisterForKey(config.key, kernels);
+    }
+  }
+};
+
 struct RegisterForEveryKey {
   RegisterForEveryKey(std::initializer_list<StageKernel> kernels) {
     for (const Config& config : kConfigs) RegisterForKey(config.key, kernels);

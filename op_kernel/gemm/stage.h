@@ -15,6 +15,25 @@ constexpr unsigned swizzled(unsigned row, unsigned word) {
   return row * kKBlockWords + (word ^ (row % 8));
 }
 
+// Transposes 8 × 8 elements of 16 bits: calls `use(i, word)` with element i of all eight words.
+template <class Use>
+__device__ void transpose_block(const NativeWord (&words)[8], Use use) {
+  TILEMOE_UNROLL
+  for (int pair = 0; pair < 4; ++pair) {
+    Word even;
+    Word odd;
+    TILEMOE_UNROLL
+    for (int part = 0; part < 4; ++part) {
+      const uint32_t low = bit_cast<Word>(words[2 * part]).parts[pair];
+      const uint32_t high = bit_cast<Word>(words[2 * part + 1]).parts[pair];
+      even.parts[part] = (low & 0xffff) | high << 16;
+      odd.parts[part] = low >> 16 | (high & 0xffff0000);
+    }
+    use(2 * pair, even);
+    use(2 * pair + 1, odd);
+  }
+}
+
 // AITER's shuffle_weight interleaves this many rows, word by word.
 inline constexpr int kShuffledRows = 16;
 

@@ -52,3 +52,15 @@
     - {name: w1, type: bfloat16, shape: [3, 128, 64], value_range: [-0.3, 0.3], transposed: true}
     - {name: w2, type: bfloat16, shape: [3, 64, 64], value_range: [-0.2, 0.2], transposed: true}
     - {name: count, type: int32, value: [2, 0, 3]}
+
+- <<: *common
+  case_name: Test_FusedExpertsByExpert_a_weight_for_each_row
+  calc_input_func_file: goldens/packed.py
+  input_desc:
+    - {name: x, type: bfloat16, shape: [1, 12, 64], value_range: [-1, 1]}
+    - {name: w1, type: uint8, shape: [2, 64, 64]}
+    - {name: w2, type: uint8, shape: [2, 64, 32]}
+    - {name: count, type: int32, value: [7, 3]}
+    - {name: w2_bias, type: float32, shape: [2, 64]}
+    - {name: row_weights, type: bfloat16, shape: [1, 12], value_range: [-1, 1]}
+  attr: {weight_format: mxfp4}

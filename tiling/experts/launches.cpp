@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <array>
 
-#include "tiling/experts/problem.h"
+#include "tiling/experts/schedule.h"
+#include "tiling/experts/training.h"
 #include "tiling/gemm/launches.h"
 
 namespace tilemoe::experts {
@@ -28,21 +29,6 @@ std::array<GemmDesc, 2> gemms_of(const Problem& problem) {
   return gemms;
 }
 
-int32_t cores_for(const Problem& problem, const Platform& platform) {
-  if (problem.max_cores == 0) return platform.cores;
-  return static_cast<int32_t>(std::min<int64_t>(problem.max_cores, platform.cores));
-}
-
-// In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
-// depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
-const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
-  const Chip chip = problem.fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
-  plan.prefer(best_config(workload, chip, plan.platform).key);
-  const Config& config = config_of(plan.key());
-  require_fit(config, workload, plan.platform);
-  return config;
-}
-
 // The launches for one chunk of `tokens` of a problem's tokens.
 class Chunk {
  public:
@@ -64,9 +50,12 @@ class Chunk {
   void add_launches() {
     if (tokens_ == 0) return;
     make_schedule();
+    const bool activates_apart = problem_.z.present() && !config_.saves_z();
+    if (activates_apart) gemms_[0] = gemms_[0].without_activation();
     Launches gemms(config_, workload_, schedule_, row_tiles_, plan_);
-    const auto add_gemm = [&](int32_t index, const Matrix& a, const Matrix& d) {
-      gemms.add(index, a, d, prefetch_);
+    const auto add_gemm = [&](int32_t index, const Matrix& a, const Matrix& d,
+                              const Operand& z = {}) {
+      gemms.add(index, a, d, prefetch_, z);
       prefetch_ = PdlPrefetch::kWeights;
     };
     const auto& [first, second] = gemms_;
@@ -78,7 +67,7 @@ class Chunk {
       return config_.quantizes_a && schedule_.single_token && desc.a.scaled_along_row();
     };
     const Matrix h =
-        two_gemms ? by_route(plan_.workspace, quantizes_a(second) ? float32 : second.a, first.n)
+        two_gemms ? by_route(plan_.workspace, quantizes_a(second) ? float32 : second.a, second.k)
                   : problem_.out;
 
     // What only the first GEMM needs shares its place in the workspace with y.
@@ -99,8 +88,12 @@ class Chunk {
       const Matrix splits = by_route(before_y, float32, int64_t{first.splits()} * first.n);
       add_gemm(0, x, splits);
       sum_splits(splits.values);
+    } else if (activates_apart) {
+      const Matrix exact = by_route(before_y, float32, first.n);
+      add_gemm(0, x, exact);
+      activate(exact.values, h.values);
     } else {
-      add_gemm(0, x, h);
+      add_gemm(0, x, h, problem_.z);
     }
 
     if (problem_.summed) {
@@ -135,118 +128,24 @@ class Chunk {
     return in_workspace(workspace, format, columns, true);
   }
 
-  int32_t threads_for(int64_t items) const {
-    const Platform& platform = plan_.platform;
-    return static_cast<int32_t>(
-        std::clamp<int64_t>(round_up(items, platform.wave), platform.wave,
-                            std::min(kHelperThreads, platform.max_threads)));
-  }
-
-  int64_t named_experts() const { return std::max(problem_.experts, problem_.global_experts); }
-
   void make_schedule() {
-    const Source source = problem_.routing.source;
-    const int32_t tile_rows = config_.tile.rows;
-    Arena& workspace = plan_.workspace;
-    // For a single token the first GEMM writes the route weights, so it cannot also read them.
-    const bool single = tokens_ == 1 && has_ids(source) && !problem_.first.weighted &&
-                        plan_.platform.abilities().spare_scalar_registers;
-    const int64_t runs = single ? routes_ : std::min(named_experts(), routes_);
-    row_tiles_ = (routes_ + runs * (tile_rows - 1)) / tile_rows;
-    const bool listed = source != Source::kDense && !single;
-    const bool sorted = listed && has_ids(source);
-    const auto gemms = static_cast<int32_t>(workload_.gemms.size());
-    // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
-    const bool chained =
-        config_.chains && listed && gemms == 2 && workload_.cores == plan_.platform.cores;
-    schedule_ = {
-        .routing = problem_.routing,
-        .experts = static_cast<int32_t>(problem_.experts),
-        .named_experts = static_cast<int32_t>(named_experts()),
-        .tokens = static_cast<int32_t>(problem_.tokens),
-        .chunk_tokens = static_cast<int32_t>(tokens_),
-        .choices = Divisor::of(problem_.choices),
-        .tile_rows = Divisor::of(tile_rows),
-        .gemms = gemms,
-        .single_token = single,
-        .chained = chained,
-        .tile_count = workspace.add<int32_t>(listed ? 1 : 0),
-        .tile_counters = workspace.add<int32_t>(listed ? gemms : 0),
-        .runs = workspace.add<Run>(listed ? row_tiles_ : 0),
-        .finished = workspace.add<int32_t>(chained ? row_tiles_ : 0),
-        .order = workspace.add<int32_t>(sorted ? row_tiles_ * tile_rows : 0),
-        .route_weights = workspace.add<RouteWeight>(has_ids(source) ? routes_ : 0),
-    };
-    const bool makes_ids = source == Source::kLogits || source == Source::kLists;
-    if (makes_ids) {
-      schedule_.routing.ids = scratch(workspace, DType::kInt32, tokens_, {problem_.choices, 1});
-      schedule_.routing.weights =
-          scratch(workspace, DType::kFloat32, tokens_, {problem_.choices, 1});
-    }
-    if (!makes_ids && !listed) return;
-
-    ScheduleTiling& tiling = plan_.make_tiling<ScheduleTiling>();
-    tiling.schedule = schedule_;
-    prefetch_ = PdlPrefetch::kTensorMaps;
-    if (source == Source::kLists) unsort(tiling);
-    if (source == Source::kLogits) {
-      choose_and_sort(tiling);
-    } else if (sorted) {
-      sort(tiling);
-    } else if (listed) {
-      cut();
-    }
-  }
-
-  // One launch does both, if the block that sorts has a wave for each token.
-  void choose_and_sort(ScheduleTiling& tiling) {
     const Platform& platform = plan_.platform;
-    const router::Tiling router = router::tiling_for(problem_.router, platform);
-    tiling.choice = {router, problem_.logits};
-    const bool general = problem_.router.general;
-    const int32_t threads = sorting::threads_on(platform);
-    const int64_t choosing_bytes = int64_t{threads / platform.wave} * router.wave_bytes;
-    const bool sorts = !schedule_.single_token;
-    if (sorts && tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
-      Arena shared(16);
-      tiling.sort = sorting::tile_for_one_block(sort_problem(), platform, shared);
-      plan_.launches.push_back({general ? kChooseGeneralAndPlace : kChooseAndPlace, 1, threads,
-                                std::max(choosing_bytes, shared.size())});
-      return;
-    }
-    Launch launch = router::launch_for(router, platform);
-    launch.stage = general ? kChooseGeneral : kChoose;
-    plan_.launches.push_back(launch);
-    if (sorts) sort(tiling);
-  }
-
-  // Part 0 clears the ids and part 1 fills them. If one block is enough, part 0 does both.
-  void unsort(ScheduleTiling& tiling) {
-    constexpr int64_t kOneBlockRoutes = 4096;
-    tiling.lists = problem_.lists;
-    const int32_t threads = threads_for(problem_.lists.capacity);
-    const int32_t blocks =
-        routes_ <= kOneBlockRoutes ? 1 : plan_.platform.blocks_for(routes_ / threads, 1);
-    for (int32_t part = 0; part < std::min(blocks, 2); ++part)
-      plan_.launches.push_back({kUnsort, blocks, threads, 0, part});
-  }
-
-  sorting::Problem sort_problem() const {
-    return {.rows = tokens_,
-            .columns = problem_.choices,
-            .experts = named_experts(),
-            .wide_ids = schedule_.routing.ids.dtype == DType::kInt64,
-            .block_size = config_.tile.rows};
-  }
-
-  void sort(ScheduleTiling& tiling) {
-    const sorting::Problem problem = sort_problem();
-    tiling.sort = sorting::add_launches(problem, best_way(problem, plan_.platform), plan_);
-  }
-
-  void cut() {
-    const int64_t waves = ceil_div(problem_.choices, config_.tile.rows);
-    plan_.launches.push_back({kCut, 1, threads_for(waves * plan_.platform.wave)});
+    const auto gemms = static_cast<int32_t>(workload_.gemms.size());
+    const ScheduleShape shape{
+        .tokens = tokens_,
+        .tile_rows = config_.tile.rows,
+        .gemms = gemms,
+        // For a single token the first GEMM writes the route weights, so it cannot also read them.
+        .single_token = tokens_ == 1 && has_ids(problem_.routing.source) &&
+                        !problem_.first.weighted && platform.abilities().spare_scalar_registers,
+        // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
+        .chains = config_.chains && gemms == 2 && workload_.cores == platform.cores,
+        .marks_routes = problem_.second.weighted,
+    };
+    const PlannedSchedule planned = add_schedule(problem_, shape, plan_);
+    schedule_ = planned.schedule;
+    row_tiles_ = planned.row_tiles;
+    if (plan_.launches.size() > 0) prefetch_ = PdlPrefetch::kTensorMaps;
   }
 
   Matrix quantize_x(Arena& workspace) {
@@ -274,8 +173,8 @@ class Chunk {
     const int64_t pieces = rows * tiling.pieces.value;
     tiling.by_pieces = tiling.out.format.scaled_along_row() && !tiling.smooth.present() &&
                        tiling.columns % (2 * kVector) == 0 && pieces <= INT32_MAX / 2;
-    const int32_t threads =
-        threads_for(tiling.by_pieces ? kPieceThreads : ceil_div(tiling.columns, kVector));
+    const int32_t threads = helper_threads(
+        tiling.by_pieces ? kPieceThreads : ceil_div(tiling.columns, kVector), plan_.platform);
     const int32_t blocks =
         plan_.platform.blocks_for(tiling.by_pieces ? ceil_div(pieces, threads / wave) : rows,
                                   kHelperThreads / threads * (tiling.by_pieces ? 1 : 4));
@@ -283,24 +182,20 @@ class Chunk {
     prefetch_ = PdlPrefetch::kWeights;
   }
 
+  void activate(const Operand& exact, const Operand& h) {
+    plan_.make_tiling<ActivateTiling>() = {schedule_, ActivationDesc::of(problem_.first), exact,
+                                           problem_.z, h};
+    plan_.launches.push_back(streaming::launch(kActivate, routes_, plan_.platform));
+  }
+
   void sum_routes(const Operand& y) {
-    const bool identity = problem_.identity_experts > 0;
-    const bool many =
-        !identity && problem_.choices > streaming::kSumRows && tokens_ <= plan_.platform.cores;
-    const Pieces pieces = Pieces::cut(problem_.second.n * y.itemsize, plan_.platform,
-                                      many ? 1 : streaming::kSumDepth);
-    plan_.make_tiling<SumTiling>() = {
-        .schedule = schedule_,
-        .in = y,
-        .out = problem_.out.values,
-        .weighted = !problem_.first.weighted,
-        .rows = {tokens_, static_cast<int32_t>(problem_.choices), pieces},
-        .x = problem_.x.values,
-        .identity_experts = static_cast<int32_t>(problem_.identity_experts),
-    };
-    const Stage in_fp16 = identity ? kSumIdentityFp16 : many ? kSumManyFp16 : kSumFp16;
-    const int32_t stage = in_fp16 + (y.dtype == DType::kFloat16 ? 0 : 1);
-    plan_.launches.push_back(streaming::launch(stage, tokens_ * pieces.per_row, plan_.platform));
+    add_sum({.schedule = schedule_,
+             .in = y,
+             .out = problem_.out.values,
+             .weighted = !problem_.first.weighted,
+             .x = problem_.x.values,
+             .identity_experts = static_cast<int32_t>(problem_.identity_experts)},
+            problem_.second.n, plan_);
   }
 
   void sum_splits(const Operand& splits) {
@@ -320,7 +215,7 @@ class Chunk {
   const int64_t tokens_;
   const int64_t routes_;
   Plan& plan_;
-  const std::array<GemmDesc, 2> gemms_;
+  std::array<GemmDesc, 2> gemms_;
   const Workload workload_;
   const Config& config_;
   Schedule schedule_{};
@@ -349,6 +244,35 @@ int64_t chunk_tokens(const Problem& problem, const Plan& plan) {
 }
 
 }  // namespace
+
+int32_t cores_for(const Problem& problem, const Platform& platform) {
+  if (problem.max_cores == 0) return platform.cores;
+  return static_cast<int32_t>(std::min<int64_t>(problem.max_cores, platform.cores));
+}
+
+// In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
+// depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
+const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
+  const Chip chip = problem.fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
+  plan.prefer(best_config(workload, chip, plan.platform).key);
+  const Config& config = config_of(plan.key());
+  require_fit(config, workload, plan.platform);
+  return config;
+}
+
+void add_sum(SumTiling tiling, int32_t columns, Plan& plan) {
+  const int64_t tokens = tiling.schedule.chunk_tokens;
+  const int32_t choices = tiling.schedule.choices.value;
+  const bool identity = tiling.identity_experts > 0;
+  const bool many = !identity && choices > streaming::kSumRows && tokens <= plan.platform.cores;
+  const Pieces pieces =
+      Pieces::cut(columns * tiling.in.itemsize, plan.platform, many ? 1 : streaming::kSumDepth);
+  tiling.rows = {tokens, choices, pieces};
+  plan.make_tiling<SumTiling>() = tiling;
+  const Stage in_fp16 = identity ? kSumIdentityFp16 : many ? kSumManyFp16 : kSumFp16;
+  const int32_t stage = in_fp16 + (tiling.in.dtype == DType::kFloat16 ? 0 : 1);
+  plan.launches.push_back(streaming::launch(stage, tokens * pieces.per_row, plan.platform));
+}
 
 void tile(const Problem& problem, Plan& plan) {
   const int64_t tokens = chunk_tokens(problem, plan);

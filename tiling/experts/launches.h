@@ -29,10 +29,18 @@ enum Stage : int32_t {
   kSumIdentityFp16,
   kSumIdentityBf16,
   kSumSplits,
-};
-static_assert(int32_t{kSumSplits} < int32_t{gemm::kGemm});
+  kMarkRoutes,
 
-// The most threads in a block of kUnsort, kCut or kQuantize.
+  // For training; see training.h.
+  kWiden,
+  kWidenPacked,
+  kActivate,
+  kActivateBackward,
+  kSumColumns,
+};
+static_assert(int32_t{kSumColumns} < int32_t{gemm::kGemm});
+
+// The most threads in a block of kUnsort, kCut, kMarkRoutes, kQuantize or kSumColumns.
 inline constexpr int32_t kHelperThreads = 1024;
 
 // The threads in a block of kQuantize whose waves each take a piece of a row.

@@ -4,6 +4,7 @@
 //   schedule   cut each expert's routes into row tiles: by sorting ids, or from counts
 //   quantize   x, if the first GEMM takes it in another format
 //   GEMM       gather a tile's rows of x, multiply by w1, activate, and write h
+//   activate   in that GEMM's place, if z is saved and the GEMM cannot do both
 //   quantize   h, if that GEMM's tiles are narrower than the columns that share a scale
 //   GEMM       h by w2, and write a row of y for each route
 //   sum        each token's rows of y, weighted, in the order of its choices; or split-K's splits
@@ -12,7 +13,7 @@
 #include <cstdint>
 
 #include "tiling/experts/launches.h"
-#include "tiling/gemm/desc.h"
+#include "tiling/gemm/heuristics.h"
 #include "tiling/plan.h"
 
 namespace tilemoe::experts {
@@ -34,6 +35,7 @@ struct Problem {
   gemm::Operand x_smooth;  // [expert, column] factors, applied as x is quantised
   gemm::GemmDesc first;
   gemm::GemmDesc second;  // Without weights, there is only the first.
+  gemm::Operand z;        // For training, by route; see training.h. Only for 16-bit weights.
   gemm::Matrix out;
   bool summed = false;  // Whether `out` has a row for each token, and not each route.
 
@@ -43,5 +45,13 @@ struct Problem {
 };
 
 void tile(const Problem& problem, Plan& plan);
+
+// What the backward pass shares with that.
+int32_t cores_for(const Problem& problem, const Platform& platform);
+const gemm::Config& choose_config(const Problem& problem, const gemm::Workload& workload,
+                                  Plan& plan);
+
+// Adds the launch that sums each token's rows of `columns`, and fills in how they are cut.
+void add_sum(SumTiling tiling, int32_t columns, Plan& plan);
 
 }  // namespace tilemoe::experts

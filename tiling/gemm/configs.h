@@ -31,6 +31,11 @@ enum Key : int32_t {
 enum Stage : int32_t {
   kGemm = 32,
   kGemmTransposed,
+  kWeightGradient,  // See weight_gradient.h.
+
+  // Only with Config::saves_z().
+  kGemmSaving,
+  kGemmSavingTransposed,
 
   // Only with Config::kernel_per_format. An 8-bit op's first GEMM is the one that quantises its D.
   kGemmSwiglu,
@@ -116,6 +121,11 @@ struct Config {
   CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
+
+  // Whether a 16-bit GEMM can also store what its activation takes. The others write that in
+  // float32, which this key cannot, and leave the activation to a launch of its own.
+  constexpr bool saves_z() const { return key == kHopperWide; }
+
   constexpr int32_t row_step() const { return partial_rows > 0 ? partial_rows : tile.rows; }
   constexpr int32_t waves() const {
     return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
@@ -143,8 +153,9 @@ struct Config {
     return tile.rows / wave_tile.rows * 16 * tile.b_rows * int32_t{sizeof(float)};
   }
 
-  constexpr Stage stage_for(const GemmDesc& desc, const Format& d) const {
+  constexpr Stage stage_for(const GemmDesc& desc, const Format& d, bool saves) const {
     const Format& b = desc.b.format;
+    if (saves) return desc.transposed ? kGemmSavingTransposed : kGemmSaving;
     if (desc.transposed) return kGemmTransposed;
     for (int32_t i = 0; key == kHopperPackedWide && i < std::ssize(kUsualWidenings); ++i) {
       if (kUsualWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})

@@ -75,7 +75,18 @@ struct GemmDesc {
 
   constexpr int32_t splits() const { return 1 << split_bits; }
   constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }
+  constexpr int32_t b_rows() const { return n * b_rows_per_column(); }
   constexpr int32_t b_row_bytes() const { return b.format.bytes_of(k); }
+
+  // The GEMM that stops after the bias, and so has a column of D for each row of B.
+  constexpr GemmDesc without_activation() const {
+    GemmDesc linear = *this;
+    linear.n = b_rows();
+    linear.weighted = false;
+    linear.gate = Gate::kNone;
+    linear.activation = {};
+    return linear;
+  }
 };
 
 }  // namespace tilemoe::gemm

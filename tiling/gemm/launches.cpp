@@ -44,7 +44,8 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
                                             kTensorMapBytes);
 }
 
-void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch) {
+void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
+                   const Operand& z) {
   const GemmDesc& desc = workload_.gemms[index];
   const bool paired = max_blocks_ >= 2 && gains_from_clusters(config_, desc, workload_);
   const int32_t cluster_blocks = paired ? 2 : 1;
@@ -67,7 +68,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
           {
               .desc = desc,
               .a = a,
-              .d = d,
+              .d = {d.values, z.present() ? z : d.scales, d.format},
               .row_bytes = desc.b_row_bytes(),
               .k_blocks = k_blocks_in(desc.b_row_bytes()),
               .tile_columns = tile_columns(desc),
@@ -84,7 +85,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
 
   // A block may have more threads than the twin offers to other ops.
   plan_.launches.push_back({
-      .stage = config_.stage_for(desc, d.format),
+      .stage = config_.stage_for(desc, d.format, z.present()),
       .blocks =
           cluster_blocks * std::min(max_blocks_ / cluster_blocks, static_cast<int32_t>(work_tiles)),
       .threads = config_.waves() * plan_.platform.wave + config_.producer_threads,

@@ -20,8 +20,10 @@ class Launches {
     return config_.tile.b_rows / desc.b_rows_per_column();
   }
 
-  // Adds the launch of the workload's GEMM number `index`, with a tiling struct of its own.
-  void add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch);
+  // Adds the launch of the workload's GEMM number `index`, with a tiling struct of its own. With
+  // Config::saves_z(), it may also write to `z` what its activation takes.
+  void add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
+           const Operand& z = {});
 
  private:
   int32_t work_per_row_tile(const GemmDesc& desc) const {

@@ -19,8 +19,8 @@ enum class PdlPrefetch : int32_t {
 
 struct GemmParams {
   GemmDesc desc;
-  Matrix a;  // As it lies in memory. The kernel quantises one that lacks desc.a's scales.
-  Matrix d;
+  Matrix a;           // As it lies in memory. The kernel quantises one that lacks desc.a's scales.
+  Matrix d;           // A GEMM that saves z has no scales of D, and finds z in their place.
   int32_t row_bytes;  // Of B, and of A as the MMAs take it.
   int32_t k_blocks;
   int32_t tile_columns;       // Of D.

@@ -170,20 +170,7 @@ class TransposedMainloop : TileOperands {
         *reinterpret_cast<NativeWord*>(words + swizzled(a_row(i), word())) = held.a[i];
     }
     if (!stages_b()) return;
-    TILEMOE_UNROLL
-    for (int pair = 0; pair < kBlock / 2; ++pair) {
-      Word even;
-      Word odd;
-      TILEMOE_UNROLL
-      for (int part = 0; part < kBlock / 2; ++part) {
-        const uint32_t low = bit_cast<Word>(held.b[2 * part]).parts[pair];
-        const uint32_t high = bit_cast<Word>(held.b[2 * part + 1]).parts[pair];
-        even.parts[part] = (low & 0xffff) | high << 16;
-        odd.parts[part] = low >> 16 | (high & 0xffff0000);
-      }
-      words[place_of(2 * pair)] = even;
-      words[place_of(2 * pair + 1)] = odd;
-    }
+    transpose_block(held.b, [&](int row, const Word& own) { words[place_of(row)] = own; });
   }
 
   int whole_k_blocks_;

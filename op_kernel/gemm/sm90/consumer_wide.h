@@ -58,7 +58,7 @@ class WideConsumer : WideLayout {
   __device__ Deferred finish(Accumulators& acc, int slot) const {
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot);
     const int column = pipeline_.work(slot).column;
-    WideEpilogue epilogue(params_, loaded, acc);
+    WideEpilogue epilogue(params_, loaded, column, acc);
     if (kTransposed && params_.desc.gate == Gate::kInterleaved) epilogue.part_gates_from_ups();
     Deferred rows;
     epilogue.apply<kExtras>([&](int half, float(&values)[kAccumulators]) {

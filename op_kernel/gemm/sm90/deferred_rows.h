@@ -52,12 +52,20 @@ class DeferredRows : WideLayout {
   // Takes one more half, whose first column is `column`. `half` counts from 0.
   __device__ void add(const GemmParams& params, const EpilogueParams& loaded, int half, int column,
                       const float (&values)[kAccumulators]) {
+    add([&](int second) { return loaded.row(row(second)).values; }, params.desc.n,
+        params.d.format.dtype, half, column, values);
+  }
+
+  // The same for any rows of `columns`. `row_at(second)` gives each of the thread's two, or null.
+  template <class RowAt>
+  __device__ void add(RowAt row_at, const int& columns, const DType& dtype, int half, int column,
+                      const float (&values)[kAccumulators]) {
     halves_ = half + 1;
     const int first = column + vector_column(0);
     TILEMOE_UNROLL
     for (int second = 0; second < 2 && half == 0; ++second) {
-      auto* start = reinterpret_cast<uint16_t*>(loaded.row(row(second)).values);
-      rows_[second] = start == nullptr ? Row{} : Row{start + first, params.desc.n - first};
+      auto* start = reinterpret_cast<uint16_t*>(row_at(second));
+      rows_[second] = start == nullptr ? Row{} : Row{start + first, columns - first};
     }
     const auto pack = [&](auto type) {
       TILEMOE_UNROLL
@@ -66,7 +74,17 @@ class DeferredRows : WideLayout {
             pack_pair<decltype(type)>(values[2 * i], values[2 * i + 1]);
       }
     };
-    params.d.format.dtype == DType::kFloat16 ? pack(Half{}) : pack(BFloat16{});
+    dtype == DType::kFloat16 ? pack(Half{}) : pack(BFloat16{});
+  }
+
+  // Replaces the first half's packed pair of values[i] and values[i + 1] by `change(i, pair)`.
+  template <class Change>
+  __device__ void revise(Change change) {
+    TILEMOE_UNROLL
+    for (int i = 0; i < kAccumulators / 2; ++i) {
+      uint32_t& pair = words_[i % 2][i / 8].parts[i / 2 % 4];
+      pair = change(2 * i, pair);
+    }
   }
 
   // Stores one piece to rows that are aligned. It can do so only once.

@@ -2,7 +2,7 @@
 // columns, so all arithmetic stays in registers.
 #pragma once
 
-#include "op_kernel/gemm/activation.h"
+#include "op_kernel/gemm/activation_backward.h"
 #include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/sm90/deferred_rows.h"
 
@@ -14,13 +14,14 @@ enum class Extras {
   kSwiglu,  // SiLU if there is a gate, and nothing else.
   kScales,  // B's scales by row, biases and the route's weight.
   kAll,     // Those, any activation, and smoothing.
+  kSaving,  // All but smoothing, and it saves z.
 };
 
 class WideEpilogue : WideLayout {
  public:
-  __device__ WideEpilogue(const GemmParams& params, const EpilogueParams& loaded,
+  __device__ WideEpilogue(const GemmParams& params, const EpilogueParams& loaded, int column,
                           float (&acc)[2][kAccumulators])
-      : params_(params), loaded_(loaded), acc_(acc) {}
+      : params_(params), loaded_(loaded), column_(column), acc_(acc) {}
 
   // For B rows that alternate between gates and ups: moves the accumulators to where they would
   // otherwise be. Of each eight columns, lane q of four has q and 4 + q, and needs 2q and 2q + 1.
@@ -52,7 +53,10 @@ class WideEpilogue : WideLayout {
   template <Extras kExtras, class Use>
   __device__ void apply(Use use) {
     const GemmDesc& desc = params_.desc;
+    constexpr bool kAnyActivation = kExtras == Extras::kAll || kExtras == Extras::kSaving;
     if constexpr (kExtras != Extras::kSwiglu) scale();
+    if constexpr (kExtras == Extras::kSaving) save_z();
+    if constexpr (kExtras != Extras::kSwiglu) weigh();
     const auto smooth_and_use = [&](int half) {
       if (kExtras == Extras::kAll && loaded_.smoothed()) [[unlikely]] {
         TILEMOE_UNROLL
@@ -62,13 +66,12 @@ class WideEpilogue : WideLayout {
       use(half, acc_[half]);
     };
     if (kExtras != Extras::kScales && desc.gate != Gate::kNone) {
-      activate(kExtras == Extras::kAll ? desc.activation : Activation{Function::kSilu}, acc_[0],
-               acc_[1]);
+      activate(kAnyActivation ? desc.activation : Activation{Function::kSilu}, acc_[0], acc_[1]);
       return smooth_and_use(0);
     }
     TILEMOE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if constexpr (kExtras == Extras::kAll) activate(desc.activation, acc_[half]);
+      if constexpr (kAnyActivation) activate(desc.activation, acc_[half]);
       smooth_and_use(half);
     }
   }
@@ -131,6 +134,39 @@ class WideEpilogue : WideLayout {
         return fmaf(value, loaded_.factors()[b_row], loaded_.biases()[b_row]);
       });
     }
+  }
+
+  // Stores the accumulators as tiling/experts/training.h describes z, a half at a time.
+  __device__ void save_z() const {
+    const GemmDesc& desc = params_.desc;
+    const bool gated = desc.gate != Gate::kNone;
+    const Clamps clamps(desc.activation);
+    const OutputRow* rows[] = {&loaded_.row(row(0)), &loaded_.row(row(1))};
+    const uintptr_t starts =
+        reinterpret_cast<uintptr_t>(rows[0]->scales) | reinterpret_cast<uintptr_t>(rows[1]->scales);
+    const bool aligned = wave::all(starts % sizeof(Word) == 0);
+    TILEMOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int skipped = gated ? half * desc.n : 0;
+      DeferredRows<1> z;
+      z.add(
+          [&](int second) {
+            auto* start = reinterpret_cast<uint16_t*>(rows[second]->scales);
+            return start == nullptr ? start : start + skipped;
+          },
+          desc.n, params_.d.format.dtype, 0, column_ + (gated ? 0 : half * kHalf), acc_[half]);
+      if (clamps.any()) [[unlikely]] {
+        z.revise([&](int i, uint32_t pair) {
+          const float weight = desc.weighted ? rows[i / 2 % 2]->weight : 1;
+          return clamps.mended(params_.d.format.dtype, half == 1, pair, acc_[half][i],
+                               acc_[half][i + 1], weight);
+        });
+      }
+      z.flush(aligned);
+    }
+  }
+
+  __device__ void weigh() {
     if (params_.desc.weighted) [[unlikely]] {
       const float weights[] = {loaded_.row(row(0)).weight, loaded_.row(row(1)).weight};
       transform([&](float value, int second, int /*b_row*/) { return value * weights[second]; });
@@ -149,6 +185,7 @@ class WideEpilogue : WideLayout {
 
   const GemmParams& params_;
   const EpilogueParams& loaded_;
+  const int column_;  // The tile's first.
   float (&acc_)[2][kAccumulators];
 };
 

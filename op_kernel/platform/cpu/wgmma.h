@@ -8,7 +8,7 @@ namespace tilemoe::hopper {
 
 template <class T, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
-  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
+  static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
 
  public:
   using Accumulator = matrix::AccumulatorOf<T>;

@@ -46,7 +46,9 @@ namespace tilemoe::hopper {
                descriptors ", more" ending "; }"                                          \
                : TILEMOE_ALL_##count(constraint) : "l"(a), "l"(b), "r"(add) : "memory")
 #define TILEMOE_WGMMA_16(form, ...)                                                       \
-  if constexpr (kTransposedA) {                                                           \
+  if constexpr (kTransposedA && kTransposedB) {                                           \
+    TILEMOE_WGMMA(form, ", 1, 1, 1, 1", "+f", __VA_ARGS__);                               \
+  } else if constexpr (kTransposedA) {                                                    \
     TILEMOE_WGMMA(form, ", 1, 1, 1, 0", "+f", __VA_ARGS__);                               \
   } else if constexpr (kTransposedB) {                                                    \
     TILEMOE_WGMMA(form, ", 1, 1, 0, 1", "+f", __VA_ARGS__);                               \
@@ -68,7 +70,7 @@ namespace tilemoe::hopper {
 
 template <class T, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
-  static_assert(kTransposedA + kTransposedB <= (sizeof(T) == 2 ? 1 : 0));
+  static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
 
  public:
   using Accumulator = matrix::AccumulatorOf<T>;

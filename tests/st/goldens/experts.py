@@ -157,7 +157,7 @@ def fused_topk_experts(y, **arguments):
 def fused_experts_by_expert(
     x, w1, w2, count, w1_scale, w2_scale, x_scale, w1_bias, w2_bias,
     activation, interleaved, alpha, limit, shuffled, gate_cap=0, up_cap=0,
-    weight_format="plain", group_size=0,
+    weight_format="plain", group_size=0, row_weights=None,
 ):  # fmt: skip
     w1, w2 = _unpacked(x, weight_format, group_size, w1, w2)
     run = _expert_function(
@@ -171,7 +171,7 @@ def fused_experts_by_expert(
         for _ in range(min(wanted, rows.shape[1] - taken[group])):
             out[group, taken[group]] = run(rows[group, taken[group]], expert)
             taken[group] += 1
-    return out
+    return out if row_weights is None else out * value(row_weights)[..., None]
 
 
 def linear(x, w, bias):

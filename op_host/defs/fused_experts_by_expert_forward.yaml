@@ -1,0 +1,57 @@
+op: fused_experts_by_expert_forward
+summary: Gives the bits of fused_experts_by_expert, and saves what its backward would compute again.
+doc: It takes the arguments of fused_experts_by_expert. Only weights in 16 bits give a z.
+
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
+
+types:
+  Factor: [float32, bfloat16, float16]
+
+inputs:
+  x: {type: "Row[G, C, D]", strided: rows}
+  w1: {type: "Weight[E, N, Dw]", transposable: true}
+  w2: {type: "Weight[E, D, Iw]", transposable: true}
+  count: {type: "int32[E]"}
+  w1_scale: {type: "float32[E, N1, D1]", optional: true}
+  w2_scale: {type: "float32[E, D2, I2]", optional: true}
+  x_scale: {type: "float32[G, C, S]", strided: rows, optional: true}
+  w1_bias: {type: "Bias[E, N]", optional: true}
+  w2_bias: {type: "Bias[E, D]", optional: true}
+  row_weights: {type: "Factor[G, C]", strided: any, optional: true}
+
+attrs:
+  activation:
+    choices: [silu, gelu, gelu_tanh, relu2, clamped_swiglu, swiglu_limit, swiglu_limit_after, swiglu_softcap]
+    default: silu
+  interleaved: {type: bool, default: false}
+  alpha: {type: float, default: 1.702}
+  limit: {type: float, default: 7.0}
+  out_dtype: {choices: [auto, bfloat16, float16], default: auto}
+  invariant: {type: bool, default: false}
+  shuffled: {type: bool, default: false}
+  expected_rows: {type: int, default: 0}
+  gate_cap: {type: float, default: 0.0}
+  up_cap: {type: float, default: 0.0}
+  max_cores: {type: int, default: 0}
+  weight_format: {choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8], default: plain}
+  group_size: {type: int, default: 0}
+
+require:
+  - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
+  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
+  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
+  - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
+    else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
+  - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}
+  - {that: G * C <= 1073741824, else: "x has {G * C} rows, more than 1073741824"}
+
+let:
+  saves_z: itemsize(Weight) == 2
+  fits_hopper: hopper_takes_weights and not shuffled
+
+outputs:
+  y: {type: "Out[G, C, D]", strided: rows, doc: As fused_experts_by_expert gives.}
+  z:
+    type: Row[G, C, N]
+    when: saves_z
+    doc: "What the activation took, before any weight: the gates and then the ups, even if w1 interleaves them. It is written only for rows that an expert here took."

@@ -1,0 +1,282 @@
+"""The experts' backward ops against float64 autograd, and the forward that saves z for them."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from experts_support import FP8, Experts, packed_experts
+from st_goldens import functions
+
+import tilemoe
+from tilemoe import devices, ops
+from tilemoe.definitions import DEFINITIONS
+
+NARROW, MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE = range(500, 505)
+GRADIENTS = ("x", "w1", "w2", "topk_weights", "w1_bias", "w2_bias")
+FROZEN = ("x", "topk_weights")
+both_chips = pytest.mark.parametrize("key", [WIDE, HOPPER_WIDE])
+# Each limit clamps a good share of the values, and none is a 16-bit number.
+ACTIVATIONS = [
+    {"activation": "silu"},
+    {"activation": "gelu"},
+    {"activation": "gelu_tanh"},
+    {"activation": "relu2"},
+    {"activation": "clamped_swiglu", "limit": 0.7, "alpha": 1.3},
+    {"activation": "swiglu_limit", "limit": 0.9},
+    {"activation": "swiglu_limit_after", "limit": 0.6},
+    {"activation": "swiglu_softcap", "gate_cap": 1.5, "up_cap": 0.8},
+]
+
+
+def need(device, key):
+    if key not in devices.tiling_keys(device, "fused_experts"):
+        pytest.skip("this device is not Hopper")
+
+
+def arguments_of(experts, biases=False, **options):
+    """Those of fused_experts. Token 0 has no route, token 1 one expert only, and expert 1 none."""
+    ids = experts.ids.masked_fill(experts.ids == 1, 0)
+    ids[:1], ids[1:2] = -1, experts.experts - 1
+    arguments = {"x": experts.x, "topk_ids": ids, "topk_weights": experts.weights}
+    arguments |= {name: getattr(experts, name) for name in ("w1", "w2", "w1_scale", "w2_scale")}
+    for name in ("w1", "w2") if biases else ():
+        arguments[f"{name}_bias"] = torch.randn(arguments[name].shape[:2], device=ids.device) / 2
+    return arguments | options
+
+
+def transposed(arguments, *names):
+    return arguments | {name: arguments[name].mT.contiguous().mT for name in names}
+
+
+def backward(arguments, wanted, op="fused_experts_backward", **more):
+    wants = {"wants_x": False} | {f"wants_{name}": True for name in wanted}
+    results = getattr(ops, op)(**arguments, **wants, **more)
+    named = zip((output["name"] for output in DEFINITIONS[op].outputs), results, strict=True)
+    return {name: tensor for name, tensor in named if tensor is not None}
+
+
+def exact(arguments, op="fused_experts_backward"):
+    def described(value):
+        if not torch.is_tensor(value):
+            return value
+        array = (value.double() if value.is_floating_point() else value).cpu().numpy()
+        dtype = str(value.dtype).removeprefix("torch.")
+        return {"value": array, "shape": array.shape, "dtype": dtype}
+
+    values = dict.fromkeys(DEFINITIONS[op].parameters) | DEFINITIONS[op].defaults | arguments
+    return functions("training")[op](**{name: described(v) for name, v in values.items()})
+
+
+def check(gradients, expected):
+    assert gradients
+    for name, tensor in gradients.items():
+        error = np.linalg.norm(tensor.double().cpu().numpy() - expected[name])
+        assert error <= 0.01 * np.linalg.norm(expected[name]), name
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
+
+
+def check_training(arguments, key=-1, repeats=1):
+    """The forward has the bits of inference, and the backward is right with its z and without."""
+    wanted = [name for name in GRADIENTS if name in arguments]
+    y, z = ops.fused_experts_forward(**arguments, tiling_key=key)
+    assert torch.equal(y, ops.fused_experts(**arguments, tiling_key=key))
+    # Rows of z that have no route are not written, and must not be read.
+    z[(arguments["topk_ids"] < 0) | (arguments["topk_ids"] >= len(arguments["w1"]))] = torch.nan
+    arguments = arguments | {"grad_y": torch.randn_like(y)}
+    expected = exact(arguments)
+    check(backward(arguments, wanted, tiling_key=key), expected)
+    gradients = backward(arguments, wanted, z=z, tiling_key=key)
+    check(gradients, expected)
+    for _ in range(repeats):
+        assert same(backward(arguments, wanted, z=z, tiling_key=key), gradients)
+
+
+@pytest.mark.parametrize("weight_first", [False, True])
+@pytest.mark.parametrize("options", ACTIVATIONS, ids=lambda options: options["activation"])
+def test_every_activation_at_odd_sizes(device, options, weight_first):
+    experts = Experts(device, tokens=37, topk=3, hidden=45, intermediate=27)
+    options = options | {"weight_first": weight_first, "interleaved": weight_first}
+    check_training(arguments_of(experts, biases=True, **options))
+
+
+@pytest.mark.parametrize("options", ACTIVATIONS[:4], ids=lambda options: options["activation"])
+def test_experts_with_no_gate(device, options):
+    experts = Experts(device, torch.float16, tokens=9, hidden=24, intermediate=35, gated=False)
+    check_training(arguments_of(experts, weight_first=options["activation"] == "gelu", **options))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gated", "names", "options"),
+    [
+        (torch.bfloat16, True, (), {}),
+        (torch.bfloat16, True, ("w1", "w2"), ACTIVATIONS[4] | {"interleaved": True}),
+        (torch.bfloat16, True, ("w1",), ACTIVATIONS[6] | {"weight_first": True}),
+        (torch.float16, True, ("w2",), ACTIVATIONS[5] | {"interleaved": True}),
+        (torch.float16, False, (), ACTIVATIONS[3]),
+    ],
+)
+def test_hoppers_wide_key_saves_z_itself(device, dtype, gated, names, options):
+    need(device, HOPPER_WIDE)
+    experts = Experts(device, dtype, tokens=45, hidden=64, intermediate=192, gated=gated)
+    arguments = transposed(arguments_of(experts, biases=bool(options), **options), *names)
+    check_training(arguments, HOPPER_WIDE, repeats=0)
+
+
+@both_chips
+def test_rounding_z_takes_no_value_across_a_limit(device, key):
+    need(device, key)
+    experts = Experts(device, tokens=8, experts=1, hidden=64, intermediate=64)
+    # With no weights z is the bias, which lies a hair to either side of the limit.
+    bias = 7 + torch.tensor([1e-3, -1e-3], device=device).repeat(1, 64)
+    bias[:, 96:] *= -1
+    arguments = arguments_of(experts, w1=experts.w1 * 0, w1_bias=bias, activation="swiglu_limit")
+    _, z = ops.fused_experts_forward(**arguments, tiling_key=key)
+    assert torch.equal(z[1, 0].abs() > 7, bias[0].abs() > 7)
+    check_training(arguments, key, repeats=0)
+
+
+def test_a_single_token_and_chunks_save_the_same_z(device):
+    experts = Experts(device, hidden=64, intermediate=32)
+    arguments = arguments_of(experts, topk_ids=experts.ids)
+    y, z = ops.fused_experts_forward(**arguments)
+    assert all(map(torch.equal, ops.fused_experts_forward(**arguments, max_workspace=8000), (y, z)))
+    one = arguments | {name: arguments[name][7:8] for name in ("x", "topk_ids", "topk_weights")}
+    assert all(map(torch.equal, ops.fused_experts_forward(**one), (y[7:8], z[7:8])))
+    one["grad_y"] = torch.randn_like(y[7:8])
+    check(backward(one, GRADIENTS[:4], z=z[7:8]), exact(one))
+
+
+def test_each_gradient_alone_has_the_bits_that_it_has_among_all(device):
+    experts = Experts(device, tokens=9, hidden=40, intermediate=24)
+    arguments = arguments_of(experts, biases=True, grad_y=torch.randn_like(experts.x))
+    together = backward(arguments, GRADIENTS)
+    for name in GRADIENTS:
+        assert same(backward(arguments, [name]), {f"grad_{name}": together[f"grad_{name}"]})
+    assert not any(together[f"grad_{name}"][1].any() for name in ("w1", "w2", "w1_bias", "w2_bias"))
+    assert not together["grad_x"][0].any()
+    assert not together["grad_topk_weights"][0].any()
+
+
+def test_a_token_with_no_route_may_hold_anything(device):
+    experts = Experts(device, tokens=9, hidden=40, intermediate=24)
+    arguments = arguments_of(experts, biases=True, grad_y=torch.randn_like(experts.x))
+    clean = backward(arguments, GRADIENTS)
+    for name in "x", "grad_y", "topk_weights":
+        arguments[name][0] = torch.nan
+    assert same(backward(arguments, GRADIENTS), clean)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block"), [(FP8, (128, 128)), (FP8, (32, 64)), (torch.int8, (1, 1 << 20))], ids=str
+)
+def test_frozen_experts_in_8_bits(device, dtype, block):
+    experts = Experts(device, dtype, block, tokens=6)
+    arguments = arguments_of(experts, grad_y=torch.randn_like(experts.x))
+    check(backward(arguments, FROZEN), exact(arguments))
+    with pytest.raises(tilemoe.Error, match="only those in bfloat16 or float16 have a gradient"):
+        backward(arguments, ["w1"])
+
+
+PACKINGS = [("mxfp4", 0), ("nvfp4", 0), ("mxfp8", 0), ("int4", 32), ("uint4", 64), ("int8", 0)]
+
+
+@pytest.mark.parametrize(
+    ("packing", "dtype"),
+    list(zip([*PACKINGS, ("fp8", 32)], itertools.cycle([torch.bfloat16, torch.float16]))),
+    ids=str,
+)
+def test_frozen_packed_experts(device, packing, dtype):
+    experts, options = packed_experts(device, dtype, *packing, 6, 288, 32, "interleaved")
+    arguments = arguments_of(experts, topk_ids=experts.ids, **options)
+    y, z = ops.fused_experts_forward(**arguments)
+    assert z is None
+    assert torch.equal(y, ops.fused_experts(**arguments))
+    arguments["grad_y"] = torch.randn_like(y)
+    check(backward(arguments, FROZEN), exact(arguments))
+
+
+@both_chips
+def test_weight_gradients_apart_and_added_into_float32(device, key):
+    need(device, key)
+    experts = Experts(device, tokens=9, hidden=64, intermediate=64)
+    arguments = arguments_of(experts, grad_y=torch.randn_like(experts.x))
+    whole = backward(arguments, ["w1", "w2", "operands"], tiling_key=key)
+    routes = {"topk_ids": arguments["topk_ids"], "num_experts": 3, "tiling_key": key}
+    for name, rows in (
+        ("grad_w1", (whole["grad_z"], arguments["x"][:, None])),
+        ("grad_w2", (arguments["grad_y"][:, None], whole["h"])),
+    ):
+        assert torch.equal(ops.experts_weight_gradient(*rows, **routes), whole[name])
+        main = torch.zeros_like(whole[name], dtype=torch.float32)
+        for _ in range(2):
+            ops.experts_weight_gradient(*rows, into=main, **routes)
+        assert torch.equal((main / 2).bfloat16(), whole[name])
+
+
+@both_chips
+def test_long_and_short_runs_of_routes_sum_exactly(device, key):
+    """Small integers leave no rounding. The runs end on both sides of every step of the kernels."""
+    need(device, key)
+    count = torch.tensor([577, 0, 256, 1, 65, 320, 512, 63], dtype=torch.int32, device=device)
+    a, b = (torch.randint(-1, 2, (1, 1800, n), device=device).half() for n in (8, 264))
+    a[0, count.sum() :] = b[0, count.sum() :] = torch.nan
+    runs = zip(*(t[0, : count.sum()].float().split(count.tolist()) for t in (a, b)), strict=True)
+    sums = ops.experts_weight_gradient(a, b, count=count, num_experts=8, tiling_key=key)
+    assert torch.equal(sums.float(), torch.stack([own_a.T @ own_b for own_a, own_b in runs]))
+
+
+@pytest.mark.parametrize("key", [NARROW, HOPPER_WIDE])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_rows_by_expert_with_a_weight_each(device, groups, key):
+    need(device, key)
+    experts = Experts(device, tokens=groups * 11, topk=1, hidden=64, intermediate=64)
+    arguments = {
+        "x": experts.x.view(groups, 11, 64),
+        "w1": experts.w1,
+        "w2": experts.w2,
+        "count": torch.tensor([6, 0, 3], dtype=torch.int32, device=device),
+        "row_weights": experts.weights.view(groups, 11),
+    }
+    used = torch.arange(11, device=device) < (arguments["count"][:, None] if groups > 1 else 9)
+    used = used.view(groups, 11)
+    arguments["x"][~used] = torch.nan
+    y, z = ops.fused_experts_by_expert_forward(**arguments, tiling_key=key)
+    assert torch.equal(y[used], ops.fused_experts_by_expert(**arguments, tiling_key=key)[used])
+    arguments["grad_y"] = torch.randn_like(y).masked_fill(~used[..., None], torch.nan)
+    op, wanted = "fused_experts_by_expert_backward", ("x", "w1", "w2", "row_weights")
+    check(backward(arguments, wanted, op, z=z, tiling_key=key), exact(arguments, op))
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_linear(device, weight_dtype):
+    torch.manual_seed(0)
+    arguments = {
+        "grad_y": torch.randn(131, 19, device=device),
+        "x": torch.randn(131, 150, device=device).bfloat16(),
+        "w": torch.randn(19, 150, device=device).to(weight_dtype),
+    }
+    gradients = backward(arguments, ("x", "w", "bias"), "linear_backward")
+    assert gradients["grad_w"].dtype == weight_dtype
+    grad_y, x, w = (tensor.double().cpu().numpy() for tensor in arguments.values())
+    check(gradients, {"grad_x": grad_y @ w, "grad_w": grad_y.T @ x, "grad_bias": grad_y.sum(0)})
+
+
+@pytest.mark.parametrize("key", [MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE])
+def test_a_models_sizes_on_a_gpu(gpu, key):
+    need(gpu, key)
+    experts = Experts(gpu, tokens=3001, topk=4, experts=16, hidden=1024, intermediate=768)
+    check_training(arguments_of(experts, biases=True), key, repeats=20)
+
+
+@both_chips
+def test_weight_gradients_past_2_to_the_31(gpu, key):
+    need(gpu, key)
+    a, b = (torch.randint(-1, 2, (70, 1, n), device=gpu).bfloat16() for n in (4096, 7168))
+    ids = torch.full((70, 1), 79, dtype=torch.int32, device=gpu)
+    sums = ops.experts_weight_gradient(a, b, ids, num_experts=80, tiling_key=key)
+    assert torch.equal(sums[79].float(), a[:, 0].float().T @ b[:, 0].float())
+    assert not sums[:79].any()

@@ -1,0 +1,60 @@
+// The grouped GEMM that reduces over an expert's routes, as the gradient of its weights does:
+//
+//   D[e] = the sum over the routes of expert e of A[route] ⊗ B[route]
+//
+// So k is ragged and known only on the device, and both operands are gathered along it. One block
+// sums a whole tile of D, in the schedule's order: there is no split-K, and no atomics.
+#pragma once
+
+#include <cstdint>
+
+#include "tiling/gemm/configs.h"
+#include "tiling/gemm/schedule.h"
+#include "tiling/plan.h"
+
+namespace tilemoe::gemm {
+
+struct WeightGradientDesc {
+  Operand a;  // By route, in 16 bits, with m columns.
+  Operand b;  // Likewise, with n.
+  Operand d;  // [expert, m, n], in their dtype or in float32
+  int32_t m;
+  int32_t n;
+  bool accumulates = false;  // Whether the sums are added to a float32 D.
+};
+
+// A k-block has as many routes as the other GEMMs' has columns.
+inline constexpr int32_t kKBlockRoutes = kKBlockBytes / sizeof(uint16_t);
+
+struct WeightGradientConfig {
+  int32_t rows;  // Of a tile of D.
+  int32_t columns;
+  int32_t threads;
+  int32_t max_stages;
+
+  constexpr int32_t stage_bytes() const { return (rows + columns) * kKBlockBytes; }
+};
+
+inline constexpr WeightGradientConfig kPortableWeightGradient{128, 128, 256, 2};
+inline constexpr WeightGradientConfig kHopperWeightGradient{128, 256, 384, 4};
+
+// The portable kernel looks up the addresses of this many routes at a time.
+inline constexpr int32_t kLocatedRoutes = 8 * kKBlockRoutes;
+
+// Shared memory starts with the stages, on Hopper after slack to align them.
+struct WeightGradientTiling {
+  Schedule schedule;
+  WeightGradientDesc desc;
+  Divisor expert_tiles;  // The tiles of one D[e],
+  Divisor column_tiles;  // and those side by side.
+  int32_t stages;
+  int32_t xcds;
+  Region<const std::byte*> sources;  // Portable: [A and B, kLocatedRoutes]
+  Region<uint64_t> barriers;         // Hopper: [stages, full and empty]
+};
+
+// Adds the launch, for the chip of the plan's key. It takes at most `cores`.
+void add_weight_gradient(const WeightGradientDesc& desc, const Schedule& schedule, int32_t cores,
+                         Plan& plan);
+
+}  // namespace tilemoe::gemm
