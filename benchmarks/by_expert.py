@@ -1,4 +1,4 @@
-"""The exchange suite's rows for the normal mode by expert, beside the two ops that each fuses."""
+"""The exchange suite's rows for the normal mode by expert."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilemoe import ops, routing
+from tilemoe import routing
 from tilemoe.group import Group
 
 from .bench import Bench, Row, verify
@@ -15,7 +15,7 @@ from .traffic import marked
 
 
 class ByExpert(Rotation):
-    """Each `time_` method returns the fused op's microseconds, and those of its halves in turn."""
+    """Each `time_` method returns the op's microseconds, once it has checked the results."""
 
     def __init__(self, bench: Bench, routes: routing.Routing, hidden: int) -> None:
         super().__init__(bench, routes, hidden)
@@ -28,15 +28,7 @@ class ByExpert(Rotation):
         x, ids, _ = self.traffic[copy].of_rank(group.rank)
         return group.dispatch_by_expert(x, ids, layout="packed", capacity=self.capacity)
 
-    def dispatch_apart(self, group: Group, copy: int) -> Any:
-        x, ids, _ = self.traffic[copy].of_rank(group.rank)
-        got = group.dispatch(x, ids, capacity=group.max_rows)
-        sizes = group.experts_per_rank, RANKS, group.settings.max_tokens
-        return ops.convert_dispatch_output(
-            got.x, None, got.topk_ids, got.src, got.rows, *sizes, "packed", self.capacity
-        )
-
-    def time_dispatch(self, case: str) -> tuple[float, float]:
+    def time_dispatch(self, case: str) -> float:
         results = self.once(self.dispatch)
         for traffic, received in zip(self.traffic, zip(*results, strict=True), strict=True):
             verify(case, sum(int(got.count.sum()) for got in received) == traffic.ids.numel())
@@ -44,36 +36,25 @@ class ByExpert(Rotation):
                 taken = got.src >= 0
                 verify(case, torch.equal(got.x[taken], traffic.x[got.src[taken]]))
         del results, received, got
-        return self.time(self.dispatch), self.time(self.dispatch_apart)
+        return self.time(self.dispatch)
 
-    def time_combine(self, case: str) -> tuple[float, float]:
+    def time_combine(self, case: str) -> float:
         received = self.once(self.dispatch)
         places = torch.arange(self.capacity, device=self.bench.device)
         for group, of_rank in zip(self.groups[0], received, strict=True):
             for got in of_rank:
                 local = torch.searchsorted(got.count.cumsum(0), places, right=True)
                 got.x.copy_(marked(got.x, local + group.rank * group.experts_per_rank))
-        rows = [
-            [got.handle.by_rank.rank_counts.sum(0, dtype=torch.int32) for got in of_rank]
-            for of_rank in received
-        ]
 
-        def fused(group: Group, copy: int) -> torch.Tensor:
+        def combine(group: Group, copy: int) -> torch.Tensor:
             got = received[group.rank][copy]
             return group.combine_by_expert(got.x, got.handle)
 
-        def apart(group: Group, copy: int) -> torch.Tensor:
-            got, total = received[group.rank][copy], rows[group.rank][copy][group.rank, None]
-            buffer = group.combine_buffer()
-            ops.convert_combine_input(got.x, got.handle.slot_map, total, out=buffer)
-            return group.combine(buffer, got.handle.by_rank)
-
-        for call in fused, apart:
-            for traffic, sums in zip(self.traffic, zip(*self.once(call), strict=True), strict=True):
-                # Each rank's sum is rounded to bfloat16, and the total is, on both sides.
-                expected = traffic.sums_by_expert()
-                verify(case, torch.allclose(torch.cat(sums), expected, rtol=2**-7, atol=0))
-        return self.time(fused), self.time(apart)
+        for traffic, sums in zip(self.traffic, zip(*self.once(combine), strict=True), strict=True):
+            # Each rank's sum is rounded to bfloat16, and the total is, on both sides.
+            expected = traffic.sums_by_expert()
+            verify(case, torch.allclose(torch.cat(sums), expected, rtol=2**-7, atol=0))
+        return self.time(combine)
 
 
 def rows(bench: Bench, routes: routing.Routing, hidden: int) -> Iterator[Row]:
@@ -85,6 +66,5 @@ def rows(bench: Bench, routes: routing.Routing, hidden: int) -> Iterator[Row]:
     if wanted := list(filter(bench.wants, cases)):
         with contextlib.closing(ByExpert(bench, routes, hidden)) as exchange:
             for case in wanted:
-                us, apart = cases[case](exchange, case)
-                floor, notes = bench.floor_us(exchange.least_bytes), {"apart_us": round(apart, 2)}
-                yield Row("exchange", case, bench.device_name, us, floor, {}, notes)
+                us, floor = cases[case](exchange, case), bench.floor_us(exchange.least_bytes)
+                yield Row("exchange", case, bench.device_name, us, floor, {}, {})

@@ -1,10 +1,10 @@
 op: combine_by_expert
 summary: Sums the experts' rows on their rank, returns them, and sums a token's rows.
 doc: >
-  convert_combine_input and combine in one launch, with the same bits. The owner sums weight × row
-  over a token's routes in float32, in order of k, and rounds once. It writes the result to its
-  combine buffer for the origin to pull, or pushes it straight to the origin, which adds the ranks'
-  results and rounds again. A slot outside [0, G × C) adds nothing.
+  convert_combine_input and then combine, in one call. The owner sums weight × row over a token's
+  routes in float32, in order of k, and rounds once. The origin pulls the result from the owner's
+  combine buffer, or has it pushed, adds the ranks' results and rounds again. A slot outside
+  [0, G × C) adds nothing.
 
 types:
   Row: [float16, bfloat16, float32]

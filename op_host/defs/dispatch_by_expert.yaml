@@ -1,9 +1,9 @@
 op: dispatch_by_expert
 summary: Sends each token to the ranks that hold its experts, and regroups it there by expert.
 doc: >
-  dispatch and convert_dispatch_output in one launch, with the same results. A token crosses to a
-  rank once. Routes past the capacity are dropped, counted and reported. The handle for
-  combine_by_expert is slot_map, token_slots, rank_counts and recv_topk_weights.
+  dispatch and then convert_dispatch_output, in one call. A token crosses to a rank once. Routes
+  past the capacity are dropped, counted and reported. The handle for combine_by_expert is slot_map,
+  token_slots, rank_counts and recv_topk_weights.
 
 types:
   Row: [bfloat16, float16, float32, float8_e4m3fn, float8_e4m3fnuz, int8]

@@ -1,4 +1,4 @@
-// The low-latency combine. Owners and origins are as in combine.h.
+// The low-latency combine. Owners and origins are as in combine.hip.
 //
 // Push: each owner writes its rows to their origins' landing buffers without waiting for a header,
 // which costs one one-way trip. After all done flags the origin sums locally.

@@ -50,7 +50,7 @@
 #endif
 
 mtype = {
-  kNotifyDispatch, kDispatch, kDispatchByExpert, kCombinePull, kCombinePush,
+  kNotifyDispatch, kDispatch, kCombinePull, kCombinePush,
   kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush
 };
 
@@ -121,11 +121,6 @@ inline await_done() {
   d_step { ALL(DONE) -> EACH(RANKS, assert(mailbox[MAILBOX].from[i] == EPOCH)) }
 }
 
-inline grid_barrier() {
-  barriers.OF(rank, block) = EPOCH;
-  RAISED(barriers.OF(rank, 0)) && RAISED(barriers.OF(rank, LAST_BLOCK))
-}
-
 // Kernels
 
 // Every call but an ll_dispatch may take the fixed slots as an input.
@@ -142,13 +137,6 @@ inline dispatch() {
   WHEN(RUNS(FINISH) && block == 0, await_done(); read(recv_x, EPOCH))
 }
 
-// Every block reads the rows, after a grid barrier if there are many.
-inline dispatch_by_expert() {
-  WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); signal_done());
-  WHEN(RUNS(FINISH), await_done(); WHEN(uses_barrier[rank], grid_barrier()); read(recv_x, EPOCH))
-}
-
 inline stage(buffer) {
   read_inputs();
   write(buffer);
@@ -156,7 +144,7 @@ inline stage(buffer) {
   WHEN(block == 0, RAISED(barriers.OF(rank, LAST_BLOCK)))
 }
 
-// Both modes pull alike, each from a buffer of its own. combine_by_expert is a staged pull or a push.
+// Both modes pull alike, each from a buffer of its own.
 inline pull(buffer) {
   WHEN(RUNS(ANNOUNCE), WHEN(uses_barrier[rank], stage(buffer)); WHEN(block == 0, post()));
   WHEN(RUNS(TRANSFER), receive(); read(buffer, EPOCH); signal_done());
@@ -200,7 +188,6 @@ proctype Block(byte rank; byte block) {
      if
      :: my_op == kNotifyDispatch -> notify_dispatch()
      :: my_op == kDispatch -> dispatch()
-     :: my_op == kDispatchByExpert -> dispatch_by_expert()
      :: my_op == kCombinePull -> pull(combine_x)
      :: my_op == kCombinePush -> combine_push()
      :: my_op == kLlDispatch -> ll_dispatch()
@@ -219,7 +206,6 @@ inline choose_call() {
   if
   :: OP = kNotifyDispatch
   :: OP = kDispatch
-  :: OP = kDispatchByExpert
   :: OP = kCombinePull
   :: OP = kCombinePush
   :: OP = kLlDispatch
@@ -236,14 +222,11 @@ inline choose_call() {
 }
 
 // Each rank has its own choice of writing the buffer that origins pull, or having it staged.
-// And only it may have received many routes.
 inline choose_own_way() {
   if
   :: OP == kCombinePull -> fill(combine_x, EPOCH)
   :: OP == kLlCombinePull -> fill(ll_combine_x, EPOCH)
   :: OP == kCombinePull || OP == kLlCombinePull -> uses_barrier[rank] = true
-  :: OP == kDispatchByExpert -> uses_barrier[rank] = true
-  :: OP == kDispatchByExpert
   :: else
   fi
 }
@@ -290,7 +273,7 @@ inline count_from_the_slowest() {
 
 inline end_call() {
   d_step {
-    WHEN(OP == kDispatch || OP == kDispatchByExpert, last_dispatch[rank] = EPOCH);
+    WHEN(OP == kDispatch, last_dispatch[rank] = EPOCH);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
     uses_barrier[rank] = false;
     // Outside a combine, the caller may write anything to these.

@@ -21,7 +21,7 @@
   attr: {num_experts: 8, transpose_scales: [false, true]}
   error_threshold: [0, 0]
 
-# Rank 0 receives too many routes for a block to count alone, and the last rank has no expert.
+# The last rank has no expert.
 - case_name: Test_DispatchByExpert_ragged_unaligned_in_lockstep
   op: dispatch_by_expert
   calc_expect_func_file: goldens/by_expert.py

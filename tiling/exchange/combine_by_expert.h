@@ -3,15 +3,15 @@
 #include <cstdint>
 
 #include "generated/combine_by_expert.h"
-#include "tiling/divisor.h"
-#include "tiling/exchange/combine.h"
+#include "tiling/arena.h"
 
 namespace tilemoe::ops::combine_by_expert {
 
+// Of the launch before the halves, which counts the rows that this rank received.
 struct Tiling {
-  combine::Tiling by_rank;
-  int32_t slots;     // Rows of packed_x, in all groups.
-  Divisor capacity;  // Rows in one group of packed_x.
+  int32_t rank;
+  int32_t rank_size;
+  Region<int32_t> total;  // [1], in the workspace
 };
 
 }  // namespace tilemoe::ops::combine_by_expert

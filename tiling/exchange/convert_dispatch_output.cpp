@@ -19,8 +19,6 @@ int32_t depth_for(const sorting::Tiling& sort, int64_t row_bytes, const Platform
   return static_cast<int32_t>(std::clamp<int64_t>(words, 1, kCopyDepth));
 }
 
-}  // namespace
-
 sorting::Problem sorting_problem(const Call& call) {
   return {
       .rows = call.N,
@@ -56,6 +54,8 @@ Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t wo
       .transpose_scales = call.transpose_scales,
   };
 }
+
+}  // namespace
 
 void tile(const Call& call, Plan& plan) {
   const Platform& platform = plan.platform;

@@ -42,9 +42,4 @@ struct Tiling {
   bool transpose_scales;
 };
 
-// sorting_problem and tile_regrouping are shared with dispatch_by_expert.
-sorting::Problem sorting_problem(const Call& call);
-Tiling tile_regrouping(const Call& call, const sorting::Tiling& sort, int32_t words_per_lane,
-                       const Platform& platform);
-
 }  // namespace tilemoe::ops::convert_dispatch_output

@@ -3,16 +3,16 @@
 #include <cstdint>
 
 #include "generated/dispatch_by_expert.h"
-#include "tiling/exchange/convert_dispatch_output.h"
-#include "tiling/exchange/dispatch.h"
+#include "tiling/exchange/exchange.h"
 
 namespace tilemoe::ops::dispatch_by_expert {
 
-// The dispatch and the regrouping run one after the other, and alias the same shared memory.
+// Of the launch between the halves, which reports routes that will not fit.
 struct Tiling {
-  dispatch::Tiling by_rank;
-  convert_dispatch_output::Tiling regrouping;  // Sized for a full window; the kernel narrows it.
-  int32_t hidden;
+  LinkTiling link;
+  int32_t local_experts;
+  int32_t capacity;
+  bool padded;
 };
 
 }  // namespace tilemoe::ops::dispatch_by_expert

@@ -24,7 +24,7 @@ LinkTiling link_of(const GroupShape& group, Collective op, uint32_t steps) {
       .window = WindowLayout::of(group),
       .failed = group.failed,
   };
-  link.signature[kFieldOp] = static_cast<int32_t>(op);
+  link.signature[kFieldOp] = static_cast<int32_t>(group.caller.value_or(op));
   return link;
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "collectives.h"
 #include "tiling/arena.h"
@@ -46,6 +47,8 @@ struct GroupShape {
   int64_t frame_bytes = 0;  // The window's room for frames. 0 on one node.
   bool one_device = false;  // Whether all ranks are streams of one process on one device.
   RankSet failed;           // The ranks that a recovery has left out.
+  // The op whose name a collective goes by, if it runs as a part of that one.
+  std::optional<Collective> caller;
 
   constexpr int64_t max_rows() const { return int64_t{rank_size} * max_tokens; }
 };
@@ -143,7 +146,7 @@ struct GroupStatus {
 };
 
 // Grid barriers among a rank's own blocks.
-enum GridBarrier : int32_t { kFirstBarrier, kSecondBarrier, kThirdBarrier, kBarrierCount };
+enum GridBarrier : int32_t { kFirstBarrier, kSecondBarrier, kBarrierCount };
 
 // Words that only the window's own rank writes.
 struct Control {

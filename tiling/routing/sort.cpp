@@ -80,13 +80,6 @@ Tiling tile_for_one_block(const Problem& problem, const Platform& platform, Aren
   return tile_shares(problem, Way::kRecount, 1, platform, shared);
 }
 
-Tiling tile_for_resident_blocks(const Problem& problem, int32_t blocks, Plan& plan, Arena& shared) {
-  Tiling tiling = tile_shares(problem, Way::kTable, blocks, plan.platform, shared);
-  tiling.table_rows = blocks;
-  tiling.table = plan.workspace.add<int32_t>(int64_t{blocks} * tiling.pitch);
-  return tiling;
-}
-
 Tiling tile(const Problem& problem, int32_t first_key, Plan& plan, Arena shared) {
   plan.prefer(first_key + static_cast<int32_t>(best_way(problem, plan.platform)));
   return add_launches(problem, static_cast<Way>(plan.key() - first_key), plan, shared);

@@ -75,7 +75,4 @@ Tiling tile(const Problem& problem, int32_t first_key, Plan& plan, Arena shared 
 // For a kernel that has other work too, and whose block 0 sorts alone.
 Tiling tile_for_one_block(const Problem& problem, const Platform& platform, Arena& shared);
 
-// For a kernel whose `blocks` can wait for each other, and so use a table within one launch.
-Tiling tile_for_resident_blocks(const Problem& problem, int32_t blocks, Plan& plan, Arena& shared);
-
 }  // namespace tilemoe::sorting

@@ -28,7 +28,7 @@ def converted(group, got, layout, capacity):
     )
 
 
-# Rank 0 gets every token. Past 8,192 routes its blocks meet at a gate.
+# Rank 0 gets every token. Past 256 tokens all blocks lay them out.
 @pytest.mark.parametrize("counts", [[5, 0, 9], [0, 0], [256, 256], [256, 257]], ids=str)
 @pytest.mark.parametrize(("layout", "push"), [("padded", False), ("packed", True)])
 def test_the_bits_are_those_of_the_ops_apart(device, counts, layout, push):
@@ -71,6 +71,18 @@ def test_routes_past_the_capacity_are_dropped_and_reported_once(device):
         (y,) = ranks.each(lambda g: g.combine_by_expert(got.x, got.handle))
         ranks.check()
     assert y.flatten().tolist() == [2, 2, 4]
+
+
+def test_a_packed_group_names_the_first_expert_that_lacks_room(device):
+    ids = torch.arange(70, device=device).repeat(2)[:, None]  # More experts than a wave has lanes.
+    sizes = {"num_experts": 70, "hidden": 1, "max_tokens": 140, "dtype": torch.float32}
+    with LocalGroup(1, **sizes, device=device) as ranks:
+        for capacity in 140, 133:
+            ranks.check()
+            form = {"layout": "packed", "capacity": capacity}
+            ranks.each(lambda g, form=form: g.dispatch_by_expert(ids.float(), ids, **form))
+        with pytest.raises(InvalidDataError, match=r"expert 66 .* 2 routes, .* for 1;.*call 1\)"):
+            ranks.check()
 
 
 def test_a_late_rank_is_named_and_nothing_is_delivered(device):
@@ -135,4 +147,4 @@ def test_the_benchmark_checks_and_times_both_ways():
     bench.read_gb_per_s = 1.0
     rows = list(bench.run("exchange"))
     assert [row.case for row in rows] == ["dispatch-by-expert-128", "combine-by-expert-128"]
-    assert all(min(row.us, row.floor_us, row.notes["apart_us"]) > 0 for row in rows)
+    assert all(min(row.us, row.floor_us) > 0 for row in rows)

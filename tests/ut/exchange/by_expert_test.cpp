@@ -60,8 +60,5 @@ void go_round(int tokens, int rounds) {
 
 TEST(Protocol, EveryBlockRegroupsWhatOthersWrote) { go_round(3, std::max(100 / slowness(), 4)); }
 
-// 8,256 routes arrive, so the blocks share their counts.
-TEST(Protocol, RegroupingBlocksMeetAtAGate) { go_round(129, std::max(20 / slowness(), 4)); }
-
 }  // namespace
 }  // namespace tilemoe::test
