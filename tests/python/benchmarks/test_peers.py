@@ -77,6 +77,7 @@ def test_a_row_holds_the_fastest_right_setting_of_a_warmed_peer(pids, monkeypatc
     assert len(pids() - {os.getpid()}) == 2  # One warmed, and one was timed.
 
 
+@pytest.mark.slow
 def test_a_peer_that_raises_dies_or_hangs_is_left_out(pids, monkeypatch, capfd):
     with processes.Peers({"fake": FAKE}, CPU, [case_of(1)]) as peers:
         assert prepare(peers, RAISES) == {}

@@ -40,7 +40,7 @@ def living(session):
     ("kill", "number", "status"),
     [
         (os.kill, signal.SIGKILL, -signal.SIGKILL),  # Nor does it handle SIGTERM.
-        (os.killpg, signal.SIGHUP, -signal.SIGHUP),
+        pytest.param(os.killpg, signal.SIGHUP, -signal.SIGHUP, marks=pytest.mark.slow),
         (os.killpg, signal.SIGINT, 130),
     ],
     ids=["kill", "hang-up", "ctrl-c"],

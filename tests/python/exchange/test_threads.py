@@ -60,24 +60,20 @@ def test_on_one_node():
         _closed_by_a_second_thread(ranks[0])
 
 
-def test_between_the_collectives_of_a_layer():
+def test_within_a_layer():
     config = LayerConfig(hidden=32, intermediate=16, num_experts=8, topk=2)
     x, ids, _ = TOKENS.of(0, CPU)
-    with LocalGroup(1, **SETTINGS) as (group,), ThreadPoolExecutor(1) as thread:
-        layer = MoELayer.from_seed(config, group=group)
-        wanted, combine, tried = layer(x), group.ll_combine, []
-
-        def after_a_second_thread(*arguments, **keywords):
-            for call, given in ((group.dispatch, (x, ids)), (layer, (x,))):
-                tried.append(thread.submit(call, *given).exception())
-            return combine(*arguments, **keywords)
-
-        group.ll_combine = after_a_second_thread
-        assert torch.equal(layer(x), wanted)
-    assert [str(error).partition(" is in")[0] for error in tried] == [
-        "dispatch: another thread",
-        "layer: another thread",
-    ]
+    with LocalGroup(2, **SETTINGS) as ranks, ThreadPoolExecutor(1) as thread:
+        layers = [MoELayer.from_seed(config, group=group) for group in ranks]
+        wanted = ranks.each(lambda group: layers[group.rank](x))[0]
+        first = thread.submit(layers[0], x)
+        until_waiting(ranks[0], first)
+        with refused("dispatch"):
+            ranks[0].dispatch(x, ids)
+        with refused("layer"):
+            layers[0](-x)
+        layers[1](x)
+        assert torch.equal(first.result(), wanted)
 
 
 def _in_processes(rank, _device):

@@ -78,7 +78,8 @@ def test_a_model_is_like_the_device_of_its_name(device, twin_size):
 
 @pytest.mark.parametrize("op", DEFINITIONS.values(), ids=DEFINITIONS)
 def test_every_op_shows_all_its_fields_and_agrees_with_an_executor(run, op, tmp_path):
-    (tmp_path / "draft.json").write_text(draft.draft(op))
+    first = {"case_name": "first", "op": op.name} | next(draft._cases(op))[1]
+    (tmp_path / "draft.json").write_text(json.dumps([first]))
     case = load(tmp_path / "draft.json")[0]
     call = case.calls[0]
     words = [f"{name}={desc.dtype}{list(desc.shape)}" for name, desc in call.inputs.items()]
