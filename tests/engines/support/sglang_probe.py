@@ -4,9 +4,12 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+_MODELOPT = "sglang.srt.layers.quantization.modelopt_quant"
 
 
 def _before_forward(runner, *_arguments, **_keywords):
@@ -25,7 +28,17 @@ def _without_sinks(stock, *arguments, sinks=None, **keywords):
     return stock(*arguments, **keywords)
 
 
+def _as_on_hopper(stock, *arguments, **keywords):
+    """SGLang refuses NVFP4 on the CPU."""
+    hopper = {"is_cuda": lambda: True, "_worker_device_capability": lambda: (9, 0)}
+    with mock.patch.multiple(_MODELOPT, **hopper):
+        return stock(*arguments, **keywords)
+
+
 def install():
+    HookRegistry.register(
+        f"{_MODELOPT}.ModelOptNvFp4FusedMoEMethod.__init__", _as_on_hopper, HookType.AROUND
+    )
     if os.environ["FAMILY"] == "gpt_oss":
         # SGLang wants an attention with sinks for it. The tests' model has none that matter.
         from sglang.srt.arg_groups import model_hook

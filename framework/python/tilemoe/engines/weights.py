@@ -7,9 +7,13 @@ else, since the engines move experts between ranks and reload weights by rewriti
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from tilemoe import devices
+from tilemoe.engines.report import decline_if
 from tilemoe.layer.formats import to_fnuz
 from tilemoe.layer.weights import Experts
 from tilemoe.quantization import PLAIN, Packing, Quantized, layouts
@@ -80,3 +84,38 @@ class Packed(Format):
 
 
 MXFP4 = Packed(Packing("mxfp4"), layouts.mxfp4, "weight", "weight_scale")
+MODELOPT_NVFP4 = Packed(
+    Packing("nvfp4"),
+    partial(layouts.nvfp4, divides=False),
+    "weight",
+    "weight_scale",
+    "weight_scale_2",
+)
+COMPRESSED_NVFP4 = Packed(
+    Packing("nvfp4"),
+    partial(layouts.nvfp4, divides=True),
+    "weight_packed",
+    "weight_scale",
+    "weight_global_scale",
+)
+
+
+def compressed_integers(
+    bits: int, group: int | None, symmetric: bool, reordered: bool, *, transposed: bool = False
+) -> Format:
+    """Those of compressed-tensors, which an engine may have `transposed` as it loaded them."""
+    group_size = max(group or 0, 0)
+    decline_if(
+        {
+            f"its weights have {bits} bits": bits not in (4, 8),
+            "its 8-bit weights have zero points": bits == 8 and not symmetric,
+            "its weights' groups are reordered": reordered,
+        }
+    )
+
+    def read(*stored: Tensor) -> Quantized:
+        words, scales, *zeros = (tensor.mT if transposed else tensor for tensor in stored)
+        return layouts.pack_quantized(words, scales, zeros[0] if zeros else None, group_size, bits)
+
+    names = ["weight_packed", "weight_scale"] + ([] if symmetric else ["weight_zero_point"])
+    return Packed(Packing(f"int{bits}" if symmetric else "uint4", group_size), read, *names)

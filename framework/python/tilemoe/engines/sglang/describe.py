@@ -1,4 +1,4 @@
-"""Reads an SGLang layer's weight format and activation, and declines what we would get wrong."""
+"""Reads an SGLang layer's settings and activation, and declines what we would get wrong."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_exec, get_lora
 
 from tilemoe.engines.experts import ServedExperts
 from tilemoe.engines.report import Declined, decline_if
-from tilemoe.engines.weights import MXFP4, Format, Fp8
+from tilemoe.engines.sglang.formats import format_of
 
 
 def check_engine(layer: Any) -> None:
@@ -35,7 +35,7 @@ def experts_of(layer: Any) -> ServedExperts:
     config = layer.moe_runner_config
     activation, constants = _gate_function(config)
     return ServedExperts(
-        format=_format(layer.quant_method),
+        format=format_of(layer),
         activation=activation,
         constants=constants,
         dtype=config.params_dtype,
@@ -43,23 +43,6 @@ def experts_of(layer: Any) -> ServedExperts:
         weight_on_input=config.apply_router_weight_on_input,
         invariant=get_exec().deterministic.enable_deterministic_inference,
     )
-
-
-def _format(method: Any) -> Format:
-    name = type(method).__name__
-    if name == "UnquantizedFusedMoEMethod":
-        return Format()
-    if name == "Mxfp4MoEMethod":
-        return MXFP4
-    if name == "Fp8MoEMethod":
-        decline_if(
-            {
-                "SGLang quantises it": not method.quant_config.is_checkpoint_fp8_serialized,
-                "its weights are MXFP8 or FP4": method.use_mxfp8 or method.is_fp4_expert,
-            }
-        )
-        return Fp8("weight_scale_inv" if method.block_quant else "weight_scale")
-    raise Declined(f"it does not know the weights of {name}")
 
 
 def _gate_function(config: Any) -> tuple[str, dict[str, Any]]:

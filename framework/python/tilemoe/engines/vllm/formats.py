@@ -11,7 +11,15 @@ from unittest import mock
 from torch import Tensor
 
 from tilemoe.engines.report import Declined, decline_if
-from tilemoe.engines.weights import MXFP4, Format, Fp8, Packed
+from tilemoe.engines.weights import (
+    COMPRESSED_NVFP4,
+    MODELOPT_NVFP4,
+    MXFP4,
+    Format,
+    Fp8,
+    Packed,
+    compressed_integers,
+)
 from tilemoe.quantization import Packing, Quantized, layouts
 
 _COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
@@ -28,26 +36,9 @@ _MODULES = (  # Of the methods in _FORMATS.
 )
 
 
-def _nvfp4(codes: str, global_scale: str, *, divides: bool) -> Format:
-    read = partial(layouts.nvfp4, divides=divides)
-    return Packed(Packing("nvfp4"), read, codes, "weight_scale", global_scale)
-
-
 def _compressed_integers(method: Any) -> Format:
-    bits, group, symmetric = method.num_bits, max(method.group_size, 0), method.symmetric
-    decline_if(
-        {
-            f"its weights have {bits} bits": bits not in (4, 8),
-            "its 8-bit weights have zero points": bits == 8 and not symmetric,
-            "its weights' groups are reordered": method.weight_quant.actorder == "group",
-        }
-    )
-
-    def read(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantized:
-        return layouts.pack_quantized(words, scales, zeros, group, bits)
-
-    names = ["weight_packed", "weight_scale"] + ([] if symmetric else ["weight_zero_point"])
-    return Packed(Packing(f"int{bits}" if symmetric else "uint4", group), read, *names)
+    reordered = method.weight_quant.actorder == "group"
+    return compressed_integers(method.num_bits, method.group_size, method.symmetric, reordered)
 
 
 def _gptq(method: Any) -> Format:
@@ -80,10 +71,8 @@ _FORMATS: dict[str, Callable[[Any], Format]] = {
     "ModelOptFp8MoEMethod": lambda _: Fp8(),
     "GptOssMxfp4MoEMethod": lambda _: MXFP4,
     "Mxfp4MoEMethod": lambda _: MXFP4,
-    "ModelOptNvFp4FusedMoE": lambda _: _nvfp4("weight", "weight_scale_2", divides=False),
-    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _nvfp4(
-        "weight_packed", "weight_global_scale", divides=True
-    ),
+    "ModelOptNvFp4FusedMoE": lambda _: MODELOPT_NVFP4,
+    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: COMPRESSED_NVFP4,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
     "AutoGPTQMoEMethod": _gptq,
     "AutoAWQMoEMethod": _awq,
