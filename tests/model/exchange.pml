@@ -19,6 +19,12 @@
 #define SLOTS_IN_USE follows_ll_dispatch[rank]
 #endif
 
+#ifdef ROUTES_AT_ANY_TIME
+#define MAY_RETURN_ROUTES true
+#else
+#define MAY_RETURN_ROUTES follows_dispatch[rank]
+#endif
+
 #ifdef ONE_MAILBOX
 #define MAILBOX 0
 #else
@@ -51,7 +57,7 @@
 
 mtype = {
   kNotifyDispatch, kDispatch, kCombinePull, kCombinePush,
-  kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush
+  kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush, kAwaitRoutes
 };
 
 #define ANNOUNCE 1
@@ -76,6 +82,7 @@ bit odd;  // Whether the true epochs are an odd number above these.
 
 byte epoch[RANKS] = 1;
 byte last_dispatch[RANKS];
+bool follows_dispatch[RANKS];
 bool follows_ll_dispatch[RANKS];
 bool uses_barrier[RANKS];  // Whether the rank's blocks use a grid barrier in this call.
 byte steps[RANKS];         // The steps of the launch in flight.
@@ -178,6 +185,20 @@ inline ll_combine_push() {
   WHEN(RUNS(FINISH), receive(); await_done(); read(ll_landing[LANDING], EPOCH))
 }
 
+// The invariant layer's combine, of op_kernel/layer/return_routes.hip. Its rows are pushed by a
+// launch that waits for nothing, over both of combine's buffers on every rank.
+inline return_routes() {
+  fill(landing, EPOCH);
+  d_step { EACH(WORDS, combine_x.word[i] = 0) }
+}
+
+inline await_routes() {
+  WHEN(RUNS(ANNOUNCE) && block == 0, post());
+#ifndef NO_WAIT_FOR_ROUTES
+  WHEN(RUNS(TRANSFER) && block == 0, receive())
+#endif
+}
+
 // A block may start at any time after its launch, even when the others have ended.
 proctype Block(byte rank; byte block) {
   // Copies, since Spin need not interleave the tests of locals.
@@ -194,6 +215,7 @@ proctype Block(byte rank; byte block) {
      :: my_op == kLlDispatchByExpert -> ll_dispatch_by_expert()
      :: my_op == kLlCombinePull -> pull(ll_combine_x)
      :: my_op == kLlCombinePush -> ll_combine_push()
+     :: my_op == kAwaitRoutes -> await_routes()
      fi;
      d_step { running[rank] = running[rank] ^ 1 << block; my_op = 0; my_steps = 0 }
   od
@@ -212,6 +234,7 @@ inline choose_call() {
   :: OP = kLlDispatchByExpert
   :: OP = kLlCombinePull
   :: OP = kLlCombinePush
+  :: MAY_RETURN_ROUTES -> OP = kAwaitRoutes
   fi;
   if
 #ifndef APART
@@ -274,6 +297,7 @@ inline count_from_the_slowest() {
 inline end_call() {
   d_step {
     WHEN(OP == kDispatch, last_dispatch[rank] = EPOCH);
+    follows_dispatch[rank] = (OP == kDispatch);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
     uses_barrier[rank] = false;
     // Outside a combine, the caller may write anything to these.
@@ -294,6 +318,7 @@ proctype Caller(byte rank) {
 
        WHEN(OP == 0, choose_call());
        choose_own_way();
+       WHEN(OP == kAwaitRoutes, return_routes());
 #ifdef APART
        launch(ANNOUNCE);
        launch(TRANSFER);
@@ -301,6 +326,7 @@ proctype Caller(byte rank) {
 #else
        launch(ANNOUNCE | TRANSFER | FINISH);
 #endif
+       WHEN(OP == kAwaitRoutes, read(landing, EPOCH));
        end_call()
      }
   od

@@ -1,6 +1,7 @@
 """Going on without a rank that is missing, killed or stopped.
 
-TILEMOE_KILLS sets how many ranks are killed, four to a group.
+TILEMOE_KILLS sets how many ranks are killed, four to a group: in exchanges, and as many again in
+the middle of a layer.
 """
 
 import functools
@@ -12,6 +13,7 @@ import signal
 import time
 from pathlib import Path
 
+import layer_trips
 import pytest
 import torch
 import torch.distributed as dist
@@ -109,15 +111,21 @@ def _recover(group, error):
     assert int(re.search(r"waiting for rank (\d+)", str(error))[1]) in lost
 
 
-def _serve(progress, finished, rank, device):
+def _serve(kind, progress, calling, finished, rank, device):
     """Checked round trips until told to stop. `progress` has the ranks lost as of the last one."""
-    group = tilemoe.Group(**settings(device, timeout_s=2, blocks=2))
+    group = tilemoe.Group(**layer_trips.settings(device, timeout_s=2, blocks=2))
     dist.barrier()
     seed = 0
     while True:
         try:
-            trip = Trip(group, seed)
-            wrong = trip.run()
+            trip = kind(group, seed)
+            calling[rank] = True
+            try:
+                wrong = int(trip.run())
+            finally:
+                calling[rank] = False
+            group.check()
+            assert wrong == 0
             stop = torch.full((group.rank_size,), finished.value, dtype=torch.int32, device=device)
             stops = tilemoe.ops.notify_dispatch(stop, group=group).recv_data.tolist()
             group.check()
@@ -125,7 +133,6 @@ def _serve(progress, finished, rank, device):
             _recover(group, error)
             seed = 1000 * len(group.failed_ranks)
             continue
-        assert wrong == 0
         if any(stops):
             return
         progress[rank] = len(group.failed_ranks)
@@ -133,9 +140,10 @@ def _serve(progress, finished, rank, device):
 
 
 class Service:
-    def __init__(self, ranks):
+    def __init__(self, ranks, kind=Trip):
         self.progress, self.finished = CONTEXT.RawArray("i", [-1] * ranks), CONTEXT.RawValue("i", 0)
-        self.work = functools.partial(_serve, self.progress, self.finished)
+        self.calling = CONTEXT.RawArray("b", ranks)
+        self.work = functools.partial(_serve, kind, self.progress, self.calling, self.finished)
         self.living = list(range(ranks))
 
     def await_a_round_trip(self, processes):
@@ -147,17 +155,36 @@ class Service:
             assert all(processes[rank].is_alive() for rank in self.living)
             time.sleep(0.01)
 
+    def kill_in_a_call(self, process, rank):
+        """The rank is stopped first, so that it cannot leave the call before it dies."""
+        deadline = time.monotonic() + 60
+        while True:
+            os.kill(process.pid, signal.SIGSTOP)
+            while Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] != "T":
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+            if self.calling[rank]:
+                return process.kill()
+            os.kill(process.pid, signal.SIGCONT)
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TILEMOE_KILLS", "4")) // 4))
-def test_ranks_killed_at_random_moments(seed, tmp_path):
-    rng, service = random.Random(seed), Service(6)
+@pytest.mark.parametrize("kind", [Trip, layer_trips.LayerTrip], ids=["exchanges", "layers"])
+def test_ranks_killed_at_random_moments(kind, seed, tmp_path):
+    rng, service = random.Random(seed), Service(6, kind)
     with running(service.work, 6, torch.device("cpu"), tmp_path) as processes:
         service.await_a_round_trip(processes)
         for kill in range(4):
             # Even rank 0, which made the memory for the rendezvous, may die.
             victim = 0 if seed == kill == 0 else rng.choice(service.living)
-            time.sleep(rng.random() * 0.05)
-            processes[victim].kill()
+            if kind is Trip:
+                time.sleep(rng.random() * 0.05)
+                processes[victim].kill()
+            else:
+                time.sleep(rng.random())  # Time for a few layers, which differ in their mode.
+                service.kill_in_a_call(processes[victim], victim)
             service.living.remove(victim)
             if kill == 1:  # The next dies about when the others find out.
                 time.sleep(1.97)

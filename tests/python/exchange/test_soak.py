@@ -1,5 +1,6 @@
 """Ranks that run freely through random sizes, modes, delays and, on a GPU, graph replays.
 
+A round is a round trip of the exchange, or a whole layer. They share the buffers of one group.
 TILEMOE_SOAK_ROUNDS sets the length.
 """
 
@@ -7,12 +8,14 @@ import os
 import random
 import time
 
+import pytest
 import torch
-from round_trips import MODES, Trip, settings
+from layer_trips import LayerTrip, settings
+from round_trips import MODES, Trip
 
 from tilemoe import LocalGroup
 
-RANKS, TRIPS = 4, 40
+RANKS = 4
 
 
 def _captured(trip, wrong):
@@ -22,20 +25,24 @@ def _captured(trip, wrong):
     return graph
 
 
-def test_no_wrong_element_and_no_hang(device):
+@pytest.mark.parametrize(
+    ("exchanges", "layers", "twin_rounds"), [(40, 0, 150), (5, 18, 30)], ids=["exchanges", "layers"]
+)
+def test_no_wrong_element_and_no_hang(device, exchanges, layers, twin_rounds):
     on_gpu = device.type != "cpu"
-    rounds = int(os.environ.get("TILEMOE_SOAK_ROUNDS", 5000 if on_gpu else 150))
+    rounds = int(os.environ.get("TILEMOE_SOAK_ROUNDS", 5000 if on_gpu else twin_rounds))
     with LocalGroup(RANKS, **settings(device)) as ranks:
         trips = [
-            [Trip(group, seed, MODES[seed % len(MODES)]) for seed in range(TRIPS)]
+            [Trip(group, seed, MODES[seed % len(MODES)]) for seed in range(exchanges)]
+            + [LayerTrip(group, seed) for seed in range(layers)]
             for group in ranks
         ]
         wrong = [torch.zeros((), dtype=torch.int64, device=device) for _ in ranks]
 
         # On a GPU this loads PyTorch's kernels, which cannot be done while a rank waits.
         for same in zip(*trips, strict=True):
-            for step in ("dispatch", "compute", "combine"):
-                ranks.each(lambda g, same=same, step=step: getattr(same[g.rank], step)())
+            for steps in zip(*(trip.steps for trip in same), strict=True):
+                ranks.each(lambda g, steps=steps: steps[g.rank]())
                 ranks.check()
             for rank, trip in enumerate(same):
                 wrong[rank] += trip.wrong()
@@ -54,7 +61,7 @@ def test_no_wrong_element_and_no_hang(device):
             for done in range(rounds):
                 if on_gpu and done % 16 == 0:  # A launch into a full queue could block a peer's.
                     torch.cuda.current_stream().synchronize()
-                trip = shared.randrange(TRIPS)
+                trip = shared.randrange(exchanges + layers)
                 if on_gpu and own.random() < 0.9:
                     pause()
                     graphs[group.rank][trip].replay()

@@ -40,6 +40,10 @@ class Trip:
         factors = (tokens.weights * (tokens.ids + 1) * live).sum(1, keepdim=True)
         self.expected = (tokens.x * factors).split(counts)[group.rank].to(group.device)
 
+    @property
+    def steps(self):
+        return self.dispatch, self.compute, self.combine
+
     def dispatch(self):
         if self.twice:  # With no combine between.
             self._dispatch(self.other)
@@ -88,7 +92,7 @@ class Trip:
 
     def run(self, pause=lambda: None):
         """Returns the number of wrong elements."""
-        for step in (self.dispatch, self.compute, self.combine):
+        for step in self.steps:
             pause()
             step()
         return self.wrong()
