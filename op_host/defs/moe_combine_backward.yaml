@@ -2,8 +2,8 @@ op: moe_combine_backward
 summary: Gives the gradients of moe_combine's rows and weights.
 doc: >
   A row of x gets weight × grad_y[t] from each route that read it, summed in float32 in the order of
-  the routes, and is zero if none did. A row that several routes read costs a search of all routes. A
-  weight gets the product of grad_y[t] with its route's row, or 0 if its index is outside the rows.
+  the routes, and is zero if none did. A weight gets the product of grad_y[t] with its route's row,
+  or 0 if its index is outside the rows.
 
 types:
   Row: [bfloat16, float16, float32]

@@ -1,8 +1,11 @@
 // Each row of grad_x is gathered, and never added to, so its bits do not depend on the schedule.
-// Integer atomics only find how many routes read the row, and which if it is one.
+// Integer atomics link the routes that read a row into a list, in any order. A wave holds a list in
+// its lanes and takes the routes in their own order; if the list is too long, it searches all
+// routes.
 #include "tiling/routing/moe_combine_backward.h"
 
 #include "op_kernel/kernel_table.h"
+#include "op_kernel/platform/math.h"
 #include "op_kernel/routing/stream.h"
 #include "op_kernel/vectors.h"
 
@@ -10,6 +13,9 @@ namespace tilemoe::ops::moe_combine_backward {
 namespace {
 
 constexpr int64_t kNoRow = -1;
+
+// A list holds each route's complement, so that the earliest is the largest, and 0 ends it.
+constexpr uint32_t kEnd = 0;
 
 struct Routes {
   const Tensors& t;
@@ -30,17 +36,42 @@ struct Routes {
   }
 
   __device__ int64_t row_read(int route) const { return weight(route) != 0 ? row(route) : kNoRow; }
+};
 
-  // The whole wave calls `use(route)` for each reader of the row, in order.
+class Readers {
+ public:
+  __device__ Readers(const Routes& routes, int64_t row, std::byte* workspace)
+      : routes_(routes), row_(row), rest_(routes.tiling.heads.in(workspace)[row]) {
+    for (int lane = 0; lane < wave::kSize && rest_ != kEnd; ++lane) {
+      if (lane == wave::lane()) mine_ = rest_;
+      rest_ = routes.tiling.links.in(workspace)[~rest_];
+    }
+  }
+
+  // The whole wave calls `use(route)` for each, in order.
   template <class Use>
-  __device__ void for_each_reader(int64_t row, Readers readers, Use use) const {
-    if (readers.count == 1) use(readers.first);
-    for (const int first : Stride<int>{0, readers.count > 1 ? tiling.routes : 0, wave::kSize}) {
+  __device__ void for_each(Use use) const {
+    if (rest_ != kEnd) return search(use);
+    for (uint32_t next = wave::max(mine_); next != kEnd;
+         next = wave::max(mine_ < next ? mine_ : kEnd))
+      use(static_cast<int>(~next));
+  }
+
+ private:
+  template <class Use>
+  __device__ void search(Use use) const {
+    const int count = routes_.tiling.routes;
+    for (const int first : Stride<int>{0, count, wave::kSize}) {
       const int route = first + wave::lane();
-      wave::Mask found = wave::ballot(route < tiling.routes && row_read(route) == row);
+      wave::Mask found = wave::ballot(route < count && routes_.row_read(route) == row_);
       for (; found != 0; found &= found - 1) use(first + wave::first(found));
     }
   }
+
+  const Routes& routes_;
+  const int64_t row_;
+  uint32_t rest_;  // Of the list, past what the lanes hold.
+  uint32_t mine_ = kEnd;
 };
 
 // Calls `work(Unit{})` with a Word if the rows allow it, and else with one element.
@@ -56,15 +87,16 @@ __device__ void with_unit(uint64_t alignment, Work work) {
 TILEMOE_KERNEL(streaming::kThreads)
 void clear(TILEMOE_IN Tensors /*t*/, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
   for (const int64_t row : grid::by_thread(tiling.rows))
-    tiling.readers.in(context.workspace)[row] = {};
+    tiling.heads.in(context.workspace)[row] = kEnd;
 }
 
 TILEMOE_KERNEL(streaming::kThreads)
-void count_readers(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  Readers* readers = tiling.readers.in(context.workspace);
+void link_readers(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
+  uint32_t* heads = tiling.heads.in(context.workspace);
+  uint32_t* links = tiling.links.in(context.workspace);
   for (const int route : grid::by_thread(tiling.routes)) {
     const int64_t row = Routes{t, tiling}.row_read(route);
-    if (row != kNoRow && atomic::add(&readers[row].count, 1) == 0) readers[row].first = route;
+    if (row != kNoRow) links[route] = atomic::exchange(heads + row, ~static_cast<uint32_t>(route));
   }
 }
 
@@ -78,13 +110,13 @@ void of_rows(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context 
   with_unit<T>(grad_y.alignment() | grad_x.alignment() | pieces.row_bytes, [&](auto unit) {
     using Unit = decltype(unit);
     streaming::for_each_piece(tiling.rows, pieces, [&](int64_t row, int piece) {
-      const Readers readers = tiling.readers.in(context.workspace)[row];
+      const Readers readers(routes, row, context.workspace);
       const int offset = pieces.offset(piece);
       const int units = pieces.bytes(piece) / static_cast<int>(sizeof(Unit));
       for (const int first : Stride<int>{0, units, wave::kSize}) {
         const int i = least(first + wave::lane(), units - 1);
         Floats<T, Unit> sum{};
-        routes.for_each_reader(row, readers, [&](int route) {
+        readers.for_each([&](int route) {
           const auto* from = reinterpret_cast<const Unit*>(grad_y[routes.token(route)] + offset);
           sum.add_scaled(routes.weight(route), Floats<T, Unit>::unpack(from[i]));
         });
@@ -124,7 +156,7 @@ RegisterKernels kernels_of(Key key) {
   return {kOp,
           {
               {key, kernel_entry<clear>(), kClear},
-              {key, kernel_entry<count_readers>(), kCount},
+              {key, kernel_entry<link_readers>(), kLink},
               {key, kernel_entry<of_rows<T>>(), kRows},
               {key, kernel_entry<of_weights<T>>(), kWeights},
           }};

@@ -22,12 +22,13 @@
     - {name: x, type: [float16, bfloat16, float32], shape: [[60, 520], [60, 13]]}
   attr: {rows: 60, wants_x: true, wants_combine_weights: true}
 
+# More routes read a row than a wave has lanes.
 - <<: *common
   case_name: Test_MoeCombineBackward_unaligned_rows_alone
   input_desc:
-    - {name: grad_y, type: bfloat16, shape: [[0, 64], [40, 64]], offset: 1}
-    - {name: combine_weights, type: bfloat16, shape: [[0, 2], [40, 2]]}
-    - {name: scatter_index, type: int32, shape: [[0, 2], [40, 2]], value_range: [0, 2]}
+    - {name: grad_y, type: bfloat16, shape: [[0, 64], [90, 64]], offset: 1}
+    - {name: combine_weights, type: bfloat16, shape: [[0, 2], [90, 2]]}
+    - {name: scatter_index, type: int32, shape: [[0, 2], [90, 2]], value_range: [0, 2]}
   attr: {rows: 3, wants_x: true}
   output_desc: [{name: grad_x, row_padding: 5}]
 

@@ -13,14 +13,15 @@ void tile(const Call& call, Plan& plan) {
       .pieces = pieces,
       .weights = call.Weight,
       .wide_indices = call.Index == DType::kInt64,
-      .readers = plan.workspace.add<Readers>(call.wants_x ? call.rows : 0),
+      .heads = plan.workspace.add<uint32_t>(call.wants_x ? call.rows : 0),
+      .links = plan.workspace.add<uint32_t>(call.wants_x ? routes : 0),
   };
   const auto launch = [&](Stage stage, int64_t waves) {
     plan.launches.push_back(streaming::launch(stage, waves, plan.platform));
   };
   if (call.wants_x) {
     launch(kClear, ceil_div(call.rows, plan.platform.wave));
-    launch(kCount, ceil_div(routes, plan.platform.wave));
+    launch(kLink, ceil_div(routes, plan.platform.wave));
     launch(kRows, call.rows * pieces.per_row);
   }
   if (call.wants_combine_weights) launch(kWeights, routes);

@@ -8,13 +8,7 @@
 namespace tilemoe::ops::moe_combine_backward {
 
 // The first three give grad_x, and the last the weights' gradient.
-enum Stage : int32_t { kClear, kCount, kRows, kWeights };
-
-// The routes that read a row of x.
-struct Readers {
-  int32_t count;
-  int32_t first;  // The one that was counted first. It matters only if it is alone.
-};
+enum Stage : int32_t { kClear, kLink, kRows, kWeights };
 
 struct Tiling {
   int64_t rows;  // Of x.
@@ -24,7 +18,9 @@ struct Tiling {
   DType weights;
   bool wide_indices;
 
-  Region<Readers> readers;  // [rows]
+  // For each row, a list of the routes that read it.
+  Region<uint32_t> heads;  // [rows]
+  Region<uint32_t> links;  // [routes]
 };
 
 }  // namespace tilemoe::ops::moe_combine_backward
