@@ -80,3 +80,11 @@ let:
 
 outputs:
   y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}
+
+gradient:
+  require:
+    - {that: Row == Out, else: "x is {Row}, but y is {Out}"}
+    - {that: not shuffled, else: the weights are shuffled}
+    - {that: itemsize(Weight) == 2 or not (wants_w1 or wants_w2), else: "the weights are {Weight}; freeze them"}
+  forward: [{op: fused_experts_forward, with: {tiling_key: tiling_key}}]
+  backward: [{op: fused_experts_backward}]

@@ -65,3 +65,11 @@ let:
 
 outputs:
   y: {type: "Out[G, C, D]", strided: rows, in_place: x, doc: A row for each row in use.}
+
+gradient:
+  require:
+    - {that: Row == Out, else: "x is {Row}, but y is {Out}"}
+    - {that: not shuffled, else: the weights are shuffled}
+    - {that: itemsize(Weight) == 2 or not (wants_w1 or wants_w2), else: "the weights are {Weight}; freeze them"}
+  forward: [{op: fused_experts_by_expert_forward, with: {tiling_key: tiling_key}}]
+  backward: [{op: fused_experts_by_expert_backward}]

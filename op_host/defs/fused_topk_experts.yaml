@@ -81,3 +81,9 @@ let:
 
 outputs:
   y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}
+
+gradient:
+  constant: [correction_bias]
+  forward:
+    - {op: topk_route}
+    - {op: fused_experts, with: {tiling_key: tiling_key, expected_routes: T * topk * E // R}}

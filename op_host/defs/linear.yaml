@@ -42,3 +42,6 @@ tiling_keys:
   500: {name: narrow, kernels: experts, when: Weight == Row, doc: "Tiles of 16 rows, which stream the weights."}
   501: {name: medium, kernels: experts, when: Weight == Row, doc: Tiles of 64 rows.}
   502: {name: wide, kernels: experts, when: Weight == Row, doc: Tiles of 128 rows.}
+
+gradient:
+  backward: [{op: linear_backward}]

@@ -26,3 +26,6 @@ outputs:
 tiling_keys:
   601: {name: float16, when: Row == float16}
   602: {name: bfloat16, when: Row == bfloat16}
+
+gradient:
+  backward: [{op: rms_norm_backward}]

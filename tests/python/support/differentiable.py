@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional
 
+from tilemoe.layer.reference import gated
+
 _SCORES = {
     "softmax": lambda z: z.softmax(1),
     "sigmoid": torch.sigmoid,
@@ -74,3 +76,48 @@ def launched_by(work):
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     names = (event.name.partition("::") for event in events)
     return [name for space, _, name in names if space in ("tilemoe", "tilemoe_partial")]
+
+
+def experts(x, w1, w2, ids, weights, b1=None, b2=None, on_input=False, **gate):
+    """Every token goes through every expert, and counts as often as it has a route there."""
+    y = torch.zeros_like(x)
+    for choice, weight in zip(ids.T, weights.T[..., None], strict=True):
+        z = torch.einsum("td,end->etn", x * weight if on_input else x, w1)
+        z = z if b1 is None else z + b1[:, None]
+        halves = z.chunk(2, 2) if w1.shape[1] > w2.shape[2] else (z, torch.ones_like(z))
+        rows = gated(*halves, **{"activation": "silu"} | gate) @ w2.mT
+        rows = rows if b2 is None else rows + b2[:, None]
+        chosen = choice == torch.arange(len(w1))[:, None]
+        y = y + (rows * chosen[..., None]).sum(0) * (1 if on_input else weight)
+    return y
+
+
+def layer(config, held, x, ids):
+    """`held` are the parameters of a MoELayer with all the experts, and `ids` its choices."""
+    seen = x
+    if config.router_norm is not None:
+        seen = functional.rms_norm(x, x.shape[1:], held["router_scale"], config.router_norm)
+        seen = seen * config.hidden**-0.5
+    logits = functional.linear(seen, held["router"], held.get("router_bias"))
+    options = config.scoring, config.renormalize, config.routed_scale, config.logit_cap
+    weights = route_weights(logits, ids, *options, held.get("expert_scale"))
+
+    rows = x @ held["latent_down"].T if config.latent else x
+    activation, constants = config.gate_function()
+    more = held.get("w1_bias"), held.get("w2_bias"), config.weight_on_input
+    y = experts(
+        rows, held["w1"], held["w2"], ids, weights, *more, activation=activation, **constants
+    )
+    y = y + rows * (weights * (ids >= config.num_experts)).sum(1, keepdim=True)
+    if config.latent_norm is not None:
+        y = functional.rms_norm(y, y.shape[1:], held["latent_scale"], config.latent_norm)
+    y = y @ held["latent_up"].T if config.latent else y
+    if config.shared_intermediate:
+        gate = (
+            (x @ held["shared_gate"].T).sigmoid() if config.shared_gate else x.new_ones(len(x), 1)
+        )
+        activation, constants = config.gate_function(shared=True)
+        routes = ids[:, :1].clamp(max=0), gate * config.shared_scale
+        stack = held["shared_w1"], held["shared_w2"]
+        y = y + experts(x, *stack, *routes, activation=activation, **constants)
+    return y, logits

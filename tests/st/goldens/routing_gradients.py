@@ -81,3 +81,9 @@ def moe_gate_dispatch_backward(
 
 def mask_routes(values, topk_ids):
     return np.where(topk_ids["value"] >= 0, values["value"], 0)
+
+
+def rms_norm_backward(grad_y, x, scale, epsilon, factor):
+    x, scale = _tensor(x), _tensor(scale)
+    y = torch.nn.functional.rms_norm(x, scale.shape, scale * factor, epsilon)
+    return _gradient(y, grad_y, x), _gradient(y, grad_y, scale)
