@@ -51,8 +51,6 @@ def test_logits_match_eager(family, device):
     assert 0 < errors.max() < 0.03
     for hook in hooks:
         hook.remove()
-    with pytest.raises(tilemoe.Error, match="fused_experts has no gradient"):
-        logits.sum().backward()
     assert experts_errors(model.cpu(), device).max() < 0.01
 
 

@@ -82,8 +82,16 @@ def _normed_routes(module: Any, run: Any, x: Tensor, ids: Tensor, weights: Tenso
     rows = module._apply_post_expert_norm(rows, flat[:, 0].clamp(0, experts - 1).long())
     slots = torch.arange(len(flat), dtype=torch.int32, device=x.device).view(ids.shape)
     slots = slots.masked_fill((ids < 0) | (ids >= experts), -1)
-    y: Tensor = ops.convert_combine_input(rows[None], slots, None, weights.float())
+    y: Tensor = ops.moe_combine(rows, weights.float(), slots)
     return y
+
+
+def dtype_in_use(weight: Tensor) -> torch.dtype:
+    """Under autocast, float32 weights are cast at each call, as those of a Linear are."""
+    device = weight.device.type
+    if weight.dtype == torch.float32 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
 
 
 def experts_forward(
@@ -91,11 +99,13 @@ def experts_forward(
 ) -> Tensor:
     first = _first(module)
     w1, w2 = getattr(module, first), module.down_proj
-    packed, dtype = hasattr(module, "weight_format"), w1.dtype
+    packed, dtype = hasattr(module, "weight_format"), dtype_in_use(w1)
     if packed:
         dtype = hidden_states.dtype if hidden_states.dtype in DTYPES else torch.bfloat16
     if dtype not in DTYPES:
-        _decline(module, f"its weights are {dtype}, not bfloat16 or float16")
+        _decline(module, f"its weights are {dtype}, not bfloat16 or float16, and autocast is off")
+    if not packed:
+        w1, w2 = w1.to(dtype), w2.to(dtype)
     options = _activation(module) | ({"weight_format": module.weight_format} if packed else {})
     if module.is_transposed:
         w1, w2 = w1.mT, w2.mT

@@ -19,7 +19,7 @@ from tilemoe import ops
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.integrations.after_import import after_import
 from tilemoe.integrations.probing import origin
-from tilemoe.integrations.transformers_experts import gate_of
+from tilemoe.integrations.transformers_experts import dtype_in_use, gate_of
 from tilemoe.layer.catalog import ACTIVATIONS
 from tilemoe.layer.weights import DTYPES
 
@@ -37,11 +37,11 @@ def forward_name(module: Any) -> str:
 
 
 def _is_plain(module: Any, kind: str, weight: str) -> bool:
-    """Whether the module is the model's own, and has all of its weight in 16 bits."""
+    """Whether the module is the model's own, and has all of its weight, to use in 16 bits."""
     if type(module).__name__ != f"Llama4{kind}" or "forward" in module.__dict__:
         return False
     tensor = getattr(module, weight)
-    return not hasattr(tensor, "placements") and tensor.dtype in DTYPES
+    return not hasattr(tensor, "placements") and dtype_in_use(tensor) in DTYPES
 
 
 def _warn(name: str, why: str) -> None:
@@ -60,14 +60,17 @@ class _Llama4Forward:
         if not _is_plain(experts, "TextExperts", "down_proj") or self.activation not in ACTIVATIONS:
             _warn("Llama4TextMoe", "it runs only whole 16-bit experts that nothing has wrapped")
             return type(block).forward(block, hidden_states)
-        x, dtype = hidden_states.reshape(-1, hidden_states.shape[-1]), experts.down_proj.dtype
-        direct = _is_plain(router, "Router", "weight") and x.dtype == router.weight.dtype
+        x, dtype = (
+            hidden_states.reshape(-1, hidden_states.shape[-1]),
+            dtype_in_use(experts.down_proj),
+        )
+        direct = _is_plain(router, "Router", "weight") and x.dtype == router.weight.dtype in DTYPES
         direct = direct and not router._forward_hooks  # One of them records the logits.
         logits = ops.linear(x, router.weight, invariant=False) if direct else router(x)[1]
         routed = ops.fused_topk_experts(
             x.to(dtype),
-            experts.gate_up_proj.mT,
-            experts.down_proj.mT,
+            experts.gate_up_proj.to(dtype).mT,
+            experts.down_proj.to(dtype).mT,
             logits,
             topk=router.top_k,
             scoring_func="sigmoid",

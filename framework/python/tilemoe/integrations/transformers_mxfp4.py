@@ -71,7 +71,7 @@ class _Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # Gradients pass through the frozen experts, as adapters elsewhere need.
 
 
 def quantizer_for(config: Any, given: Any) -> HfQuantizer | None:

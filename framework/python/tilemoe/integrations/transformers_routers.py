@@ -30,7 +30,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> T
 
 @dataclass(eq=False)
 class _Forward:
-    """Other backends get the router's own forward, as they may need gradients."""
+    """Other backends get the router's own forward."""
 
     router: Any
     experts: Any

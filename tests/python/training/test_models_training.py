@@ -1,0 +1,144 @@
+"""Training with experts_implementation="tilemoe" and replaced routers."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from differentiable import error
+from processes import exit_codes
+from small_models import block_of, make
+
+import tilemoe
+
+TOKENS = torch.arange(3, 27).view(2, 12) * 5 % 64
+SLOW = pytest.mark.slow
+
+
+def ours(family="qwen3_moe", dtype=torch.bfloat16, **changes):
+    model = make(family, "tilemoe", **changes).train()
+    model = model.float() if dtype == torch.float32 else model
+    tilemoe.replace_routers(model)
+    return model
+
+
+def gradients_of(model, tokens=TOKENS):
+    model.zero_grad()
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def block_errors(model, device="cpu", dtype=torch.bfloat16):
+    """Of the gradients in one block, against its own code in float64."""
+    exact = copy.deepcopy(model).double()
+    exact.set_experts_implementation("eager")
+    torch.manual_seed(1)
+    x, grad_y = torch.randn(2, 2, 19, model.config.hidden_size).bfloat16()
+    passes, chosen = [], []
+    for block, rows in (
+        (block_of(model.to(device)), x.to(device, dtype)),
+        (block_of(exact), x.double()),
+    ):
+        block.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1].cpu()))
+        with torch.autocast(rows.device.type, torch.bfloat16, rows.dtype == torch.float32):
+            y = block(rows.requires_grad_())
+        wanted = {"x": rows} | {n: p for n, p in block.named_parameters() if p.requires_grad}
+        passes.append((y[0] if isinstance(y, tuple) else y, wanted))
+
+    # Logits in 16 bits may turn a near tie. Such a token is left out.
+    alike = (chosen[0].sort().values == chosen[1].sort().values).all(1)
+    assert alike.float().mean() > 0.9
+    grad_y = grad_y.flatten(0, 1) * alike[:, None]
+    found = [torch.autograd.grad(y, list(w.values()), grad_y.to(y).view_as(y)) for y, w in passes]
+    return {name: error(*pair) for name, *pair in zip(wanted, *found, strict=True)}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen2_moe"])
+def test_a_blocks_gradients(family, device):
+    errors = block_errors(ours(family), device)
+    assert max(errors.values()) < 0.01, errors
+
+
+def test_float32_weights_under_autocast(device):
+    errors = block_errors(ours(dtype=torch.float32), device, torch.float32)
+    assert max(errors.values()) < 0.01, errors
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=SLOW)])
+def test_checkpointing_gives_the_same_bits(reentrant):
+    model = ours(output_router_logits=not reentrant)
+    expected = gradients_of(model)
+    assert all(gradient.any() for gradient in expected.values())
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_equal(gradients_of(model), expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=SLOW)])
+def test_a_compiled_block(backend, quick_inductor):
+    torch._dynamo.reset()
+    model = ours()
+    expected = gradients_of(model)
+    block_of(model).compile(backend=backend, fullgraph=True)
+    assert_equal(gradients_of(model), expected)
+
+
+@pytest.mark.parametrize("targets", ["attention", "experts"])
+def test_lora_has_the_gradients_of_grouped_mm(targets):
+    peft = pytest.importorskip("peft")
+    chosen = {"target_modules": ["q_proj", "v_proj"]}
+    if targets == "experts":
+        chosen = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    model = ours(num_hidden_layers=2, mlp_only_layers=[0])
+    adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **chosen))
+    found = gradients_of(adapted)
+    model.set_experts_implementation("grouped_mm")
+    errors = {name: error(found[name], g.double()) for name, g in gradients_of(adapted).items()}
+    assert len(errors) >= 4
+    assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
+
+
+def losses_of(implementation):
+    model = make("qwen3_moe", implementation, num_hidden_layers=1).train()
+    if implementation == "tilemoe":
+        tilemoe.replace_routers(model)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-3), []
+    for _ in range(50):
+        optimizer.zero_grad()
+        losses.append(model(TOKENS, labels=TOKENS, use_cache=False).loss)
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def test_the_loss_follows_that_of_grouped_mm():
+    found, expected = losses_of("tilemoe"), losses_of("grouped_mm")
+    assert expected[-1] < 0.5 * expected[0]
+    # A route that turns a step sooner shows in that step. batched_mm strays as far, by 2.5%.
+    strays = (found / expected - 1).abs()
+    assert strays.mean() < 0.005
+    assert strays.max() < 0.05
+
+
+def sharded_training(rank, device):
+    """Two steps, between which FSDP2 frees the weights. Its gradients are the ranks' mean."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    whole, model = ours(), ours(dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in *model.model.layers, model:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    for tokens in TOKENS, TOKENS.flip(1):
+        first, second = (gradients_of(whole, row[None]) for row in tokens)
+        for name, gradient in gradients_of(model, tokens[rank, None]).items():
+            mean = (first[name].double() + second[name].double()) / 2
+            assert error(gradient.full_tensor(), mean) < 1e-6, name
+
+
+def test_fsdp2(tmp_path):
+    assert exit_codes(sharded_training, 2, torch.device("cpu"), tmp_path) == [0, 0]
