@@ -291,8 +291,6 @@ def test_bad_calls_are_named():
             layer(x, 25)
         with refused(r"x is torch.float32 \[5, 40\], but must be torch.bfloat16 \[..., 40\]"):
             layer(x.float())
-        with refused("moe_layer has no gradient"):
-            layer(x.clone().requires_grad_()).sum().backward()
         with refused("it has 8 experts, but the group's num_experts is 10"):
             make(DEEP, group)
         with refused(r"shared_gate is missing, but must be \[1, 40\]"):

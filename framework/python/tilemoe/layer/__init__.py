@@ -4,6 +4,7 @@ from tilemoe.layer.catalog import FAMILIES
 from tilemoe.layer.config import PRESETS, LayerConfig
 from tilemoe.layer.family import Family, Key, Layout, Names
 from tilemoe.layer.module import MoELayer
+from tilemoe.layer.replay import Routes
 from tilemoe.layer.weights import Experts, Extras, Weights
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "Layout",
     "MoELayer",
     "Names",
+    "Routes",
     "Weights",
 ]

@@ -23,7 +23,7 @@ from tilemoe.quantization import Packing
 __all__ = ["Checkpoint", "to_fnuz"]
 
 # A language model's layers, and not those of a vision tower or a draft head.
-_LAYER = re.compile(
+LAYER_PREFIX = re.compile(
     r"(?:(?:thinker|model|language_model|text_model|llm|backbone)\.)*layers\.(\d{1,9})\."
 )
 _OF_THE_BLOCK = re.compile(r"mlp|moe|expert|rout|ffn")
@@ -44,11 +44,11 @@ class Checkpoint:
         source = as_source(folder)
         self._model = ModelConfig(source, family)
         self.config: LayerConfig = self._model.layer()  # Of layer 0. Sizes are the same in all.
-        self._names = self._model.family.names
+        self.names = self._model.family.names
         self._shards = Shards(source)
         self._matrices = Matrices(Scheme(self._model, source), self._shards)
         self._layers: dict[int, set[str]] = {}
-        for match in filter(None, map(_LAYER.match, self._shards)):
+        for match in filter(None, map(LAYER_PREFIX.match, self._shards)):
             self._layers.setdefault(int(match[1]), set()).add(match[0])
 
     @property
@@ -89,12 +89,12 @@ class Checkpoint:
         return loaded
 
     def _places(self, layer: int) -> list[_Place]:
-        pairs = itertools.product(sorted(self._layers.get(layer, ())), self._names.blocks)
+        pairs = itertools.product(sorted(self._layers.get(layer, ())), self.names.blocks)
         return [_Place(root, f"{root}{block}." if block else root) for root, block in pairs]
 
     def _place(self, layer: int) -> _Place | None:
         """Where the layer has a router."""
-        pairs = itertools.product(self._places(layer), self._names.router)
+        pairs = itertools.product(self._places(layer), self.names.router)
         return next((place for place, name in pairs if self._matrices.has(place.name(name))), None)
 
     def _refuse_layer(self, layer: int) -> NoReturn:
@@ -102,18 +102,18 @@ class Checkpoint:
         if not 0 <= layer < layers:
             raise self._model.error(f"there is no layer {layer}, only 0 to {layers - 1}")
         used = [place for place in self._places(layer) if self._shards.has_any(place.block)]
-        block = used[0].block if used else f"model.layers.{layer}.{self._names.blocks[0]}."
+        block = used[0].block if used else f"model.layers.{layer}.{self.names.blocks[0]}."
         first, granite = self.first_sparse_layer(), f"{block}input_linear.weight" in self._shards
         sparse = granite or any(self._shards.has_any(f"{place.block}experts.") for place in used)
         if layer in self._layers and not sparse and self._place(first):
             cause = f"layer {layer} is dense; the first with experts is {first}"
         else:
-            router = "router.layer.weight" if granite else self._names.router[0]
+            router = "router.layer.weight" if granite else self.names.router[0]
             cause = f"has no tensor {block}{router}"
         raise FileError(self._shards.folder, None, cause)
 
 
-def _bias_of(name: str) -> str:
+def bias_of(name: str) -> str:
     return f"{name.removesuffix('weight')}bias" if name.endswith(".weight") else f"{name}_bias"
 
 
@@ -180,7 +180,7 @@ class _Block:
         config, shards, layer = self._config, self._shards, self._place.layer
         others = [expert for expert in range(config.num_experts) if expert not in held]
         theirs = self._parts(others if not self._is_stacked else [] if held else [0])
-        needless = set(map(_bias_of, theirs) if config.expert_bias else ())
+        needless = set(map(bias_of, theirs) if config.expert_bias else ())
         needless.update(*map(self._matrices.parts, theirs))
         if not config.shared_intermediate:
             needless.add(self._name("shared_gate"))
@@ -237,7 +237,7 @@ class _Block:
     def _biases(self, held: range, second: bool, size: int) -> torch.Tensor:
         biases = torch.empty(len(held), size, dtype=torch.float32, device="cpu")
         for bias, expert in zip(biases, held, strict=True):
-            *first, last = map(_bias_of, self._parts([expert]))
+            *first, last = map(bias_of, self._parts([expert]))
             names = [last] if second else first
             stack, index = ((self._config.num_experts,), expert) if self._is_stacked else ((), None)
             pieces = [self._real(n, (*stack, size // len(names)), index) for n in names]

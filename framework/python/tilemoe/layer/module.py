@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from tilemoe import devices, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import arguments, internode, routed, router, state
+from tilemoe.layer import arguments, internode, replay, routed, router, state, training, updates
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.family import Family
+from tilemoe.layer.family import Family, Names
 from tilemoe.layer.sources import source_of
 from tilemoe.layer.weights import (
     DTYPES,
@@ -40,7 +40,8 @@ _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens t
 
 
 class MoELayer(torch.nn.Module):
-    """One rank's part of a layer, for inference. With no `group` it holds all the experts.
+    """One rank's part of a layer. With no `group` it holds all the experts. Its parameters are
+    frozen until `requires_grad_()`.
 
     With `invariant`, a token gets the same bits in any batch and on any number of ranks. `dtype`
     is that of the tokens. It is the router's; or if that is float32, by default the experts' or
@@ -53,6 +54,7 @@ class MoELayer(torch.nn.Module):
     max_workspace = 0
     _dtype: torch.dtype | None = None  # Of the tokens, if the router does not show it.
     _once_wide: tuple[str, ...] = ()  # Those `state.stacks` that the first release had in 16 bits.
+    _origin: tuple[int | None, Names] = None, Names()  # Its number and names in a checkpoint.
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
@@ -138,6 +140,7 @@ class MoELayer(torch.nn.Module):
         held, dtype = local_experts(checkpoint.config_of(layer), group), dtype or checkpoint.dtype
         config, weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
         made = cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
+        made._origin = layer, checkpoint.names
         made._once_wide = tuple(
             start
             for start, (packing, _, width) in state.stacks(config).items()
@@ -178,7 +181,7 @@ class MoELayer(torch.nn.Module):
                     f"layer: {name}.w1 is {stack.w1.dtype}, but only 16 bits can be quantised"
                 )
             config = config.packed_as(packing, shared=name == "shared")
-            packed = (rounded(w, w.shape, packing, w.dtype, w.device) for w in stack[:2])
+            packed = (rounded(w.detach(), w.shape, packing, w.dtype, w.device) for w in stack[:2])
             changed: Any = {name: Experts(*packed)}
             weights = weights._replace(**changed)
         return MoELayer(
@@ -190,6 +193,32 @@ class MoELayer(torch.nn.Module):
             dtype=self.dtype,
             max_workspace=self.max_workspace,
         )
+
+    def load_weights(
+        self,
+        tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        *,
+        layer: int | None = None,
+        family: Family | None = None,
+        transposed: bool | None = None,
+    ) -> list[str]:
+        """Writes any of its weights in place, from tensors of 16 bits or more under a checkpoint's
+        names or its own, and gives the names that it took. It quantises what it holds quantised,
+        and skips other modules' tensors and other ranks' experts.
+
+        `layer` and `family` are by default those that it was loaded as. `transposed` tells of
+        stacked experts, if their shapes do not.
+        """
+        number = self._origin[0] if layer is None else _integer("layer", layer)
+        update = updates.Update(self._parameters, self.config, self.local_experts, self.dtype)
+        names = self._origin[1] if family is None else family.names
+        return update.apply(dict(tensors), number, names, transposed)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "MoELayer":
+        """Quantised experts and the correction bias stay frozen."""
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(requires_grad and training.is_trainable(name, parameter))
+        return self
 
     @property
     def dtype(self) -> torch.dtype:
@@ -230,18 +259,20 @@ class MoELayer(torch.nn.Module):
         x: torch.Tensor,
         max_tokens: int | None = None,
         *,
-        routing: tuple[torch.Tensor, torch.Tensor] | None = None,
+        routing: tuple[torch.Tensor, torch.Tensor] | torch.Tensor | None = None,
         input_ids: torch.Tensor | None = None,
         padding: torch.Tensor | None = None,
         num_tokens: torch.Tensor | None = None,
         layer_id: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        return_routes: bool = False,
+    ) -> Any:
         """Takes tokens [..., hidden], and returns as many. On a group, every rank calls.
 
         `max_tokens` is a bound on every rank's tokens in this call, and equal on all. Up to the
         group's `ll_max_tokens` it selects the low-latency exchange. Default: the group's own.
-        `routing` replaces what `route` would give. A hash layer routes by `input_ids`. Rows where
-        `padding` is true, and those from the int32 `num_tokens` on, get no experts and become zero.
+        `routing` replaces what `route` would give; or if it is ids alone, only the choice. A hash
+        layer routes by `input_ids`. Rows where `padding` is true, and those from the int32
+        `num_tokens` on, get no experts and become zero. `return_routes` gives (result, `Routes`).
 
         Ranks compare `layer_id`, a matrix that they hold alike for this layer. By default it is the
         router's weights; but where `routing` or a subclass replaces the router, there is none.
@@ -253,8 +284,18 @@ class MoELayer(torch.nn.Module):
         marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
         if layer_id is not None:
             require_tensor("layer", "layer_id", layer_id)
-        if routing is None and self._replaces("route"):
-            routing = self.route(rows, **marks)
+            layer_id = layer_id.detach()
+        logits = None
+        if self._replaces("route"):
+            routing = self.route(rows, **marks) if routing is None else routing
+        elif isinstance(routing, torch.Tensor) or (
+            routing is None
+            and (return_routes or training.wants_gradient(rows, *self._parameters.values()))
+        ):
+            ids = None if routing is None else replay.given_ids(self.config, x, routing)
+            logits = self._router_logits(rows)
+            routing = router.top_k(logits, self._choice(replayed=ids, **marks))
+            layer_id = self.router.detach() if layer_id is None else layer_id
         routing = None if routing is None else _weights_and_ids(routing)
         named = self._arguments(routing, marks)
         spans = group is not None and group.nodes > 1
@@ -263,10 +304,10 @@ class MoELayer(torch.nn.Module):
             named = {name: value for name, value in named.items() if not name.startswith("shared_")}
 
         if group is None:
-            y: torch.Tensor = ops.moe_layer(rows, **named)
+            y = training.call_layer(None, x=rows, **named)
         elif not spans:
             bound = 0 if max_tokens is None else max_tokens
-            y = routed.call_layer(group, bound, rows, layer_id=layer_id, **named)
+            y = training.call_layer(group, x=rows, token_bound=bound, layer_id=layer_id, **named)
         else:
             bound = group.settings.max_tokens if max_tokens is None else max_tokens
             layer_id = self.router if layer_id is None and routing is None else layer_id
@@ -275,7 +316,8 @@ class MoELayer(torch.nn.Module):
             y = internode.forward(self, run, rows, routing, marks)
         if apart:
             y = y + self._shared(rows, marks)
-        return y if x.dim() == 2 else y.view(x.shape)
+        y = y if x.dim() == 2 else y.view(x.shape)
+        return (y, replay.routes_of(self.config, logits, named)) if return_routes else y
 
     def _replaces(self, method: str) -> bool:
         return (
@@ -289,8 +331,7 @@ class MoELayer(torch.nn.Module):
         weights, ids = self.route_to_shared(x)
         padding = {name: tensor for name, tensor in marks.items() if name != "input_ids"}
         named = compute.options | padding | {"topk_weights": weights, "topk_ids": ids}
-        y: torch.Tensor = ops.moe_layer(x, *stack, **named)
-        return y
+        return training.call_layer(None, x=x, **stack._asdict(), **named)
 
     def route_to_shared(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scale = self._of_experts.named().get("shared_scale", 1.0)
@@ -346,13 +387,20 @@ class MoELayer(torch.nn.Module):
             stack, activation, self.invariant, dtype, constants.named(), biases, packing
         )
 
-    def _choice(self, input_ids: torch.Tensor | None = None, **padding: Any) -> dict[str, Any]:
+    def _choice(
+        self,
+        input_ids: torch.Tensor | None = None,
+        replayed: torch.Tensor | None = None,
+        **padding: Any,
+    ) -> dict[str, Any]:
         """The arguments of `topk_route`."""
         config, held = self.config, self._parameters
         choice = self._of_choice.named() | padding
         for name in "correction_bias", "expert_scale":
             if getattr(config, name):
                 choice[name] = held[name]
+        if replayed is not None:
+            return replay.choice(choice, replayed)
         if config.vocabulary:
             if input_ids is None:
                 raise InvalidArgumentError("layer: it routes by token id, so it needs input_ids")
@@ -409,7 +457,10 @@ class MoELayer(torch.nn.Module):
         if (key := prefix + state.EXPERTS_KEY) in tensors:
             state.check_experts(key, tensors.pop(key), self.local_experts)
         assign = metadata.get("assign_to_params_buffers", False)
-        config, room = self._room_for_wide_experts(tensors, prefix, assign)
+        stacks = [s for s in self._once_wide if state.has_wide_experts(tensors, prefix + s)]
+        config, room = state.room_for_wide(
+            self._parameters, self.config, stacks, self.dtype, assign
+        )
         state.check_tensors(tensors, prefix, self._parameters | room, assign)
         state.check_packing(tensors, prefix, config)
         if not assign:
@@ -417,26 +468,6 @@ class MoELayer(torch.nn.Module):
         if room:
             self._parameters.update(room)
             self.config = config
-
-    @torch.inference_mode(False)
-    def _room_for_wide_experts(
-        self, tensors: Any, prefix: str, assign: bool
-    ) -> tuple[LayerConfig, dict[str, torch.nn.Parameter | None]]:
-        """The first release widened some fp8 checkpoints, so their layers' state dicts have 16
-        bits. Such experts replace the layer's: this gives its config and parameters for that."""
-        config, room = self.config, dict[str, torch.nn.Parameter | None]()
-        for start in self._once_wide:
-            own = getattr(self, f"{start}w1")
-            if own.dtype in DTYPES or not state.has_wide_experts(tensors, prefix + start):
-                continue
-            _, hidden, width = state.stacks(config)[start]
-            config = config.packed_as(PLAIN, shared=bool(start))
-            for name, shape in ("w1", (config.w1_rows(width), hidden)), ("w2", (hidden, width)):
-                device = "meta" if assign else own.device
-                empty = torch.empty(len(own), *shape, dtype=self.dtype, device=device)
-                room[start + name] = torch.nn.Parameter(empty, False)
-                room[f"{start}{name}_scale"] = None
-        return config, room
 
     def extra_repr(self) -> str:
         held = self.local_experts

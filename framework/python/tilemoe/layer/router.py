@@ -37,6 +37,15 @@ def top_k(logits: Tensor, choice: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return top[0], top[1]
 
 
+def unpadded(ids: Tensor, padding: Tensor | None, num_tokens: Tensor | None) -> Tensor:
+    """The same, but -1 in the rows that `topk_route` would give no experts."""
+    if padding is None and num_tokens is None:
+        return ids
+    one_expert = ids.new_zeros(ids.shape[0], 1, dtype=torch.float32)
+    live: Tensor = ops.topk_route(one_expert, topk=1, padding=padding, num_tokens=num_tokens)[1]
+    return ids | live  # 0 or -1
+
+
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     y: Tensor = torch.nn.functional.rms_norm(x.float(), [x.shape[1]], scale.float(), epsilon)
     return y.to(x.dtype)

@@ -46,6 +46,30 @@ def has_wide_experts(state: Mapping[str, Any], start: str) -> bool:
     return all(wide) and all(scale is None for scale in scales)
 
 
+@torch.inference_mode(False)
+def room_for_wide(
+    held: Mapping[str, Any],
+    config: LayerConfig,
+    starts: list[str],
+    dtype: torch.dtype,
+    assign: bool,
+) -> tuple[LayerConfig, dict[str, torch.nn.Parameter | None]]:
+    """The first release widened some fp8 checkpoints, so their layers' state dicts have 16 bits.
+    Such `stacks` replace the layer's: this gives its config and parameters for that."""
+    room = dict[str, torch.nn.Parameter | None]()
+    for start in starts:
+        if (own := held[f"{start}w1"]).dtype in DTYPES:
+            continue
+        _, hidden, width = stacks(config)[start]
+        config = config.packed_as(PLAIN, shared=bool(start))
+        for name, shape in ("w1", (config.w1_rows(width), hidden)), ("w2", (hidden, width)):
+            device = "meta" if assign else own.device
+            empty = torch.empty(len(own), *shape, dtype=dtype, device=device)
+            room[start + name] = torch.nn.Parameter(empty, False)
+            room[f"{start}{name}_scale"] = None
+    return config, room
+
+
 def check_tensors(
     state: Mapping[str, Any], prefix: str, held: Mapping[str, torch.Tensor | None], assign: bool
 ) -> None:

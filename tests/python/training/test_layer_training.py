@@ -1,0 +1,283 @@
+"""MoELayer's gradients on one rank and on a group, and the routes that it records and replays."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import differentiable
+import pytest
+import torch
+from differentiable import error, gradients, launched_by, leaf, saved_by
+from torch.utils.checkpoint import checkpoint
+
+import tilemoe
+from tilemoe import LayerConfig, MoELayer
+
+PLAIN = LayerConfig(hidden=24, intermediate=19, num_experts=4, topk=3, renormalize=True)
+CONFIGS = {
+    "plain": PLAIN,
+    "deepseek": dataclasses.replace(
+        PLAIN, topk=2, scoring="sigmoid", correction_bias=True, routed_scale=2.5,
+        shared_intermediate=11, shared_gate=True, shared_scale=0.5,
+    ),
+    "gpt-oss": dataclasses.replace(
+        PLAIN, activation="clamped_swiglu", expert_bias=True, router_bias=True, logit_cap=3.0,
+        shared_intermediate=11, shared_activation="gelu",
+    ),
+    "on the input": dataclasses.replace(PLAIN, topk=2, weight_on_input=True, identity_experts=2),
+    "latent": dataclasses.replace(
+        PLAIN, latent=16, latent_norm=1e-5, router_norm=1e-6, expert_scale=True, gated=False,
+        activation="relu2", renormalize=False,
+    ),
+}  # fmt: skip
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in list(CONFIGS)[1:]]
+
+
+def tokens(count, device="cpu", seed=0, hidden=24):
+    x = torch.randn(count, hidden, generator=torch.Generator().manual_seed(seed))
+    return x.to(device, torch.bfloat16).requires_grad_()
+
+
+def trained(layer):
+    return {name: tensor for name, tensor in layer.named_parameters() if tensor.requires_grad}
+
+
+def expected_of(layer, x, ids, seed=0):
+    """The gradients of x and of what the layer trains, which has all the experts."""
+    held, x = {name: leaf(tensor) for name, tensor in layer.named_parameters()}, leaf(x)
+    y, _ = differentiable.layer(layer.config, held, x, ids.cpu())
+    return gradients(y, [x, *held.values()], seed)
+
+
+def assert_close(found, expected, names):
+    errors = {name: error(*pair) for name, *pair in zip(names, found, expected, strict=True)}
+    assert max(errors.values()) < 0.01, errors
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_one_rank(name, invariant, device):
+    layer = MoELayer.from_seed(CONFIGS[name], invariant=invariant, device=device).requires_grad_()
+    x, padding = tokens(37, device), torch.arange(37, device=device) == 4
+    y, routes = layer(x, padding=padding, return_routes=True)
+    with torch.no_grad():
+        assert_equal(y, layer(x, padding=padding))
+    inputs = [x, *trained(layer).values()]
+    found = gradients(y, inputs)
+    assert_close(found, expected_of(layer, x, routes.ids), ["x", *trained(layer)])
+    assert_equal(gradients(layer(x, padding=padding), inputs), found)
+
+
+def test_no_tokens_give_zeros(device):
+    layer = MoELayer.from_seed(CONFIGS["deepseek"], device=device).requires_grad_()
+    found = gradients(layer(tokens(0, device)), trained(layer).values())
+    assert len(found) == 6
+    assert not any(gradient.any() for gradient in found)
+
+
+def test_a_layer_is_frozen_until_asked_and_then_trains_only_what_can_be():
+    config = LayerConfig(hidden=32, intermediate=32, num_experts=2, topk=1, correction_bias=True)
+    layer, x = MoELayer.from_seed(config, device="cpu"), tokens(3, hidden=32).detach()
+    assert saved_by(lambda: layer(x))[1] == []
+    assert launched_by(lambda: layer(x)) == ["moe_layer"]
+    assert list(trained(layer.requires_grad_())) == ["router", "w1", "w2"]
+    assert list(trained(layer.quantized("int4", 32).requires_grad_())) == ["router"]
+    assert trained(layer.requires_grad_(False)) == {}
+
+
+def in_fp8(layer):
+    """With a scale for each row, beside which the op would quantise the tokens otherwise."""
+    wide = layer.weights.experts[:2]
+    scales = [w.float().abs().amax(2, keepdim=True) / 448 for w in wide]
+    codes = [(w / s).to(torch.float8_e4m3fn) for w, s in zip(wide, scales, strict=True)]
+    return MoELayer(
+        layer.config, layer.weights._replace(experts=tilemoe.layer.Experts(*codes, *scales))
+    )
+
+
+def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on():
+    wide = MoELayer.from_seed(dataclasses.replace(PLAIN, hidden=144), device="cpu")
+    layer, x = in_fp8(wide).requires_grad_(), tokens(9, hidden=144)
+    y, routes = layer(x, return_routes=True)
+    assert_equal(y, layer.requires_grad_(False)(x.detach()))
+
+    y = layer.requires_grad_()(x)
+    held = {name: leaf(tensor) for name, tensor in layer.named_parameters()}
+    held |= {name: held[name] * held[f"{name}_scale"] for name in ("w1", "w2")}
+    exact = leaf(x)
+    reference = differentiable.layer(layer.config, held, exact, routes.ids)[0]
+    pairs = zip(
+        gradients(y, [x, layer.router]), gradients(reference, [exact, held["router"]]), strict=True
+    )
+    assert max(error(*pair) for pair in pairs) < 0.05  # The reference has tokens of 16 bits, not 8.
+
+
+MODES = {"plain": (False, None), "invariant": (True, None), "low latency": (False, 20)}
+COUNTS = 20, 0, 17  # The last of the three ranks has no experts.
+
+
+@pytest.fixture
+def ranks(device):
+    settings = {"num_experts": 4, "hidden": 24, "max_tokens": 24, "ll_max_tokens": 20}
+    with tilemoe.LocalGroup(3, device=device, timeout_s=60, **settings) as group:
+        yield group
+        group.check()
+
+
+def on_own_thread(work):
+    """PyTorch would run the backward passes of all ranks of one GPU in one thread."""
+    return torch.autograd.set_multithreading_enabled(False)(work)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["plain", *SLOW])
+def test_a_group(name, mode, ranks, device):
+    config, (invariant, bound) = CONFIGS[name], MODES[mode]
+    layers = [MoELayer.from_seed(config, 0, g, invariant=invariant).requires_grad_() for g in ranks]
+    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS)]
+
+    @on_own_thread
+    def step(group):
+        layer, x = layers[group.rank], batches[group.rank]
+        y = layer(x, bound)
+        with torch.no_grad():
+            served = layer(x, bound)
+        return y, served, gradients(y, [x, *trained(layer).values()], group.rank)
+
+    outputs, served, found = zip(*ranks.each(step), strict=True)
+    assert_equal(outputs, served)
+    assert_equal([result[2] for result in ranks.each(step)], found)
+
+    whole = MoELayer.from_seed(config, invariant=invariant, device=device).requires_grad_()
+    names = ["x", *trained(whole)]
+    expected = [expected_of(whole, x, whole.route(x)[1], rank) for rank, x in enumerate(batches)]
+    ours, theirs = zip(*found, strict=True), zip(*expected, strict=True)
+    assert_close(
+        [
+            torch.cat(g) if n[0] in "xw" else sum(t.float() for t in g)
+            for n, g in zip(names, ours, strict=True)
+        ],
+        [torch.cat(g) if n == "x" else sum(g) for n, g in zip(names, theirs, strict=True)],
+        names,
+    )
+    if invariant:
+        assert_equal(torch.cat(outputs), whole(torch.cat(batches)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_frozen_layer_on_a_group(mode, ranks, device):
+    """It passes gradients on. Without a backward pass, ranks need not agree on wanting any."""
+    invariant, bound = MODES[mode]
+    layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
+    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS)]
+
+    @on_own_thread
+    def step(group):
+        layer, x = layers[group.rank], batches[group.rank]
+        mixed, y = layer(x.detach() if group.rank else x, bound), layer(x, bound)
+        assert_equal(mixed, y)
+        return gradients(y, [x], group.rank)[0]
+
+    whole = MoELayer.from_seed(PLAIN, device=device)
+    expected = [expected_of(whole, x, whole.route(x)[1], rank)[0] for rank, x in enumerate(batches)]
+    assert error(torch.cat(ranks.each(step)), torch.cat(expected)) < 0.01
+
+
+ENGINES = {
+    "checkpoint": lambda layer: lambda x: checkpoint(layer, x, use_reentrant=False),
+    "aot_eager": lambda layer: torch.compile(
+        layer, backend="aot_eager", fullgraph=True, dynamic=True
+    ),
+    "inductor": lambda layer: torch.compile(layer, fullgraph=True),
+    "autocast": lambda layer: torch.autocast("cpu", torch.float16)(layer),
+}
+
+
+@pytest.mark.parametrize(
+    ("engine", "grouped", "invariant"),
+    [
+        ("checkpoint", True, False),
+        ("autocast", True, True),
+        ("aot_eager", True, False),
+        pytest.param("aot_eager", True, True, marks=pytest.mark.slow),
+        pytest.param("aot_eager", False, False, marks=pytest.mark.slow),
+        pytest.param("inductor", True, False, marks=pytest.mark.slow),
+    ],
+)
+def test_engines(engine, grouped, invariant, quick_inductor):
+    torch._dynamo.reset()
+    with tilemoe.LocalGroup(1, num_experts=4, hidden=24, max_tokens=12, device="cpu") as ranks:
+        group = ranks[0] if grouped else None
+        layer = MoELayer.from_seed(PLAIN, 0, group, invariant=invariant, device="cpu")
+        run = ENGINES[engine](layer.requires_grad_())
+        for x in tokens(9), tokens(5):
+            inputs, y, expected = [x, *layer.parameters()], run(x), layer(x)
+            assert_equal(y, expected)
+            found = gradients(y, inputs)
+            assert_close(found, expected_of(layer, x, layer.route(x)[1]), ["x", *trained(layer)])
+
+
+def test_a_balance_loss_reaches_the_router():
+    layer, x = MoELayer.from_seed(PLAIN, device="cpu").requires_grad_(), tokens(12).detach()
+    _, routes = layer(x.view(3, 4, 24), num_tokens=torch.tensor([11]).int(), return_routes=True)
+    assert_equal(routes.counts.long(), routes.ids[:11].flatten().bincount(minlength=4))
+
+    router = leaf(layer.router)
+    for logits in routes.logits, leaf(x) @ router.T:
+        (logits.softmax(1).mean(0) * routes.counts).sum().backward()
+    assert error(layer.router.grad, router.grad) < 0.01
+    assert layer.w1.grad is None
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint16, torch.int64])
+def test_replayed_routes_have_the_recorded_bits(dtype, device):
+    layer, x = MoELayer.from_seed(CONFIGS["deepseek"], device=device), tokens(12, device)
+    with torch.no_grad():
+        y, routes = layer(x, return_routes=True)
+        assert_equal(y, layer(x))
+    record = routes.ids.to(dtype).view(3, 4, 2)
+    assert_equal(layer(x.view(3, 4, 24), routing=record).flatten(0, 1), y)
+
+
+def test_a_changed_router_keeps_the_replayed_routes_and_still_learns():
+    layer, x = MoELayer.from_seed(CONFIGS["deepseek"], device="cpu"), tokens(37)
+    record = layer.route(x)[1]
+    layer.router.neg_()
+    layer.correction_bias.neg_()
+    assert not torch.equal(layer.route(x)[1], record)
+    y, routes = layer.requires_grad_()(x, routing=record, return_routes=True)
+    assert_equal(routes.ids, record)
+    found = gradients(y, [x, *trained(layer).values()])
+    assert_close(found, expected_of(layer, x, record), ["x", *trained(layer)])
+
+
+def test_ids_that_cannot_be_replayed_are_refused():
+    layer = MoELayer.from_seed(dataclasses.replace(PLAIN, num_experts=130), device="cpu")
+    for ids, message in (
+        (torch.zeros(5, 2).int(), r"torch.int32 \[5, 2\], but must be .* ids \[5, 3\]"),
+        (torch.zeros(5, 3), "routing is a tensor of torch.float32"),
+        (torch.zeros(5, 3).char(), "torch.int8, which cannot name all of 130 experts"),
+    ):
+        with pytest.raises(tilemoe.InvalidArgumentError, match=message):
+            layer(tokens(5), routing=ids)
+
+
+def test_the_example_learns():
+    example = Path(__file__).parents[3] / "examples/training/finetune.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TILEMOE_SHARE_DEVICE": "1"}
+    result = subprocess.run(
+        [*torchrun, *options, example], env=environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    for rank in range(2):
+        losses = re.findall(rf"rank {rank}, step \d+: loss (\S+)", result.stdout)
+        assert float(losses[-1]) < 0.1 * float(losses[0]), losses

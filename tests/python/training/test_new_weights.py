@@ -1,0 +1,138 @@
+"""MoELayer.load_weights."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from small_models import block_of, make
+
+import tilemoe
+from tilemoe import LayerConfig, MoELayer
+from tilemoe.layer import Experts, reference
+
+CONFIG = LayerConfig(hidden=64, intermediate=32, num_experts=3, topk=2, shared_intermediate=32)
+BLOCK = "model.layers.2.mlp."
+
+
+def assert_same_weights(layer, other):
+    for (name, ours), theirs in zip(layer.named_parameters(), other.parameters(), strict=True):
+        assert torch.equal(ours.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8)), (
+            name
+        )
+
+
+def addresses(layer):
+    return [tensor.data_ptr() for tensor in layer.parameters()]
+
+
+def one_by_one(layer):
+    named = {f"{BLOCK}gate.weight": layer.router}
+    experts = {f"experts.{e}": pair for e, pair in enumerate(zip(layer.w1, layer.w2, strict=True))}
+    for expert, (w1, w2) in (
+        experts | {"shared_experts": (layer.shared_w1[0], layer.shared_w2[0])}
+    ).items():
+        matrices = zip(("gate", "up", "down"), (*w1.chunk(2), w2), strict=True)
+        named |= {f"{BLOCK}{expert}.{name}_proj.weight": matrix for name, matrix in matrices}
+    return named
+
+
+@pytest.mark.parametrize("source", ["model", "checkpoint"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_a_rank_takes_a_whole_models_tensors_as_it_would_load_them(family, source, tmp_path):
+    model = make(family)
+    model.save_pretrained(tmp_path / "old")
+    for tensor in block_of(model).state_dict().values():
+        tensor.copy_(torch.randn(tensor.shape).bfloat16())
+    model.save_pretrained(tmp_path / "new")
+    tensors = (
+        model.state_dict() if source == "model" else load_file(tmp_path / "new/model.safetensors")
+    )
+
+    experts = block_of(model).experts.num_experts
+    with tilemoe.LocalGroup(2, num_experts=experts, hidden=48, max_tokens=1, device="cpu") as ranks:
+        layer, fresh = (MoELayer.from_pretrained(tmp_path / n, 1, ranks[1]) for n in ("old", "new"))
+    before = addresses(layer)
+    taken = layer.load_weights(tensors)
+    assert_same_weights(layer, fresh)
+    assert addresses(layer) == before
+    assert all(re.match(r"model\.layers\.1\.(mlp|block_sparse_moe)\.", name) for name in taken)
+    assert not any(".experts.0." in name for name in taken)
+
+
+@pytest.mark.parametrize("packing", [("mxfp4",), ("nvfp4",), ("uint4", 32)], ids=str)
+def test_packed_experts_are_quantised_again_a_tensor_at_a_time(packing, device):
+    old, new = (MoELayer.from_seed(CONFIG, seed, device=device) for seed in range(2))
+    layer, copy = (old.quantized(*packing, shared=True) for _ in range(2))
+    before = addresses(layer)
+    for pair in one_by_one(new).items():
+        assert layer.load_weights([pair], layer=2) == [pair[0]]
+    assert_same_weights(layer, new.quantized(*packing, shared=True))
+    assert addresses(layer) == before
+    copy.load_weights(new.state_dict())
+    assert_same_weights(copy, layer)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grids", "tolerance"),
+    [
+        (torch.float8_e4m3fn, [(2, 2), (2, 1)], 2**-4),  # Blocks of 128.
+        (torch.float8_e4m3fn, [(4, 5), (5, 2)], 2**-4),  # Blocks of 32.
+        (torch.int8, [(80, 1), (130, 1)], 0.01),
+        (torch.float8_e4m3fn, [(1, 1), (1, 1)], 2**-4),
+    ],
+)
+def test_8_bit_experts_get_new_scales(dtype, grids, tolerance):
+    config = dataclasses.replace(CONFIG, hidden=130, intermediate=40)
+    wide = MoELayer.from_seed(config, device="cpu")
+    wide.w1[:, 40:] *= 100
+    codes = [torch.zeros_like(w, dtype=dtype) for w in (wide.w1, wide.w2)]
+    stack = Experts(*codes, *(torch.ones(3, *grid) for grid in grids))
+    layer = MoELayer(config, wide.weights._replace(experts=stack))
+    if grids[0] == (1, 1):
+        with pytest.raises(tilemoe.InvalidArgumentError, match="shares one scale with other rows"):
+            layer.load_weights(one_by_one(wide), layer=2)
+        layer.load_weights(wide.state_dict())
+    else:
+        layer.load_weights(one_by_one(wide), layer=2)
+        apart = [tensor.clone() for tensor in stack]
+        layer.load_weights(wide.state_dict())
+        assert all(torch.equal(a.float(), b.float()) for a, b in zip(apart, stack, strict=True))
+    for matrices, values, scales, parts in zip(
+        wide.weights.experts, codes, stack[2:], (2, 1), strict=False
+    ):
+        restored = reference._widened(values[1], scales[1], parts, config.packing())
+        assert ((restored - matrices[1]).norm(dim=1) / matrices[1].norm(dim=1)).max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        (f"{BLOCK}experts.0.up_proj.weight", torch.ones(64, 32), r"but must be \[32, 64\]"),
+        (f"{BLOCK}experts.0.up_proj.weight", torch.ones(32, 64).char(), "floats of 16 bits"),
+        (f"{BLOCK}experts.3.up_proj.weight", torch.ones(32, 64), "expert 3, but there are 3"),
+        (f"{BLOCK}experts.0.up_proj.weight_scale_inv", torch.ones(1, 1), "is no tensor of this"),
+        (f"{BLOCK}experts.gate_up_proj", torch.ones(3, 64, 64), "say whether they are transposed"),
+        (f"base_model.model.{BLOCK}gate.weight", torch.ones(3, 64), "a wrapper's base_model"),
+        (f"{BLOCK}gate.weight", [1.0], "must be a torch.Tensor"),
+    ],
+)
+def test_nothing_is_written_if_anything_is_refused(name, tensor, message):
+    layer, untouched, new = (MoELayer.from_seed(CONFIG, seed, device="cpu") for seed in (0, 0, 1))
+    with pytest.raises(tilemoe.InvalidArgumentError, match=message):
+        layer.load_weights(one_by_one(new) | {name: tensor}, layer=2)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="needs the number of the layer"):
+        layer.load_weights(one_by_one(new))
+    assert_same_weights(layer, untouched)
+
+
+def test_a_captured_graph_sees_the_new_weights(gpu):
+    old, new = (MoELayer.from_seed(CONFIG, seed, device=gpu) for seed in range(2))
+    layer, x = old.quantized("mxfp4"), torch.randn(5, 64, device=gpu).bfloat16()
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x)
+    layer.load_weights(new.state_dict())
+    graph.replay()
+    assert torch.equal(y, new.quantized("mxfp4")(x))
