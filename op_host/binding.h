@@ -8,6 +8,7 @@
 
 #include "op_host/registry.h"
 #include "tilemoe/core.h"
+#include "tiling/compose.h"
 #include "tiling/exchange/window.h"
 #include "tiling/plan.h"
 
@@ -16,11 +17,7 @@ namespace tilemoe {
 // Runs `work`, and puts the op's name before the message of any error.
 template <class Work>
 auto in_op(const Definition& def, Work work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    fail(error.status(), def.name, ": ", error.what());
-  }
+  return blaming(def.name, work);
 }
 
 class Binding {

@@ -52,6 +52,17 @@ std::vector<Named> operator|(std::vector<Named> first, const std::vector<Named>&
   return first;
 }
 
+// Runs `work`, and puts `part` before the message of any error, since a callee names the caller's
+// tensors by its own names.
+template <class Work>
+auto blaming(std::string_view part, Work work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(error.status(), part, ": ", error.what());
+  }
+}
+
 // A call's outputs. One that the call lacks is absent.
 struct Outputs {
   NamedValues values;

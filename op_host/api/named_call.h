@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <string_view>
 
 #include "op_host/registry.h"
@@ -25,6 +26,8 @@ class NamedCall : public OpVersion {
 
   NamedCall(const char* name, const tilemoeTensor* const* tensors, Given given,
             const tilemoeAttr* attrs);
+
+  NamedCall(const char* name, std::span<const tilemoeArgument> arguments);
 
   const tilemoeTensor* const* tensors() const { return tensors_.data(); }
   const tilemoeAttr* attrs() const { return attrs_.data(); }

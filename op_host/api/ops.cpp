@@ -28,6 +28,18 @@ Bound bind_call(const NamedCall& call) {
   return {group, Binding(op, call.tensors(), call.attrs(), group ? &group->shape() : nullptr)};
 }
 
+template <class ReadCall>
+tilemoeStatus plan_call(ReadCall read_call, uint64_t* workspace_bytes, tilemoeExecutor** executor) {
+  return guard([&] {
+    *required(executor, "executor") = nullptr;
+    required(workspace_bytes, "workspace_bytes");
+    const NamedCall call = read_call();
+    const auto [group, binding] = bind_call(call);
+    *executor = new tilemoeExecutor(binding, call.tensors(), group);
+    *workspace_bytes = (*executor)->workspace_bytes();
+  });
+}
+
 }  // namespace
 
 tilemoeStatus tilemoeDescribeOps(const char** json) {
@@ -62,14 +74,19 @@ tilemoeStatus tilemoeInferOutputs(const char* op, const tilemoeTensor* const* in
 tilemoeStatus tilemoeGetWorkspaceSize(const char* op, const tilemoeTensor* const* tensors,
                                       const tilemoeAttr* attrs, uint64_t* workspace_bytes,
                                       tilemoeExecutor** executor) {
-  return guard([&] {
-    *required(executor, "executor") = nullptr;
-    required(workspace_bytes, "workspace_bytes");
-    const NamedCall call(op, tensors, NamedCall::Given::kInputsAndOutputs, attrs);
-    const auto [group, binding] = bind_call(call);
-    *executor = new tilemoeExecutor(binding, call.tensors(), group);
-    *workspace_bytes = (*executor)->workspace_bytes();
-  });
+  return plan_call(
+      [&] { return NamedCall(op, tensors, NamedCall::Given::kInputsAndOutputs, attrs); },
+      workspace_bytes, executor);
+}
+
+tilemoeStatus tilemoeGetWorkspaceSizeNamed(const char* op, const tilemoeArgument* arguments,
+                                           int32_t count, uint64_t* workspace_bytes,
+                                           tilemoeExecutor** executor) {
+  const auto read_call = [&] {
+    if (count < 0) refuse("count is ", count, ", but cannot be negative");
+    return NamedCall(op, {required(arguments, "arguments"), static_cast<size_t>(count)});
+  };
+  return plan_call(read_call, workspace_bytes, executor);
 }
 
 tilemoeStatus tilemoeLaunch(const char* op, void* workspace, uint64_t workspace_bytes,

@@ -135,6 +135,16 @@ CAttr c_attr(const AttrDef& attr) {
   }
 }
 
+std::string default_note(const AttrDef& attr, const Scope& scope) {
+  if (!attr.fallback) return "";
+  if (attr.type == AttrType::kGroup) return " It may be null.";
+  const tilemoeAttr value = default_of(attr, scope);
+  if (attr.type == AttrType::kDType) return concat(" Default: ", dtype_name(value.i), '.');
+  if (attr.type == AttrType::kChoice) return concat(" Default: ", value.s, '.');
+  return concat(" Default: ", attr.type == AttrType::kFloat ? concat(value.f) : concat(value.i),
+                '.');
+}
+
 // The pair of C functions for one version of an op: tilemoeOp…, tilemoeOpV2… and so on.
 class EntryPoints {
  public:
@@ -185,7 +195,8 @@ class EntryPoints {
     for (const AttrDef& attr : def_.attrs) {
       if (attr.since > version_) continue;
       out << "    " << c_attr(attr).type << ' ' << attr.name << ", /* " << attr.doc
-          << (attr.choices.empty() ? "" : " One of: " + join(attr.choices)) << " */\n";
+          << (attr.choices.empty() ? "" : " One of: " + join(attr.choices) + '.')
+          << default_note(attr, def_.scope) << " */\n";
     }
     write_tensors(out, def_.input_count, def_.tensors.size());
     out << "    uint64_t* workspace_bytes, tilemoeExecutor** executor)";

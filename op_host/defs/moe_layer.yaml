@@ -124,7 +124,7 @@ require:
   - that: E == held
     else: "w1 has {E} experts, but of {all_experts}, rank {rank} of {rank_size} holds {held}"
   - that: not has(router) or R == all_experts + identity_experts
-    else: "router has {R} rows, but there are {all_experts + identity_experts} experts"
+    else: "router has {R} rows, but there are {all_experts + identity_experts} experts; w1 has the {E} of rank {rank} of {rank_size}"
   - {that: choices >= 1, else: "top-k is {choices}, but must be at least 1"}
   - {that: T * choices <= 1073741824, else: "there are {T * choices} routes, more than 1073741824"}
 

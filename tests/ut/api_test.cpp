@@ -1,5 +1,6 @@
 // The two-phase C API, with dispatch_layout standing for any op.
 #include <set>
+#include <vector>
 
 #include "op_host/device.h"
 #include "op_host/registry.h"
@@ -36,6 +37,27 @@ TEST(Api, TypedEntryPointsPlanAndLaunch) {
   EXPECT_THAT([&] { check(tilemoeDispatchLayout(nullptr, 0, executor, nullptr)); },
               IsRefused(concat("but must be ", bytes, " bytes")));
   tilemoeExecutorDestroy(executor);
+}
+
+TEST(Api, ArgumentsCanBeNamedAndLeftOut) {
+  const Tensor x = numbers(TILEMOE_BFLOAT16, {1, 2}, {3, -3});
+  const Tensor scale = numbers(TILEMOE_FLOAT32, {2}, {1, 4});
+  const Tensor y(TILEMOE_BFLOAT16, {1, 2});
+  const auto run = [&](const tilemoeArgument& last) {
+    const std::vector<tilemoeArgument> arguments{
+        {"y", &y.desc()}, {"x", &x.desc()}, {"scale", &scale.desc()}, last};
+    uint64_t bytes = 0;
+    tilemoeExecutor* executor = nullptr;
+    check(tilemoeGetWorkspaceSizeNamed("rms_norm", arguments.data(), 4, &bytes, &executor));
+    check(tilemoeRmsNorm(nullptr, bytes, executor, nullptr));
+    check(tilemoeStreamSynchronize(device(), nullptr));
+    tilemoeExecutorDestroy(executor);
+  };
+  run({.name = "epsilon", .number = 27});
+  EXPECT_THAT(y.numbers(), ElementsAre(0.5, -2));
+  EXPECT_THAT([&] { run({.name = "eps"}); }, IsRefused("rms_norm: it has no argument 'eps'"));
+  EXPECT_THAT([&] { run({"x", &x.desc()}); }, IsRefused("x is given twice"));
+  EXPECT_THAT([&] { run({"factor", &x.desc()}); }, IsRefused("factor must be given as a number"));
 }
 
 TEST(Api, AnExecutorTakesNewDataButNotNewMetadata) {

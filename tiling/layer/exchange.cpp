@@ -8,6 +8,10 @@
 namespace tilemoe::ops::moe_layer {
 namespace {
 
+// Or the ranks, if those are more. With no limit, a small cap would take longer to launch than
+// peers wait.
+constexpr int64_t kMostRounds = 64;
+
 int64_t checked_bound(const Call& call) {
   const int64_t bound = call.token_bound == 0 ? call.max_tokens : call.token_bound;
   const int64_t most = std::max(call.max_tokens, call.ll_max_tokens);
@@ -41,6 +45,8 @@ Exchange::Exchange(Composer& composer, const Call& call, int64_t capacity)
     refuse("rows return as ", call.D, ' ', name(call.Row), ", which is ", row_bytes(),
            " bytes, but the group holds ", group_.max_row_bytes);
   }
+  // x is read after the last collective too, when a peer that runs ahead may fill the fixed slots.
+  composer.plan().window_uses.push_back(LowLatencyWindow::of(group_).recv_x.for_no_tensor());
   if (call.choices > kMaxTopK) refuse("top-k is ", call.choices, ", more than ", kMaxTopK);
 }
 
@@ -139,7 +145,8 @@ template <class Return>
 void Exchange::in_rounds(const Received& received, Return return_rows) const {
   const Outputs& got = received.got;
   const int64_t worst = received.rows * received.topk;
-  const int64_t capacity = std::clamp(capacity_, received.topk, worst);
+  const int64_t least = worst / std::max(kMostRounds, call_.rank_size) + received.topk;
+  const int64_t capacity = std::min(std::max(capacity_, least), worst);
   // A round stops short of the capacity only by the routes of the row that does not fit.
   const int64_t rounds = 1 + ceil_div(worst - capacity, capacity - received.topk + 1);
   c_.repeat(static_cast<int32_t>(rounds), [&](Composer& c) {

@@ -13,7 +13,7 @@ inline constexpr int64_t kWorstCase = INT32_MAX;
 
 class Exchange {
  public:
-  // In the normal mode, scratch holds `capacity` routes at a time, or one token's.
+  // In the normal mode, scratch holds `capacity` routes at a time, or what 64 rounds need.
   Exchange(Composer& composer, const Call& call, int64_t capacity);
 
   bool is_low_latency() const { return bound_ <= group_.ll_max_tokens; }

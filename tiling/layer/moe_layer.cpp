@@ -82,9 +82,11 @@ class Layer {
   }
 
   void shared(const Value& y) {
-    const Experts experts = Experts::shared(c_, call_);
-    const Routes routes = routes_to_shared(c_, call_);
-    on_one_rank(experts, experts.encode(c_, c_.argument(kX)), routes, {}, y);
+    blaming("the shared experts", [&] {
+      const Experts experts = Experts::shared(c_, call_);
+      const Routes routes = routes_to_shared(c_, call_);
+      on_one_rank(experts, experts.encode(c_, c_.argument(kX)), routes, {}, y);
+    });
   }
 
   void routed(const Value& y) {

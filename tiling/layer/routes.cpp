@@ -66,7 +66,8 @@ Value logits_of(Composer& c, const Call& call) {
     x = c.call("rms_norm", {{"x", x}, {"scale", c.argument(kRouterScale)}},
                {{"epsilon", call.router_norm}, {"factor", factor}})["y"];
   }
-  return product(c, call, x, c.argument(kRouter), c.argument(kRouterBias));
+  return blaming("the router",
+                 [&] { return product(c, call, x, c.argument(kRouter), c.argument(kRouterBias)); });
 }
 
 Choice choice_of(const Composer& c, const Call& call) {

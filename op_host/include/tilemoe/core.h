@@ -155,6 +155,22 @@ TILEMOE_API tilemoeStatus tilemoeGetWorkspaceSize(const char* op,
                                                   uint64_t* workspace_bytes,
                                                   tilemoeExecutor** executor);
 
+/* An argument by its name. Set the one member that fits it. */
+typedef struct {
+  const char* name;
+  const tilemoeTensor* tensor; /* An input or an output; null leaves it out. */
+  double number;               /* int, float, bool and dtype */
+  const char* choice;
+  tilemoeGroup* group;
+} tilemoeArgument;
+
+/* For ops with many arguments, in any order and of any version. Attributes that are left out take
+ * their defaults. */
+TILEMOE_API tilemoeStatus tilemoeGetWorkspaceSizeNamed(const char* op,
+                                                       const tilemoeArgument* arguments,
+                                                       int32_t count, uint64_t* workspace_bytes,
+                                                       tilemoeExecutor** executor);
+
 /* The workspace must be aligned to 16 bytes. If `op` is not null, the executor must be that op's.
  */
 TILEMOE_API tilemoeStatus tilemoeLaunch(const char* op, void* workspace, uint64_t workspace_bytes,

@@ -118,3 +118,17 @@ def test_a_rank_that_is_not_invariant_is_caught(device):
         layers, x = [make(PLAIN, g, invariant=g.rank == 0) for g in ranks], tokens(4, PLAIN, device)
         with pytest.raises(tilemoe.MismatchError):
             on_ranks(ranks, layers, x, layers[0].route(x), [2, 2])
+
+
+def test_the_need_that_a_refusal_names_takes_few_rounds(run):
+    words = [word for word in DEEPSEEK.split() if not word.startswith("shared")]
+    refusal = run("tiling", "moe_layer", "max_workspace=1", *words[:-1], code=2)
+    plan = run("tiling", "moe_layer", f"max_workspace={refusal.split()[-1]}", *words)
+    assert 32 < max(launch["rounds"] for launch in plan["launches"]) <= 64
+
+
+def test_tokens_in_the_slots_that_a_peer_may_fill_are_refused():
+    with group_of(1, GATED, ll_max_tokens=4) as (group,):
+        x = group.buffer("ll_recv_x", (4, GATED.hidden), torch.bfloat16)
+        with pytest.raises(tilemoe.InvalidArgumentError, match="x lies in a buffer of the group"):
+            make(GATED, group)(x)
