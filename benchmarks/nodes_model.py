@@ -1,6 +1,5 @@
-"""Predicts memory and time from 8 to 384 ranks. A model: nothing here is measured."""
+"""Counts the exchange's memory, traffic and launches from 8 to 384 ranks, from its plans."""
 
-import argparse
 import math
 from typing import Any
 
@@ -11,8 +10,8 @@ from tilemoe.definitions import DEFINITIONS
 RANKS, NODE_SIZE = (8, 16, 32, 64, 128, 384), 8
 EXPERTS, TOPK, HIDDEN = 384, 8, 7168
 TOKENS, FEW_TOKENS = 4096, 128
-ROW, FP8_ROW = 2 * HIDDEN, HIDDEN + 4 * HIDDEN // 128
-WORDS = 4 * (2 * TOPK + 1)  # About what goes with a row.
+_SWAP = -1  # The stage of a launch that is the transport's.
+_HEADER_BYTES = 256
 
 
 def reaches(experts: int) -> float:
@@ -25,75 +24,56 @@ def plan(op: str, **sizes: Any) -> dict[str, Any]:
     return CallSpec(DEFINITIONS[op], words).plan(platforms.find("H100"))
 
 
-def window_bytes(ranks: int, low_latency: bool) -> int:
-    """From the tiling of a round. Between nodes, a row has one more scale."""
-    scales = HIDDEN // 128 + (ranks > NODE_SIZE)
-    sizes = {"H": HIDDEN, "K": TOPK, "max_topk": TOPK, "max_scales": scales, "rank_size": NODE_SIZE}
-    if not low_latency:
-        local = EXPERTS * NODE_SIZE // ranks
-        tiling = plan("dispatch", T=TOKENS, num_experts=local, **sizes)["tiling"]
-        return int(tiling["link"]["window"]["bytes"])
-    by_expert = {"G": EXPERTS // ranks, "C": ranks * FEW_TOKENS, "L": EXPERTS // ranks}
-    by_expert |= {"T": FEW_TOKENS, "max_tokens": 1}
-    x = {"slot_map": f"int32[{NODE_SIZE * FEW_TOKENS},{TOPK}]"}
-    return int(plan("ll_combine", **by_expert, **x, **sizes)["tiling"]["window"]["end"])
+def sent_bytes(planned: dict[str, Any]) -> int:
+    """What a rank hands to the transport in whole frames."""
+    tiling = planned["tiling"]
+    legs = [launch["part"] for launch in planned["launches"] if launch["stage"] == _SWAP]
+    each = sum(_HEADER_BYTES + tiling["legs"][leg]["pitch"] for leg in legs)
+    return int(each * planned["rounds"] * (tiling.get("nodes", 1) - 1))
 
 
-def seconds(nodes: int, network: float, within: float, rates: argparse.Namespace) -> float:
-    """Of a call in which a rank sends that many bytes. The two levels overlap but for one round."""
-    far, near = network / rates.network / 1e9, within / rates.link / 1e9
-    if nodes == 1:
-        return float(near)
-    near += nodes * rates.round / 1e6
-    return float(rates.agreement / 1e6 + max(far + near / nodes, near))
+def launches(planned: dict[str, Any]) -> str:
+    """Kernels + swaps."""
+    swaps = sum(launch["stage"] == _SWAP for launch in planned["launches"])
+    kernels, rounds = len(planned["launches"]) - swaps, planned["rounds"]
+    return f"{kernels * rounds} + {swaps * rounds}"
 
 
-def tables(rates: argparse.Namespace) -> str:
-    normal = [
-        "| Ranks | Window, MB | In a call, MB | Sent, MB | Flat, MB | Dispatch or combine, ms |",
-        "|---|---|---|---|---|---|",
-    ]
-    few = [
-        "| Ranks | Window, MB | In a call, MB | Sent, MB | Dispatch, ms | Combine, ms |",
-        "|---|---|---|---|---|---|",
-    ]
-    for ranks in RANKS:
-        nodes, spans = ranks // NODE_SIZE, ranks > NODE_SIZE
-        to_node, to_rank = reaches(EXPERTS // nodes), reaches(EXPERTS // ranks)
-        relayed = nodes * (NODE_SIZE - 1) * to_rank  # Rows a token, from rank to rank of a node.
-
-        sent = TOKENS * (nodes - 1) * to_node * (ROW + WORDS)
-        flat = TOKENS * (ranks - NODE_SIZE) * to_rank * (ROW + WORDS)
-        held = sent + TOKENS * (min(TOPK, nodes) + ranks * to_rank) * (ROW + WORDS) * spans
-        time = seconds(nodes, sent, TOKENS * relayed * ROW, rates)
-        normal.append(_line(ranks, [window_bytes(ranks, False), held, sent, flat], [time]))
-
-        slots = FEW_TOKENS * (nodes - 1)
-        held = FEW_TOKENS * (EXPERTS + (ranks + nodes) * spans) * FP8_ROW
-        times = [
-            seconds(nodes, slots * (row + WORDS), FEW_TOKENS * relayed * row, rates)
-            for row in (FP8_ROW, ROW)
-        ]
-        few.append(
-            _line(ranks, [window_bytes(ranks, True), held, slots * (FP8_ROW + WORDS)], times)
-        )
-    return "\n".join(normal) + "\n\n" + "\n".join(few)
+def _group(ranks: int) -> dict[str, int]:
+    sizes = {"H": HIDDEN, "K": TOPK, "max_topk": TOPK, "max_row_bytes": 2 * HIDDEN}
+    return sizes | {"rank_size": ranks, "node_size": NODE_SIZE}
 
 
-def _line(ranks: int, sizes: list[float], times: list[float]) -> str:
-    cells = [f"{size / 1e6:,.0f}" for size in sizes] + [f"{time * 1e3:.2f}" for time in times]
-    return f"| {ranks} | {' | '.join(cells)} |"
+def _normal(ranks: int) -> list[str]:
+    sizes, nodes = _group(ranks) | {"T": TOKENS}, ranks // NODE_SIZE
+    there, back = plan("dispatch", num_experts=EXPERTS, **sizes), plan("combine", N=1, **sizes)
+    rows = TOKENS * (nodes - 1) * reaches(EXPERTS // nodes)
+    flat = TOKENS * (ranks - NODE_SIZE) * reaches(EXPERTS // ranks)
+    exact = rows * there["tiling"].get("entry", {"bytes": 0})["bytes"]
+    counted = there["window_bytes"], exact, sent_bytes(there), flat * 2 * HIDDEN
+    return [*(f"{size / 1e6:,.0f}" for size in counted), launches(there), launches(back)]
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--network", type=float, default=50, help="GB/s from a rank to other nodes")
-    add("--link", type=float, default=200, help="GB/s from a rank to its node's others")
-    add("--agreement", type=float, default=200, help="microseconds before a call's rows leave")
-    add("--round", type=float, default=100, help="microseconds of the host's for each round")
-    return parser
+def _low_latency(ranks: int) -> list[str]:
+    sizes = _group(ranks) | {"T": FEW_TOKENS, "max_tokens": 1}
+    there = plan("ll_dispatch_by_expert", num_experts=EXPERTS, quantize="fp8", **sizes)
+    rows = {"G": EXPERTS // ranks, "C": ranks * FEW_TOKENS, "L": EXPERTS // ranks, "slot_map": ""}
+    summed, by_route = (plan("ll_combine", invariant=flag, **rows, **sizes) for flag in (0, 1))
+    sent = (f"{sent_bytes(planned) / 1e6:,.1f}" for planned in (there, summed, by_route))
+    return [f"{summed['window_bytes'] / 1e6:,.0f}", *sent, launches(there), launches(by_route)]
+
+
+def tables() -> str:
+    counts = "Dispatch, launches", "Combine, launches"
+    normal = "Window, MB", "Exact, MB", "Whole frames, MB", "Flat, MB", *counts
+    few = "Window, MB", "Dispatch, MB", "Combine, MB", "Invariant, MB", *counts
+    texts = []
+    for heads, cells in (normal, _normal), (few, _low_latency):
+        rows = [["Ranks", *heads], ["--:"] * (1 + len(heads))]
+        rows += [[str(ranks), *cells(ranks)] for ranks in RANKS]
+        texts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(texts)
 
 
 if __name__ == "__main__":
-    print(tables(parser().parse_args()))
+    print(tables())

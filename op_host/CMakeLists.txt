@@ -22,7 +22,7 @@ add_custom_command(
   COMMENT "Checking the op definitions")
 add_custom_target(tilemoe_generated DEPENDS ${generated})
 
-file(GLOB host_sources CONFIGURE_DEPENDS *.cpp api/*.cpp exchange/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS *.cpp api/*.cpp exchange/*.cpp exchange/internode/*.cpp)
 tilemoe_find_op_files(tiling_sources tiling/*.cpp)
 tilemoe_unite(tiling_sources)
 add_library(tilemoe_objects OBJECT ${host_sources} ${tiling_sources} definition/describe.cpp ${TILEMOE_GENERATED}/ops.cpp)

@@ -173,7 +173,9 @@ void Executor::launch(void* workspace, uint64_t bytes, void* stream) {
   check_workspace(workspace, bytes);
   if (moved_) check_overlaps();
   Context context{.workspace = static_cast<std::byte*>(workspace)};
-  const auto enqueue = [&] { launcher_.launch(plan_, arguments_, context, stream); };
+  const auto enqueue = [&] {
+    launcher_.launch(plan_, arguments_, context, stream, group_ ? group_->rail() : nullptr);
+  };
   if (!group_) {
     in_op(op(), enqueue);
     return;

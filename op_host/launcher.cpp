@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <optional>
 
+#include "op_host/exchange/internode/rail.h"
 #include "tiling/error.h"
+#include "tiling/exchange/internode/crossing.h"
 
 namespace tilemoe {
 namespace {
@@ -20,10 +22,13 @@ int64_t first_word(const Op& op, int32_t index) {
 Launcher::Launcher(const Device& device, const Op& op, const Plan& plan)
     : device_(&device), op_(&op) {
   for (size_t i = 0; i < plan.launches.size(); ++i) {
-    kernels_[i] = device.find_kernel(op.kernels_of(plan.key()), plan.key(), plan.launches[i].stage);
+    const int32_t stage = plan.launches[i].stage;
+    if (plan.crossing && stage == internode::kSwap) continue;
+    kernels_[i] = plan.crossing ? device.find_kernel(internode::kKernels, internode::kKey, stage)
+                                : device.find_kernel(op.kernels_of(plan.key()), plan.key(), stage);
     if (kernels_[i] == nullptr) {
       fail(Status::kInvalidDefinition, op.name, ": ", device.info.name,
-           " has no kernel for tiling key ", plan.key(), ", stage ", plan.launches[i].stage);
+           " has no kernel for tiling key ", plan.key(), ", stage ", stage);
     }
   }
   for (const Plan::Appended& call : plan.appended())
@@ -61,8 +66,32 @@ TensorWords Launcher::words_of(const Plan::Appended& call, const Op& callee, con
   return words;
 }
 
-void Launcher::launch(const Plan& plan, const TensorWords& tensors, Context context,
-                      void* stream) const {
+void Launcher::launch_crossing(const Plan& plan, const TensorWords& tensors, Context context,
+                               void* stream, internode::Rail& rail) const {
+  using internode::Crossing;
+  std::array<int64_t, Crossing::kWords> words{};
+  std::ranges::transform(plan.crossing->words, words.begin(), [&](int16_t word) {
+    return word == Crossing::kAbsent ? 0 : tensors[word];
+  });
+  const auto& tiling = plan.tiling<internode::Tiling>();
+  for (context.round = 0; context.round < plan.rounds; ++context.round) {
+    for (size_t i = context.round == 0 ? plan.crossing->launched : 0; i < plan.launches.size();
+         ++i) {
+      const Launch& launch = plan.launches[i];
+      std::array<void*, 3> arguments{words.data(), const_cast<void*>(plan.tiling_bytes(i)),
+                                     &context};
+      if (launch.stage == internode::kSwap) {
+        rail.swap(tiling.legs.at(launch.part), tiling.exact && !context.captured, stream);
+      } else {
+        device_->backend->launch(device_->id.index, *kernels_[i], launch, arguments.data(), stream);
+      }
+    }
+  }
+}
+
+void Launcher::launch(const Plan& plan, const TensorWords& tensors, Context context, void* stream,
+                      internode::Rail* rail) const {
+  if (plan.crossing) return launch_crossing(plan, tensors, context, stream, *rail);
   Backend& backend = *device_->backend;
   const int device = device_->id.index;
   const Plan::Branch& branch = plan.branch;
@@ -84,7 +113,7 @@ void Launcher::launch(const Plan& plan, const TensorWords& tensors, Context cont
   const auto launch_appended = [&](size_t j) {
     const Plan::Appended& call = plan.appended()[j];
     const TensorWords words = words_of(call, *appended_[j].op_, tensors, context);
-    in_turn([&](void* on) { appended_[j].launch(*call.plan, words, context, on); });
+    in_turn([&](void* on) { appended_[j].launch(*call.plan, words, context, on, rail); });
   };
   for (context.round = 0; context.round < plan.rounds; ++context.round) {
     item = 0;

@@ -12,6 +12,10 @@
 
 namespace tilemoe {
 
+namespace internode {
+class Rail;
+}
+
 // An op's generated Tensors struct: a word for each pointer, and two for a Strided's strides.
 using TensorWords = std::array<int64_t, 3 * kMaxTensors>;
 
@@ -21,9 +25,13 @@ class Launcher {
   Launcher(const Device& device, const Op& op, const Plan& plan);
 
   // Enqueues every round of `plan`, which must equal the one that the launcher was made from.
-  void launch(const Plan& plan, const TensorWords& tensors, Context context, void* stream) const;
+  // A plan that crosses nodes needs its group's rail.
+  void launch(const Plan& plan, const TensorWords& tensors, Context context, void* stream,
+              internode::Rail* rail = nullptr) const;
 
  private:
+  void launch_crossing(const Plan& plan, const TensorWords& tensors, Context context, void* stream,
+                       internode::Rail& rail) const;
   TensorWords words_of(const Plan::Appended& call, const Op& callee, const TensorWords& own,
                        const Context& context) const;
 

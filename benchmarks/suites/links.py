@@ -1,15 +1,20 @@
-"""The exchange over real links: a process for each GPU of this node. It needs two GPUs or more.
+"""The exchange over real links: a process for each GPU of this node, or under torchrun those of
+all its nodes. It needs two GPUs or more.
 
 A time is the slowest rank's. The floor is that of one GPU's memory, and `link_gb_per_s` is what the
-busiest rank sends to, or receives from, the others.
+busiest rank sends to, or receives from, the others. The peer is the all-to-all of NCCL or RCCL, on
+rows that are packed already. Between nodes, `network_bytes` is what a rank sends to other nodes.
+`enqueue_us` is the host's time for a call.
 """
 
 import functools
+import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +22,7 @@ import torch.multiprocessing as multiprocessing
 
 from tilemoe import routing
 from tilemoe.group import Group
+from tilemoe.run.launch import torchrun_ranks
 from tilemoe.timing import time_us
 
 from ..bench import Bench, Row, verify
@@ -53,14 +59,52 @@ def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
     return calls
 
 
-def _measure(bench: Bench, rank: int, ranks: int, tokens: int) -> Iterator[tuple[Any, ...]]:
-    """For each case its name, time, bytes in memory and bytes on the link."""
+class _Result(NamedTuple):
+    """One rank's, of one case. The slowest rank's and the busiest's are reported."""
+
+    case: str
+    us: float
+    peer_us: float
+    enqueue_us: float
+    memory_bytes: int
+    link_bytes: int
+    network_bytes: int
+    nodes: int
+
+
+def _all_to_all(group: Group, counts: torch.Tensor, op: str) -> Callable[[], None]:
+    """It moves the rows of that op, a row for each token and rank."""
+    sizes = counts[group.rank].tolist(), counts[:, group.rank].tolist()
+    shapes = ((sum(rows), group.settings.hidden) for rows in sizes)
+    sent, received = (torch.zeros(s, dtype=torch.bfloat16, device=group.device) for s in shapes)
+
+    def call() -> None:
+        if not op.startswith("combine"):
+            dist.all_to_all_single(received, sent, sizes[1], sizes[0])
+        if op != "dispatch":
+            dist.all_to_all_single(sent, received, *sizes)
+
+    return call
+
+
+def _barrier() -> None:
+    """It leaves the GPU alone."""
+    dist.all_reduce(torch.zeros(1, device="cpu"))
+
+
+def _measure(bench: Bench, device: torch.device, tokens: int) -> Iterator[_Result]:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     hidden, repeats = (7168, 20) if bench.on_gpu else (64, 1)
-    device = torch.device("cuda", rank) if bench.on_gpu else bench.device
     torch.manual_seed(0)  # Every rank draws all ranks' tokens.
     traffic = Traffic(
         routing.generate(ranks * tokens, EXPERTS, TOPK, skew=0, seed=0), ranks, hidden, device
     )
+
+    def time_of(call: Callable[[], Any]) -> float:
+        call()
+        _barrier()
+        return time_us(functools.partial(_repeat, call, repeats), device, repeats)
+
     small = {"ll_max_tokens": tokens, "ll_combine_rows": ranks * tokens}
     settings = {"num_experts": EXPERTS, "hidden": hidden, "max_tokens": tokens, "max_topk": TOPK}
     with Group(device=device, **settings, **(small if tokens <= _LL_MAX_TOKENS else {})) as group:
@@ -73,14 +117,20 @@ def _measure(bench: Bench, rank: int, ranks: int, tokens: int) -> Iterator[tuple
             call, result = calls[op], calls[op]()
             if op == "dispatch":
                 verify(case, torch.equal(result.x[: int(result.rows)], traffic.rows_of_rank(rank)))
-            else:
-                verify(case, torch.equal(result, traffic.sums().tensor_split(ranks)[rank]))
-            dist.barrier()
-            us = time_us(functools.partial(_repeat, call, repeats), device, repeats)
+            else:  # Between nodes each node's sum is rounded too.
+                sums, slack = traffic.sums().tensor_split(ranks)[rank], (group.nodes > 1) / 64
+                verify(case, torch.allclose(result, sums, rtol=slack, atol=0))
+            before, start = group.network_bytes, time.perf_counter()
+            _repeat(call, repeats)
+            enqueue_us = (time.perf_counter() - start) * 1e6 / repeats
+            network_bytes = (group.network_bytes - before) // repeats
+            us = time_of(call)
             group.check()
+            peer_us = time_of(_all_to_all(group, counts, op)) if bench.peers else 0
             ways = 2 if "round-trip" in op else 1
-            yield case, us, ways * traffic.least_bytes // ranks, ways * crossing * hidden * 2
-        dist.barrier()
+            sizes = ways * traffic.least_bytes // ranks, ways * crossing * hidden * 2, network_bytes
+            yield _Result(case, us, peer_us, enqueue_us, *sizes, group.nodes)
+        _barrier()
 
 
 def _repeat(call: Callable[[], Any], times: int) -> None:
@@ -88,27 +138,46 @@ def _repeat(call: Callable[[], Any], times: int) -> None:
         call()
 
 
-def _rank(rank: int, ranks: int, bench: Bench, sizes: list[int], folder: Path) -> None:
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=ranks)
+def _as_rank(bench: Bench, sizes: list[int], gpu: int, **where: Any) -> list[list[_Result]]:
+    """Gives every rank's results."""
+    device = torch.device("cuda", gpu) if bench.on_gpu else bench.device
     if bench.on_gpu:
-        torch.cuda.set_device(rank)
-    results = [result for tokens in sizes for result in _measure(bench, rank, ranks, tokens)]
-    torch.save(results, folder / str(rank))
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if bench.on_gpu else "gloo", **where)
+    by_rank: list[list[_Result]] = [[]] * dist.get_world_size()
+    mine = [result for tokens in sizes for result in _measure(bench, device, tokens)]
+    dist.all_gather_object(by_rank, mine)
     dist.destroy_process_group()
+    return by_rank
+
+
+def _spawned(rank: int, ranks: int, bench: Bench, sizes: list[int], folder: Path) -> None:
+    store = f"file://{folder / 'store'}"
+    by_rank = _as_rank(bench, sizes, rank, init_method=store, rank=rank, world_size=ranks)
+    if rank == 0:
+        torch.save(by_rank, folder / "results")
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    ranks = torch.cuda.device_count() if bench.on_gpu else 2
+    ranks = torchrun_ranks() or (torch.cuda.device_count() if bench.on_gpu else 2)
     sizes = (16, 128, 4096) if bench.on_gpu else (16,)
     wanted = [tokens for tokens in sizes if any(map(bench.wants, _cases(tokens)))]
     if wanted and ranks < 2:
         print("bench: the suite links needs two GPUs or more", file=sys.stderr)
     if ranks < 2 or not wanted:
         return
-    with tempfile.TemporaryDirectory() as name:
-        multiprocessing.spawn(_rank, (ranks, bench, wanted, Path(name)), ranks)  # type: ignore[attr-defined]
-        by_rank = [torch.load(Path(name) / str(rank)) for rank in range(ranks)]
+    if torchrun_ranks():
+        by_rank = _as_rank(bench, wanted, int(os.environ["LOCAL_RANK"]))
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            multiprocessing.spawn(_spawned, (ranks, bench, wanted, Path(name)), ranks)  # type: ignore[attr-defined]
+            by_rank = torch.load(Path(name) / "results", weights_only=False)
     for results in zip(*by_rank, strict=True):
-        case, us, memory_bytes, link_bytes = map(max, zip(*results, strict=True))
-        notes = {"ranks": ranks, "link_gb_per_s": round(link_bytes / us / 1e3, 1)}
-        yield Row("links", case, bench.device_name, us, bench.floor_us(memory_bytes), notes=notes)
+        most = _Result._make(map(max, zip(*results, strict=True)))
+        notes = {"ranks": ranks, "link_gb_per_s": round(most.link_bytes / most.us / 1e3, 1)}
+        notes["enqueue_us"] = round(most.enqueue_us, 1)
+        if most.nodes > 1:
+            notes |= {"nodes": most.nodes, "network_bytes": most.network_bytes}
+        peers = {"all_to_all": most.peer_us} if bench.peers else {}
+        floor_us = bench.floor_us(most.memory_bytes)
+        yield Row("links", most.case, bench.device_name, most.us, floor_us, peers, notes)

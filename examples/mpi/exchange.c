@@ -1,8 +1,8 @@
-/* An expert-parallel exchange in plain C, between the MPI processes of one node.
+/* An expert-parallel exchange in plain C, between MPI processes on one node or several.
  *
  *   source DIR/vendors/tilemoe/bin/set_env.bash
  *   cmake -S examples/mpi -B build/mpi && cmake --build build/mpi
- *   mpirun -n 4 build/mpi/exchange [cpu]
+ *   mpirun -n 4 build/mpi/exchange [cpu [ranks of a node]]
  *
  * Expert e multiplies a row by e + 1. The values are small integers, so the check is exact. */
 #include <mpi.h>
@@ -22,10 +22,50 @@ static void check(tilemoeStatus status) {
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-/* All that tilemoe needs of MPI. */
+/* All that tilemoe needs of MPI on GPUs, which use NCCL or RCCL between nodes. */
 static int all_gather(const void* mine, void* all, size_t bytes, void* communicator) {
   return MPI_Allgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE,
                        *(MPI_Comm*)communicator);
+}
+
+/* The CPU twin also needs a transport between nodes. */
+
+typedef struct {
+  int count;
+  int peers[4 * TILEMOE_MAX_RANKS];
+  MPI_Request requests[4 * TILEMOE_MAX_RANKS];
+} Swap;
+
+static int start_swap(const tilemoeMessage* messages, size_t count, void* user) {
+  Swap* swap = user;
+  int error = MPI_SUCCESS;
+  for (swap->count = 0; swap->count < (int)count && error == MPI_SUCCESS; ++swap->count) {
+    const tilemoeMessage m = messages[swap->count];
+    MPI_Request* request = &swap->requests[swap->count];
+    swap->peers[swap->count] = m.peer;
+    error = m.send ? MPI_Isend(m.data, (int)m.bytes, MPI_BYTE, m.peer, 0, MPI_COMM_WORLD, request)
+                   : MPI_Irecv(m.data, (int)m.bytes, MPI_BYTE, m.peer, 0, MPI_COMM_WORLD, request);
+  }
+  return error;
+}
+
+static int poll_swap(int32_t* awaited, void* user) {
+  Swap* swap = user;
+  for (int i = 0; i < swap->count; ++i) {
+    int done = 0;
+    const int error = MPI_Test(&swap->requests[i], &done, MPI_STATUS_IGNORE);
+    *awaited = swap->peers[i];
+    if (error != MPI_SUCCESS || !done) return error;
+  }
+  *awaited = -1;
+  return 0;
+}
+
+static void abort_swap(void* user) {
+  Swap* swap = user;
+  for (int i = 0; i < swap->count; ++i) {
+    if (swap->requests[i] != MPI_REQUEST_NULL) MPI_Cancel(&swap->requests[i]);
+  }
 }
 
 static tilemoeDevice best_device(void) {
@@ -143,8 +183,15 @@ int main(int argc, char** argv) {
 
   const tilemoeGroupConfig config = {
       .device = device, .dtype = TILEMOE_FLOAT32, .hidden = kHidden, .max_tokens = kTokens};
+  static Swap swap;
+  const tilemoeTransport mpi = {
+      .start = start_swap, .poll = poll_swap, .abort = abort_swap, .user = &swap};
+  const tilemoeGroupOption options[] = {
+      {.name = "node_size", .value.i = argc > 2 ? atoi(argv[2]) : 0}, /* 0 finds out. */
+      {.name = "transport", .pointer = device.platform == TILEMOE_CPU ? &mpi : NULL},
+      {.name = NULL}};
   tilemoeGroup* group = NULL;
-  check(tilemoeGroupCreate(&config, rank, ranks, all_gather, (void*)&world, &group));
+  check(tilemoeGroupCreateV2(&config, options, rank, ranks, all_gather, (void*)&world, &group));
 
   static float tokens[kTokens][kHidden];
   static int32_t routes[kTokens][kTopk];
@@ -173,8 +220,10 @@ int main(int argc, char** argv) {
 
   tilemoeDeviceInfo info;
   check(tilemoeGetDeviceInfo(device, &info));
-  printf("rank %d of %d on %s: received %d rows, %d values wrong\n", rank, ranks, info.name, rows,
-         wrong);
+  int64_t sent = 0;
+  check(tilemoeGroupGetProperty(group, "network_bytes", &sent));
+  printf("rank %d of %d on %s: received %d rows, %d values wrong, %lld bytes to other nodes\n",
+         rank, ranks, info.name, rows, wrong, (long long)sent);
   MPI_Barrier(world);
   tilemoeGroupDestroy(group);
   MPI_Finalize();

@@ -16,6 +16,15 @@ namespace {
 
 Group& rank_of(const tilemoeGroup* group) { return *required(group, "group")->member->group(); }
 
+int64_t property_of(const Group& rank, std::string_view name) {
+  if (name == "processes_on_device") return rank.placement().processes_on_device;
+  if (name == "node_size") return rank.shape().node_size;
+  if (name == "split") return rank.placement().split ? 1 : 0;
+  if (name == "frame_bytes") return rank.shape().frame_bytes;
+  if (name == "network_bytes") return rank.rail() == nullptr ? 0 : rank.rail()->bytes_sent();
+  refuse("a group has no property '", name, "'");
+}
+
 }  // namespace
 
 tilemoeStatus tilemoeGroupGetTimeout(const tilemoeGroupConfig* config, double* seconds) {
@@ -108,11 +117,8 @@ tilemoeStatus tilemoeGroupGetInfo(const tilemoeGroup* group, tilemoeGroupInfo* i
 }
 
 tilemoeStatus tilemoeGroupGetProperty(const tilemoeGroup* group, const char* name, int64_t* value) {
-  return guard([&] {
-    if (std::string_view(required(name, "name")) != "processes_on_device")
-      refuse("a group has no property '", name, "'");
-    *required(value, "value") = rank_of(group).placement().processes_on_device;
-  });
+  return guard(
+      [&] { *required(value, "value") = property_of(rank_of(group), required(name, "name")); });
 }
 
 tilemoeStatus tilemoeGroupGetBuffer(const tilemoeGroup* group, const char* name, void** data,

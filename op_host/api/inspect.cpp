@@ -9,7 +9,7 @@
 #include "op_host/api/guard.h"
 #include "op_host/api/named_call.h"
 #include "op_host/binding.h"
-#include "tiling/exchange/low_latency_window.h"
+#include "tiling/exchange/internode/frames.h"
 #include "tiling/fields.h"
 
 using namespace tilemoe;
@@ -67,7 +67,7 @@ std::string to_json(const Plan& plan) {
   out << R"({"key":)" << plan.key() << R"(,"workspace_bytes":)" << plan.workspace.size();
   out << R"(,"launches":[)" << join(launches) << R"(],"rounds":)" << plan.rounds;
   if (plan.group != nullptr) {
-    out << R"(,"window_bytes":)" << LowLatencyWindow::of(*plan.group).end;
+    out << R"(,"window_bytes":)" << internode::FrameWindow::of(*plan.group).end;
     fields::write(out << R"(,"group":)", *plan.group);
   }
   plan.write_tiling(out << R"(,"tiling":)");
@@ -75,10 +75,11 @@ std::string to_json(const Plan& plan) {
   return out.str();
 }
 
-std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target) {
+std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target,
+                                   const tilemoeGroupOption* options = nullptr) {
   if (op.group_attr < 0 || (op.attrs[op.group_attr].fallback && target.rank_size == 0))
     return std::nullopt;
-  return imagine_group(target.group, target.rank, target.rank_size, platform_of(target));
+  return imagine_group(target.group, options, target.rank, target.rank_size, platform_of(target));
 }
 
 }  // namespace
@@ -86,10 +87,17 @@ std::optional<GroupShape> group_of(const Op& op, const tilemoeTarget& target) {
 tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTensor* const* inputs,
                                     const tilemoeAttr* attrs, const tilemoeTarget* target,
                                     int32_t key, const char** json) {
+  return tilemoeDescribeTilingV2(op, inputs, attrs, target, nullptr, key, json);
+}
+
+tilemoeStatus tilemoeDescribeTilingV2(const char* op, const tilemoeTensor* const* inputs,
+                                      const tilemoeAttr* attrs, const tilemoeTarget* target,
+                                      const tilemoeGroupOption* options, int32_t key,
+                                      const char** json) {
   return guard([&] {
     const NamedCall call(op, inputs, NamedCall::Given::kInputs, attrs);
     const Platform platform = platform_of(*required(target, "target"));
-    const std::optional<GroupShape> group = group_of(call.op, *target);
+    const std::optional<GroupShape> group = group_of(call.op, *target, options);
     const Binding binding(call.op, call.tensors(), call.attrs(), group ? &*group : nullptr);
 
     thread_local std::string text;

@@ -5,7 +5,7 @@ doc: >
   each rank, and are rounded once; an unrouted token gives zeros. With topk_weights, the token's own
   rank multiplies each row by the sum of the weights of the routes to that row's rank. Pulling and
   pushing give the same bits. Pulling copies x to the group's combine buffer unless it is already
-  there.
+  there. Between nodes, each node's sum is rounded once more.
 
 types:
   Row: [float16, bfloat16, float32]
@@ -24,12 +24,16 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The dispatch's, which sizes the frames between nodes; 0 is none."}
+  exact: {type: bool, default: false, since: 2, doc: "Between nodes and outside a graph, waits on the host in order to send no padding."}
 
 require:
   - {that: T <= max_tokens, else: "token_slots has {T} tokens, but the group's max_tokens is {max_tokens}"}
   - that: H * itemsize(Row) <= max_row_bytes
     else: "x has rows of {H} {Row}, which is {H * itemsize(Row)} bytes, but the group holds {max_row_bytes}"
   - {that: 1 <= K <= 32, else: "top-k is {K}, outside 1 to 32"}
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but token_slots has {T} tokens"
 
 outputs:
   y: {type: "Row[T, H]", strided: rows, in_place: x, doc: The sum for each of this rank's tokens.}

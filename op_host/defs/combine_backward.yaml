@@ -15,6 +15,8 @@ attrs:
   group: {type: group, doc: The ranks that take part.}
   rows: {type: int, symbolic: true, doc: The rows that combine was given.}
   blocks: {type: int, default: 0, doc: "Blocks to use, equal on all ranks; 0 is the group's setting."}
+  token_bound: {type: int, default: 0, doc: "The combine's, which sizes the frames between nodes; 0 is none."}
+  exact: {type: bool, default: false, doc: As in combine.}
 
 require:
   - {that: 0 <= rows <= 2147483647, else: "rows is {rows}, outside 0 to 2147483647"}

@@ -38,6 +38,7 @@ attrs:
     default: all
     doc: The part of the exchange to launch.
   token_bound: {type: int, default: 0, since: 2, doc: "The caller's bound on any rank's tokens, which is compared; 0 is none."}
+  exact: {type: bool, default: false, since: 2, doc: "Between nodes and outside a graph, waits on the host in order to send no padding."}
 
 require:
   - that: has(topk_ids) or has(token_slots)

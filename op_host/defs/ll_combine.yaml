@@ -35,6 +35,12 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The dispatch's, which sizes the frames between nodes; 0 is none."}
+  invariant:
+    type: bool
+    default: true
+    since: 2
+    doc: "By expert and between nodes, returns each route's row, for one node's bits, and not each node's sum."
 
 require:
   - {that: ll_max_tokens > 0, else: the group was made without ll_max_tokens}
@@ -51,6 +57,8 @@ require:
     else: "x has {G} groups, but layout_range has {L} experts"
   - that: not has(recv_topk_weights) or (has(slot_map) and not has(layout_range))
     else: recv_topk_weights needs slot_map, and no layout_range
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but token_slots has {T} tokens"
 
 outputs:
   y: {type: "Row[T, H]", strided: rows, doc: The sum for each of this rank's tokens.}

@@ -34,8 +34,8 @@ class Membership {
 };
 
 // What tiling would know of a group whose ranks each had a device with so many cores.
-GroupShape imagine_group(const tilemoeGroupConfig& config, int32_t rank, int32_t rank_size,
-                         const Platform& platform);
+GroupShape imagine_group(const tilemoeGroupConfig& config, const tilemoeGroupOption* options,
+                         int32_t rank, int32_t rank_size, const Platform& platform);
 
 using AllGather = std::function<void(const void* mine, void* all, size_t bytes)>;
 

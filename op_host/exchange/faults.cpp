@@ -5,6 +5,7 @@
 #include <string>
 
 #include "tiling/dtype.h"
+#include "tiling/exchange/internode/frames.h"
 
 namespace tilemoe {
 namespace {
@@ -13,11 +14,12 @@ namespace {
 constexpr std::array kKindNames{"",         "timeout",  "signature", "handle",   "count",
                                 "few_rows", "bad_row",  "left",      "aborted",  "overlap",
                                 "bad_id",   "bad_slot", "capacity",  "overflow", "inexact"};
-constexpr std::array kFieldNames{"op",     "variant", "dtype",   "width",   "experts",
-                                 "topk",   "id_type", "weights", "scales",  "scale_type",
-                                 "blocks", "bound",   "layer",   "dispatch"};
+constexpr std::array kFieldNames{"op",        "variant", "dtype",   "width",    "experts",
+                                 "topk",      "id_type", "weights", "scales",   "scale_type",
+                                 "blocks",    "bound",   "layer",   "dispatch", "frame_tokens",
+                                 "invariant", "captured"};
 static_assert(kKindNames.size() == static_cast<size_t>(FaultKind::kInexact) + 1);
-static_assert(kFieldNames.size() == kFieldCount);
+static_assert(kFieldNames.size() == internode::kTermCount);
 
 template <class Names>
 int32_t number_of(const char* what, const char* name, const Names& names) {
@@ -27,20 +29,24 @@ int32_t number_of(const char* what, const char* name, const Names& names) {
 }
 
 std::string field_name(int64_t field, Collective op) {
-  constexpr std::array<const char*, kFieldCount> kNames{"the op",
-                                                        "the variant",
-                                                        "dtype",
-                                                        "hidden",
-                                                        "num_experts",
-                                                        "top-k",
-                                                        "the dtype of topk_ids",
-                                                        "topk_weights",
-                                                        "scales a row",
-                                                        "the dtype of scales",
-                                                        "blocks",
-                                                        "max_tokens",
-                                                        "the layer",
-                                                        "the handle"};
+  constexpr std::array<const char*, internode::kTermCount> kNames{
+      "the op",
+      "the variant",
+      "dtype",
+      "hidden",
+      "num_experts",
+      "top-k",
+      "the dtype of topk_ids",
+      "topk_weights",
+      "scales a row",
+      "the dtype of scales",
+      "blocks",
+      "max_tokens",
+      "the layer",
+      "the handle",
+      "the token bound, which sizes the frames",
+      "invariant",
+      "being captured in a graph"};
   if (field == kFieldExperts && op == Collective::kLlCombine) return "the experts a rank";
   return field == kFieldWidth && op == Collective::kNotifyDispatch ? "send_count"
                                                                    : kNames.at(field);
@@ -72,6 +78,9 @@ std::string field_value(int64_t field, Collective op, int64_t value) {
       return concat("weights with the digest ", std::hex, static_cast<uint32_t>(value));
     case kFieldDispatch:
       return concat("that of call ", static_cast<uint32_t>(value - 1));
+    case internode::kTermInvariant:
+    case internode::kTermCaptured:
+      return value != 0 ? "it" : "not";
     case kFieldWeights:
       return value != 0 ? "them" : "none";
     default:
@@ -83,9 +92,13 @@ std::string cause(const Fault& f) {
   const std::string reporter = concat("rank ", f.reporter);
   const std::string peer = concat("rank ", f.peer);
   switch (f.kind) {
-    case FaultKind::kTimeout:
+    case FaultKind::kTimeout: {
+      const std::string node = f.index == 0 ? "" : concat(" on node ", f.value);
+      if (f.index == static_cast<int64_t>(Cut::kLost))
+        return concat(reporter, " lost its link to ", peer, node);
       return concat(reporter, " timed out after ", static_cast<double>(f.limit) / 1e3,
-                    " s waiting for ", peer);
+                    " s waiting for ", peer, node);
+    }
     case FaultKind::kSignature:
       return concat("ranks disagree on ", field_name(f.index, f.op), ": ", reporter, " has ",
                     field_value(f.index, f.op, f.limit), ", ", peer, " has ",

@@ -54,8 +54,9 @@ Group::Group(const Device& device, const GroupShape& shape, Placement placement,
     : device_(&device),
       shape_(shape),
       placement_(placement),
-      layout_(WindowLayout::of(shape)),
-      low_latency_(LowLatencyWindow::of(shape)),
+      layout_(WindowLayout::of(internode::node_of(shape))),
+      low_latency_(LowLatencyWindow::of(internode::node_of(shape))),
+      window_bytes_(internode::FrameWindow::of(shape).end),
       timeout_s_(timeout_s),
       status_(device.backend->allocate_host_visible(device.id.index, sizeof(GroupStatus))),
       trace_(Trace::start(device, shape)) {
@@ -76,7 +77,7 @@ void Group::allocate_window() {
 
 void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
   windows_ = std::move(windows);
-  const int32_t ranks = shape_.rank_size;
+  const int32_t ranks = shape_.node_size;
   const Epoch before = first_epoch - 1;
   const Epoch forever = first_epoch + (Epoch{1} << 62);
 
@@ -103,7 +104,24 @@ void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
   PrivateStream(*device_).copy(window(), base, image.size());
 }
 
+void Group::open_rail(const tilemoeTransport& table, std::shared_ptr<void> owner) {
+  transport_owner_ = std::move(owner);
+  auto transport = std::make_unique<internode::PolledTransport>(table, shape_.node_size,
+                                                                &reports().awaited_node);
+  rail_ = std::make_unique<internode::Rail>(*device_, shape_, window(), reports(),
+                                            std::move(transport), timeout_s_);
+}
+
+void Group::open_rail(const internode::NcclApi& nccl, const internode::NcclApi::UniqueId& id) {
+  const int32_t size = shape_.node_size;
+  auto transport = std::make_unique<internode::NcclTransport>(
+      nccl, *device_, id, shape_.rank / size, shape_.rank_size / size, size);
+  rail_ = std::make_unique<internode::Rail>(*device_, shape_, window(), reports(),
+                                            std::move(transport), timeout_s_);
+}
+
 std::span<std::byte> Group::buffer(std::string_view name) const {
+  if (rail_) refuse("a group that spans nodes has no buffer '", name, "'");
   const auto bytes = [&](auto buffer) { return std::span(window() + buffer.offset, buffer.bytes); };
   if (name == "recv_x") return bytes(layout_.recv_x);
   if (name == "recv_scales") return bytes(layout_.recv_scales);
@@ -120,21 +138,35 @@ std::span<std::byte> Group::buffer(std::string_view name) const {
   refuse("a group has no buffer '", name, "'");
 }
 
-void Group::check() {
+// Kernels number the ranks from their node's first.
+FaultError Group::error_of(Fault fault) const {
+  const int32_t first = shape_.rank - shape_.rank % shape_.node_size;
+  fault.reporter += first;
+  fault.peer += first;
+  return FaultError(fault);
+}
+
+void Group::check_poison() const {
   GroupStatus& status = reports();
-  if (load(status.poison.posted) != 0) throw FaultError(status.poison.fault);
+  if (load(status.poison.posted) != 0) throw error_of(status.poison.fault);
   if (load(status.aborted) != 0)
     throw FaultError({.kind = FaultKind::kAborted, .reporter = shape_.rank});
+}
+
+void Group::check() {
+  check_poison();
+  GroupStatus& status = reports();
   if (load(status.warning.posted) != 0) {
     const Fault fault = status.warning.fault;
     std::atomic_ref(status.warning.posted).store(0, std::memory_order_release);
-    throw FaultError(fault);
+    throw error_of(fault);
   }
 }
 
 void Group::abort() {
   std::atomic_ref(reports().aborted).store(1);
   call_aborted_ = true;
+  if (rail_) rail_->abort();
 }
 
 void Group::retire() {
@@ -159,9 +191,13 @@ tilemoeGroupStatus Group::status() const {
   out.op = collective_name(load(status.op));
   out.epoch = load(status.epoch);
   out.poisoned = load(status.poison.posted) != 0 || load(status.aborted) != 0;
-  for (int32_t peer = 0; peer < shape_.rank_size; ++peer) {
-    if (load(status.awaited[peer]) != 0) out.awaited[out.awaited_count++] = peer;
+  const int32_t first = shape_.rank - shape_.rank % shape_.node_size;
+  for (int32_t peer = 0; peer < shape_.node_size; ++peer) {
+    if (load(status.awaited[peer]) != 0) out.awaited[out.awaited_count++] = first + peer;
   }
+  if (!rail_) return out;
+  for (const int32_t peer : rail_->awaited()) out.awaited[out.awaited_count++] = peer;
+  std::sort(out.awaited, out.awaited + out.awaited_count);
   return out;
 }
 
@@ -177,7 +213,8 @@ void Group::check_residency(std::string_view op, const Plan& plan, void* stream)
 void Group::admit(std::string_view op, const Plan& plan, void* stream, Context& context) {
   if (retired_) refuse(op, ": the group was given up for a recovery");
   try {
-    check();
+    // Between nodes a step may be only part of a round, and the bad data may be its own.
+    rail_&& next_step_ != kAnnounce ? check_poison() : check();
   } catch (const FaultError& error) {
     if (error.status() != Status::kInvalidData) throw;
     throw FaultError(error.fault(), concat(". This ", op, " was not launched; call it again"));
@@ -193,7 +230,9 @@ void Group::admit(std::string_view op, const Plan& plan, void* stream, Context& 
   context.window = window();
   context.status = &reports();
   if (trace_) context.trace = trace_->ring();
-  context.timeout_ns = static_cast<uint64_t>(timeout_s_ * 1e9);
+  // A peer on the node may itself be waiting for another node, and must be the first to give up.
+  context.timeout_ns = static_cast<uint64_t>(timeout_s_ * (rail_ ? 1.125e9 : 1e9));
+  context.captured = rail_ && device_->backend->captures(device_->id.index, stream);
 }
 
 void Group::launched(std::string_view op, uint32_t steps) {

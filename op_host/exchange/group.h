@@ -11,6 +11,9 @@
 #include <vector>
 
 #include "op_host/device.h"
+#include "op_host/exchange/faults.h"
+#include "op_host/exchange/internode/nccl.h"
+#include "op_host/exchange/internode/rail.h"
 #include "op_host/exchange/lease.h"
 #include "op_host/exchange/trace.h"
 #include "tilemoe/group.h"
@@ -20,10 +23,11 @@
 
 namespace tilemoe {
 
-// How a group's ranks lie in processes.
+// How the ranks of a node lie in processes.
 struct Placement {
   bool one_process = true;
   int32_t processes_on_device = 1;  // Processes that share this rank's device.
+  bool split = false;  // Whether nodes were split, since their ranks could not map each other.
 };
 
 class Group {
@@ -36,15 +40,21 @@ class Group {
   const Memory& memory() const { return memory_; }
   void pin_window() const { lease_->pin(); }
 
-  // Takes every rank's window, and sets this one up for a first call numbered `first_epoch`.
-  // A rank that has no window has failed.
+  // Takes the window of every rank of the node, and sets this one up for a first call numbered
+  // `first_epoch`. A rank that has no window has failed.
   void connect(std::vector<Memory> windows, Epoch first_epoch);
+
+  // Gives a group that spans nodes its rail: through the caller's table, or else through NCCL.
+  // `owner` is kept for as long as the table may be called.
+  void open_rail(const tilemoeTransport& table, std::shared_ptr<void> owner);
+  void open_rail(const internode::NcclApi& nccl, const internode::NcclApi::UniqueId& id);
+  internode::Rail* rail() const { return rail_.get(); }  // Null on one node.
 
   const Device& device() const { return *device_; }
   const GroupShape& shape() const { return shape_; }
   Placement placement() const { return placement_; }
   const WindowLayout& layout() const { return layout_; }
-  int64_t window_bytes() const { return low_latency_.end; }
+  int64_t window_bytes() const { return window_bytes_; }
   std::byte* window() const { return memory_.get(); }
   double timeout_s() const { return timeout_s_; }
 
@@ -77,6 +87,8 @@ class Group {
   friend class HostCall;
 
   void allocate_window();
+  void check_poison() const;
+  FaultError error_of(Fault fault) const;
   void check_residency(std::string_view op, const Plan& plan, void* stream) const;
   GroupStatus& reports() const { return *reinterpret_cast<GroupStatus*>(status_.get()); }
 
@@ -85,12 +97,16 @@ class Group {
   Placement placement_;
   WindowLayout layout_;
   LowLatencyWindow low_latency_;
+  int64_t window_bytes_;
   double timeout_s_;
   WindowHandle handle_{};
   WindowHandle lease_handle_{};
+  Memory status_;
+  std::shared_ptr<void> transport_owner_;
+  // It outlives the window, whose freeing waits for the swaps that are still in a stream.
+  std::unique_ptr<internode::Rail> rail_;
   Memory memory_;
   Lease* lease_ = nullptr;  // Lives as long as `memory_`. Null if all ranks are in this process.
-  Memory status_;
   std::unique_ptr<Trace> trace_;
   std::vector<Memory> windows_;  // Unmapped before `memory_` waits for its peers to do the same.
   std::shared_ptr<Group> predecessor_;

@@ -38,6 +38,11 @@ void HostCall::poll_interrupt() {
   if (current->next_poll_ == Clock::time_point()) current->next_poll_ = now + kPollPeriod;
   if (now < current->next_poll_) return;
   current->next_poll_ = now + kPollPeriod;
+  check_interrupt();
+}
+
+void HostCall::check_interrupt() {
+  if (current == nullptr || current->interrupted_ || interrupt_check == nullptr) return;
   current->interrupted_ = interrupt_check();
   if (current->interrupted_) current->group_.abort();
 }

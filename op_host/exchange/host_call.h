@@ -20,6 +20,8 @@ class HostCall {
   static void set_interrupt_check(bool (*check)());
   // Host waits call this often. It aborts the group if the thread's interrupt check says so.
   static void poll_interrupt();
+  // The same, but it asks however recently it has.
+  static void check_interrupt();
   static void throw_if_interrupted();
   // For a wait that no kernel makes. It also throws if another thread has aborted the group.
   static void throw_if_aborted();

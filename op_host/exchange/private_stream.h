@@ -15,6 +15,9 @@ class PrivateStream {
   PrivateStream& operator=(const PrivateStream&) = delete;
   ~PrivateStream() { device_.backend->destroy_stream(device_.id.index, stream_); }
 
+  void* get() const { return stream_; }
+  void wait() const { device_.backend->synchronize(device_.id.index, stream_); }
+
   void copy(void* to, const void* from, size_t bytes) const {
     device_.backend->copy(device_.id.index, to, from, bytes, stream_);
   }

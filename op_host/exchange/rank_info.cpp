@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
 #include <set>
 
@@ -17,7 +18,8 @@ struct stat status_of(const char* path) {
 }
 
 bool share_a_gpu(const RankInfo& a, const RankInfo& b) {
-  return a.rank == b.rank || (!a.bus_id.view().empty() && a.bus_id.view() == b.bus_id.view());
+  return a.rank == b.rank || (!a.bus_id.view().empty() && a.bus_id.view() == b.bus_id.view() &&
+                              a.environment.boot_id.view() == b.environment.boot_id.view());
 }
 
 std::string obstacle(const Device& device, const RankInfo& own, const RankInfo& peer) {
@@ -49,6 +51,11 @@ Environment Environment::of_this_process() {
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
   found.boot_id.assign(boot_id);
   gethostname(found.host_name.chars.data(), found.host_name.chars.size() - 1);
+  if (boot_id.empty()) found.boot_id.assign(found.host_name.view());
+  if (const char* name = std::getenv("TILEMOE_NODE")) {
+    found.node_name.assign(name);
+    found.node_digest = std::hash<std::string_view>{}(name);
+  }
   return found;
 }
 
@@ -58,13 +65,7 @@ void check_ranks(std::span<const RankInfo> ranks) {
     if (info.rank != rank) refuse("group: the all-gather put rank ", info.rank, " in place ", rank);
     ++rank;
   }
-  for (const RankInfo& info : ranks) {
-    check_equal(ranks[0].settings, info.settings, info.rank);
-    if (info.environment.boot_id.view() != ranks[0].environment.boot_id.view()) {
-      refuse("group: rank ", info.rank,
-             " is on another node than rank 0, and a group serves one node");
-    }
-  }
+  for (const RankInfo& info : ranks) check_equal(ranks[0].settings, info.settings, info.rank);
 }
 
 BlockLimits block_limits(std::span<const RankInfo> ranks) {
@@ -76,14 +77,14 @@ BlockLimits block_limits(std::span<const RankInfo> ranks) {
   return limits;
 }
 
-Placement placement_of(const RankInfo& own, std::span<const RankInfo> ranks) {
+Placement placement_of(const RankInfo& own, std::span<const RankInfo> node) {
   std::set<uint64_t> on_device;
-  for (const RankInfo& other : ranks) {
+  for (const RankInfo& other : node) {
     if (share_a_gpu(own, other)) on_device.insert(other.process);
   }
-  return {.one_process =
-              std::ranges::count(ranks, own.process, &RankInfo::process) == std::ssize(ranks),
-          .processes_on_device = static_cast<int32_t>(on_device.size())};
+  return {
+      .one_process = std::ranges::count(node, own.process, &RankInfo::process) == std::ssize(node),
+      .processes_on_device = static_cast<int32_t>(on_device.size())};
 }
 
 bool are_streams_of_one_device(std::span<const RankInfo> ranks) {
@@ -94,8 +95,8 @@ bool are_streams_of_one_device(std::span<const RankInfo> ranks) {
 
 std::string explain_unmapped(const Device& device, const RankInfo& own, const RankInfo& peer) {
   return obstacle(device, own, peer) +
-         ". Or, from Python, give them different values of TILEMOE_NODE, so that their rows go by "
-         "the network";
+         ". Or give the group a transport, so that they become nodes as if TILEMOE_NODE told them "
+         "apart";
 }
 
 }  // namespace tilemoe

@@ -97,6 +97,7 @@ std::unique_ptr<Membership> recover_group(const Membership& member, double wait_
   Group& old = *member.group();
   if (!(wait_s >= 0 && wait_s <= kMaxTimeoutS))
     refuse("group: wait_s is ", wait_s, ", but must be a positive number of seconds");
+  if (old.rail() != nullptr) refuse("group: one that spans nodes cannot recover; make a new one");
   if (!member.rendezvous()) {
     fail(Status::kUnavailable,
          "group: to recover, a rank must share a user and a PID namespace with rank 0");

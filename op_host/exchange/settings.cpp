@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <span>
 #include <string_view>
 
 #include "tiling/dtype.h"
 #include "tiling/error.h"
+#include "tiling/exchange/internode/frames.h"
 #include "tiling/exchange/low_latency_window.h"
 
 namespace tilemoe {
@@ -20,8 +22,10 @@ constexpr int64_t kMaxRowBytes = 1 << 24;
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 38;
 
 constexpr std::array<const char*, kSettingCount> kSettingNames{
-    "rank_size",  "the platform", "max_tokens",  "hidden",        "dtype",           "max_topk",
-    "max_scales", "blocks",       "first_epoch", "ll_max_tokens", "ll_combine_rows", "num_experts"};
+    "rank_size",       "the platform", "max_tokens", "hidden",      "dtype",
+    "max_topk",        "max_scales",   "blocks",     "first_epoch", "ll_max_tokens",
+    "ll_combine_rows", "num_experts",  "node_size",  "frame_bytes"};
+constexpr std::string_view kTransportOption = "transport";
 
 int64_t in_range(const char* name, int64_t value, int64_t least, int64_t most) {
   if (value < least || value > most) refuse(name, " is ", value, ", outside ", least, " to ", most);
@@ -78,23 +82,46 @@ Settings settings_of(const tilemoeGroupConfig& config, const tilemoeGroupOption*
           ? rows
           : in_range("ll_combine_rows", config.ll_combine_rows, 1, most_rows);
   for (; options != nullptr && options->name != nullptr; ++options) {
-    if (std::string_view(options->name) != kSettingNames[kExperts])
-      refuse("there is no option '", options->name, "'; there is ", kSettingNames[kExperts]);
-    settings[kExperts] = in_range(options->name, options->value.i, 0, INT64_MAX);
+    const std::string_view name = options->name;
+    if (name == kTransportOption) continue;
+    const std::span names = std::span(kSettingNames).subspan(kExperts);
+    const auto found = std::ranges::find(names, name);
+    if (found == names.end())
+      refuse("there is no option '", name, "'; there are ", join(names), " and ", kTransportOption);
+    settings[kExperts + (found - names.begin())] =
+        in_range(options->name, options->value.i, 0, INT64_MAX);
   }
+  if (settings[kNodeSize] != 0 && rank_size % settings[kNodeSize] != 0)
+    refuse("node_size is ", settings[kNodeSize], ", which does not divide ", rank_size, " ranks");
   return settings;
 }
 
-GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits) {
+const tilemoeTransport* transport_of(const tilemoeGroupConfig& config,
+                                     const tilemoeGroupOption* options) {
+  const tilemoeTransport* table = nullptr;
+  for (; options != nullptr && options->name != nullptr; ++options) {
+    if (options->name == kTransportOption)
+      table = static_cast<const tilemoeTransport*>(options->pointer);
+  }
+  if (table == nullptr) return nullptr;
+  if (config.device.platform != TILEMOE_CPU)
+    refuse("a transport was given, but GPUs use NCCL or RCCL between nodes");
+  if (table->start == nullptr || table->poll == nullptr || table->abort == nullptr)
+    refuse("a transport needs start, poll and abort, but one of them is null");
+  return table;
+}
+
+GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits, int32_t node_size) {
   const auto setting = [&](Setting which) { return static_cast<int32_t>(settings[which]); };
   const bool on_amd = settings[kPlatform] == TILEMOE_ROCM;
   const int64_t blocks = settings[kBlocks] == 0
                              ? (on_amd ? kDefaultBlocksOnAmd : kDefaultBlocks)
                              : in_range("blocks", settings[kBlocks], 1, limits.resident);
-  return {
+  if (node_size == 0) node_size = setting(settings[kNodeSize] != 0 ? kNodeSize : kRankSize);
+  GroupShape shape{
       .rank = rank,
       .rank_size = setting(kRankSize),
-      .node_size = setting(kRankSize),
+      .node_size = node_size,
       .max_tokens = setting(kMaxTokensSetting),
       .max_row_bytes = setting(kHidden) * itemsize(static_cast<DType>(setting(kDType))),
       .max_topk = setting(kTopK),
@@ -106,6 +133,13 @@ GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits) 
       .ll_combine_rows = setting(kLlCombineRows),
       .failed = {},
   };
+  if (internode::spans_nodes(shape)) {
+    shape.frame_bytes = settings[kFrameBytes] == 0
+                            ? internode::default_frame_bytes(shape)
+                            : in_range("frame_bytes", settings[kFrameBytes],
+                                       internode::least_frame_bytes(shape), kMaxBufferBytes);
+  }
+  return shape;
 }
 
 void check_rank(int64_t rank, int64_t rank_size) {

@@ -26,6 +26,8 @@ enum Setting {
   kLlMaxTokens,
   kLlCombineRows,
   kExperts,
+  kNodeSize,
+  kFrameBytes,
   kSettingCount
 };
 
@@ -33,6 +35,10 @@ using Settings = std::array<int64_t, kSettingCount>;
 
 Settings settings_of(const tilemoeGroupConfig& config, const tilemoeGroupOption* options,
                      int64_t rank_size);
+
+// The option "transport", or null. It is the one that is not compared.
+const tilemoeTransport* transport_of(const tilemoeGroupConfig& config,
+                                     const tilemoeGroupOption* options);
 
 double timeout_of(const tilemoeGroupConfig& config);
 
@@ -50,6 +56,8 @@ struct BlockLimits {
   void fit(int32_t cores, int32_t xcds, int32_t ranks);
 };
 
-GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits);
+// A `node_size` of 0 is the settings' own, or else all ranks.
+GroupShape shape_of(const Settings& settings, int32_t rank, BlockLimits limits,
+                    int32_t node_size = 0);
 
 }  // namespace tilemoe

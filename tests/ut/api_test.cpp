@@ -5,6 +5,7 @@
 #include "op_host/device.h"
 #include "op_host/registry.h"
 #include "tests/ut/support/call.h"
+#include "tiling/exchange/internode/crossing.h"
 
 namespace tilemoe::test {
 namespace {
@@ -142,6 +143,7 @@ TEST(KernelTable, EveryPlatformHasExactlyTheDeclaredKeys) {
           if (hopper || !key.name.starts_with("hopper_")) declared.emplace(key.kernels, key.key);
         }
       }
+      declared.emplace(internode::kKernels, internode::kKey);
       for (const Kernel& kernel : backend_of(platform).kernels())
         built.emplace(kernel.op, kernel.key);
       EXPECT_EQ(built, declared) << "platform " << platform;

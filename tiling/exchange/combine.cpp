@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tiling/exchange/internode/collectives.h"
+
 namespace tilemoe::ops::combine {
 
 Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
@@ -31,6 +33,7 @@ Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
 }
 
 void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
   const bool push = plan.key() >= kPushFloat16;
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.link = tile_link(plan, Collective::kCombine, steps_of(call.phase, sending_steps(push)));

@@ -10,14 +10,17 @@ void tile(const Call& call, Plan& plan) {
   Composer c(plan);
   const int64_t capacity = std::min(call.rows, call.rank_size * call.max_tokens);
   // Without ids, the number of experts only has to be equal on all ranks.
-  const Outputs got =
-      c.call("dispatch",
-             {{"x", c.argument(kGradY)},
-              {"token_slots", c.argument(kTokenSlots)},
-              {"rank_counts", c.argument(kRankCounts)},
-              {"dispatch_id", c.argument(kDispatchId)},
-              {"recv_x", c.argument(kGradX).narrow(0, 0, capacity)}},
-             {{"num_experts", call.rank_size}, {"capacity", capacity}, {"blocks", call.blocks}});
+  const Outputs got = c.call("dispatch",
+                             {{"x", c.argument(kGradY)},
+                              {"token_slots", c.argument(kTokenSlots)},
+                              {"rank_counts", c.argument(kRankCounts)},
+                              {"dispatch_id", c.argument(kDispatchId)},
+                              {"recv_x", c.argument(kGradX).narrow(0, 0, capacity)}},
+                             {{"num_experts", call.rank_size},
+                              {"capacity", capacity},
+                              {"blocks", call.blocks},
+                              {"token_bound", call.token_bound},
+                              {"exact", call.exact}});
 
   plan.make_tiling<Tiling>() = {
       .rows = call.rows,

@@ -1,9 +1,10 @@
 #include "tiling/exchange/dispatch.h"
 
-namespace tilemoe::ops::dispatch {
-namespace {
+#include "tiling/exchange/internode/collectives.h"
 
-void fill_signature(const Call& call, int32_t blocks, CallSignature& signature) {
+namespace tilemoe::ops::dispatch {
+
+void fill_signature(const Call& call, CallSignature& signature) {
   signature[kFieldVariant] = call.has_token_slots ? 1 : 0;
   signature[kFieldDType] = static_cast<int32_t>(call.Row);
   signature[kFieldWidth] = static_cast<int32_t>(call.H);
@@ -13,14 +14,12 @@ void fill_signature(const Call& call, int32_t blocks, CallSignature& signature) 
   signature[kFieldWeights] = call.has_topk_weights ? 1 : 0;
   signature[kFieldScales] = static_cast<int32_t>(call.S);
   signature[kFieldScaleType] = call.has_scales ? static_cast<int32_t>(call.Scale) : -1;
-  signature[kFieldBlocks] = blocks;
 }
-
-}  // namespace
 
 Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan) {
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
-  fill_signature(call, blocks, tiling.link.signature);
+  fill_signature(call, tiling.link.signature);
+  tiling.link.signature[kFieldBlocks] = blocks;
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);
@@ -44,6 +43,7 @@ Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& p
 }
 
 void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
   if (!call.has_token_slots && prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.link = tile_link(plan, Collective::kDispatch, steps_of(call.phase, kAnnounce | kTransfer));

@@ -1,8 +1,11 @@
 #include "tiling/exchange/ll_combine.h"
 
+#include "tiling/exchange/internode/collectives.h"
+
 namespace tilemoe::ops::ll_combine {
 
 void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
   const GroupShape& group = *plan.group;
   const int32_t blocks = exchange_blocks(group, call.blocks);
   const bool by_expert = call.has_layout_range;

@@ -1,8 +1,11 @@
 #include "tiling/exchange/ll_dispatch.h"
 
+#include "tiling/exchange/internode/collectives.h"
+
 namespace tilemoe::ops::ll_dispatch {
 
 void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.link =

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "tiling/exchange/internode/collectives.h"
+
 namespace tilemoe::ops::ll_dispatch_by_expert {
 
 static_assert(sorting::kThreads == kExchangeThreads);
 
 void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   Tiling& tiling = plan.make_tiling<Tiling>();
   tiling.link =

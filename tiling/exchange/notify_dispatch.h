@@ -37,4 +37,8 @@ struct Tiling {
   ExactRange exact;
 };
 
+// Refuses what the group or the dtype cannot hold, and fills in the shapes that ranks must agree
+// on.
+ExactRange describe(const Call& call, const GroupShape& group, CallSignature& signature);
+
 }  // namespace tilemoe::ops::notify_dispatch

@@ -1,6 +1,7 @@
 #include "tiling/layer/exchange.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "generated/ll_combine.h"
 #include "tiling/exchange/low_latency_window.h"
@@ -11,6 +12,9 @@ namespace {
 // Or the ranks, if those are more. With no limit, a small cap would take longer to launch than
 // peers wait.
 constexpr int64_t kMostRounds = 64;
+
+// Between nodes, what the rows that arrive and their sums may take, unless max_workspace is set.
+constexpr int64_t kPassBytes = int64_t{1} << 30;
 
 int64_t checked_bound(const Call& call) {
   const int64_t bound = call.token_bound == 0 ? call.max_tokens : call.token_bound;
@@ -46,7 +50,8 @@ Exchange::Exchange(Composer& composer, const Call& call, int64_t capacity)
            " bytes, but the group holds ", group_.max_row_bytes);
   }
   // x is read after the last collective too, when a peer that runs ahead may fill the fixed slots.
-  composer.plan().window_uses.push_back(LowLatencyWindow::of(group_).recv_x.for_no_tensor());
+  if (one_node())
+    composer.plan().window_uses.push_back(LowLatencyWindow::of(group_).recv_x.for_no_tensor());
   if (call.choices > kMaxTopK) refuse("top-k is ", call.choices, ", more than ", kMaxTopK);
 }
 
@@ -78,7 +83,8 @@ NamedAttrs Exchange::agreed() const {
 
 void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) const {
   if (is_low_latency()) return by_expert(tokens, routes, y);
-  if (!returns_routes(routes.topk())) return by_rank(tokens, routes, y);
+  if (!one_node()) return by_rank_in_passes(tokens, routes, y);
+  if (!returns_routes(routes.topk())) return by_rank(tokens, routes, bound_, y);
   const int64_t each = pass_tokens();
   for (int64_t first = 0; first < bound_; first += each) {
     const int64_t count = std::clamp<int64_t>(call_.T - first, 0, each);
@@ -117,7 +123,7 @@ void Exchange::by_expert(const Tokens& tokens, const Routes& routes, const Value
            {"dispatch_id", got["dispatch_id"]},
            {"topk_weights", routes.weights},
            {"y", y}},
-          {}, one_node() ? pull : kAnyKey);
+          {{"token_bound", bound_}, {"invariant", call_.invariant}}, one_node() ? pull : kAnyKey);
 }
 
 Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes, int64_t bound,
@@ -183,7 +189,7 @@ void Exchange::in_rounds(const Received& received, Return return_rows) const {
                                    {"packed_x", rows}},
                                   {{"experts_per_rank", call_.E},
                                    {"rank_size", call_.rank_size},
-                                   {"max_tokens", call_.max_tokens},
+                                   {"max_tokens", c.plan().group->max_tokens},
                                    {"layout", "packed"},
                                    {"capacity", capacity}});
     experts_.run(c, "fused_experts_by_expert", {rows, packed["packed_scales"]},
@@ -194,8 +200,9 @@ void Exchange::in_rounds(const Received& received, Return return_rows) const {
 }
 
 // A token goes to each of its ranks, and the weighted sum of its routes there returns.
-void Exchange::by_rank(const Tokens& tokens, const Routes& routes, const Value& y) const {
-  const Received received = dispatch(tokens, routes, bound_, true);
+void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound,
+                       const Value& y) const {
+  const Received received = dispatch(tokens, routes, bound, true);
   const Outputs& got = received.got;
   const Value sums = in_window(window_.combine_x, call_.Row, {received.rows, call_.D});
   if (call_.E > 0 && capacity_ >= received.rows * received.topk) {
@@ -213,11 +220,35 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, const Value& 
                                                  {"y", sums}});
               });
   }
-  c_.call("combine", {{"x", sums},
-                      {"token_slots", got["token_slots_out"]},
-                      {"rank_counts", got["rank_counts_out"]},
-                      {"dispatch_id", got["dispatch_id_out"]},
-                      {"y", y}});
+  c_.call("combine",
+          {{"x", sums},
+           {"token_slots", got["token_slots_out"]},
+           {"rank_counts", got["rank_counts_out"]},
+           {"dispatch_id", got["dispatch_id_out"]},
+           {"y", y}},
+          {{"token_bound", bound_}});
+}
+
+// Between nodes the rows that arrive lie in the workspace, with room for all ranks' tokens. So the
+// tokens go in passes, each as if on a group of fewer, whose frames are as much smaller. Ranks that
+// differ in max_workspace may then differ in their frames, and are told so.
+void Exchange::by_rank_in_passes(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  const int64_t budget = call_.max_workspace > 0 ? call_.max_workspace / 2 : kPassBytes;
+  const int64_t token_bytes = 2 * call_.rank_size * std::max<int64_t>(row_bytes(), 1);
+  const int64_t passes = std::min(ceil_div(bound_, std::max<int64_t>(budget / token_bytes, 1)),
+                                  std::max(kMostRounds, call_.rank_size));
+  const int64_t each = ceil_div(bound_, passes);
+  GroupShape fewer = group_;
+  fewer.max_tokens = static_cast<int32_t>(each);
+  const GroupShape* const whole = std::exchange(c_.plan().group, &fewer);
+  for (int64_t first = 0; first < bound_; first += each) {
+    const int64_t count = std::clamp<int64_t>(call_.T - first, 0, each);
+    c_.scope([&] {
+      by_rank({tokens.x.narrow(0, first, count), tokens.scales.narrow(0, first, count)},
+              routes.of_tokens(first, count), each, y.narrow(0, first, count));
+    });
+  }
+  c_.plan().group = whole;
 }
 
 // A token goes to each of its ranks, and a row returns for each route. See

@@ -25,6 +25,7 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.platforms import Platform
 
 _DEFAULT_RANKS = 8
+_GROUP_OPTIONS = "node_size", "frame_bytes"
 _TENSOR = re.compile(r"(?:(\w+)(?=\[))?\[?([\d,x× ]*)\]?")
 
 
@@ -61,7 +62,7 @@ class CallSpec:
     def _read(self, word: str) -> None:
         name, _, text = word.partition("=")
         attrs = {attr["name"]: attr for attr in self.op.attrs if attr["type"] != "group"}
-        symbols = GROUP_SYMBOLS if self.op.is_collective else ()
+        symbols = (*GROUP_SYMBOLS, *_GROUP_OPTIONS) if self.op.is_collective else ()
         sizes = dict.fromkeys(size for sizes in self._sizes.values() for size in sizes)
         if name in self._inputs:
             self._read_tensor(self._inputs[name], text)
@@ -209,13 +210,15 @@ class CallSpec:
             return _native.describe_tensor(spec.dtype, spec.shape, strides)
 
         attrs = {attr["name"]: values.get(attr["name"]) for attr in op.attrs}
+        options = {name: values.get(name, 0) for name in _GROUP_OPTIONS}
         text = ctypes.c_char_p()
         _native.check(
-            _native.lib.tilemoeDescribeTiling(
+            _native.lib.tilemoeDescribeTilingV2(
                 op.c_name,
                 _native.tensor_pointers([native(s) if s else None for s in specs.values()]),
                 op.native_attrs(attrs),
                 ctypes.byref(target),
+                _native.group_options(options),
                 key,
                 ctypes.byref(text),
             )

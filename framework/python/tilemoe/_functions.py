@@ -13,7 +13,6 @@ from tilemoe import _native, onnx
 from tilemoe._arguments import require_tensor
 from tilemoe._graphs import partial_overload
 from tilemoe._outputs import Outputs, allocate
-from tilemoe._window import refuse_spanning
 from tilemoe.definitions import DTYPES_BY_NAME, Definition
 from tilemoe.errors import InvalidArgumentError
 
@@ -198,8 +197,6 @@ def make_function(op: Definition) -> Callable[..., Any]:
                 return TypeError(f"{op.name}() is missing the argument {name!r}")
             if name in optional:
                 require_tensor(op.name, name, argument, optional=optional[name])
-            if name in groups:
-                refuse_spanning(argument)
             if name in kinds and not isinstance(argument, kinds[name]):
                 wanted = "a string" if kinds[name] is str else "a torch.dtype"
                 return InvalidArgumentError(f"{op.name}: {name} is {argument!r}, not {wanted}")

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Iterator
 
 _raised: list[BaseException] = []
+_held: list[BaseException] = []
 
 
 def _run_handlers() -> Iterator[bool]:
@@ -16,6 +17,8 @@ def _run_handlers() -> Iterator[bool]:
         try:
             yield interrupted
             while True:
+                if _held:
+                    raise _held.pop()
                 ctypes.pythonapi.PyErr_CheckSignals()
                 yield False
         except GeneratorExit:
@@ -27,6 +30,11 @@ def _run_handlers() -> Iterator[bool]:
 _handlers = _run_handlers()
 next(_handlers)
 CHECK = ctypes.CFUNCTYPE(ctypes.c_bool)(_handlers.__next__)
+
+
+def hold(error: BaseException) -> None:
+    """For a callback in which a handler has raised. The next check then ends the call."""
+    _held[:] = [error]
 
 
 def take() -> BaseException:

@@ -15,17 +15,17 @@ MOVED: dict[str, list[str]] = {
     "tilemoe.local": ["tilemoe.group.local"],
     "tilemoe.low_latency": ["tilemoe.group"],
     "tilemoe.nodes": [],
-    "tilemoe.nodes.by_expert": ["tilemoe.group.internode.by_expert"],
+    "tilemoe.nodes.by_expert": ["tilemoe.group.normal"],
     "tilemoe.nodes.census": ["tilemoe.group.topology"],
-    "tilemoe.nodes.checks": ["tilemoe.group.internode.checks"],
+    "tilemoe.nodes.checks": ["tilemoe.compat.deep_ep._dry_run"],
     "tilemoe.nodes.flat": ["tilemoe.run.flat"],
     "tilemoe.nodes.job": ["tilemoe.run.nodes"],
     "tilemoe.nodes.launch": ["tilemoe.run.launch"],
-    "tilemoe.nodes.low_latency": ["tilemoe.group.internode.low_latency"],
-    "tilemoe.nodes.normal": ["tilemoe.group.internode.normal"],
-    "tilemoe.nodes.rail": ["tilemoe.group.internode.rail"],
-    "tilemoe.nodes.span": ["tilemoe.group.internode.relay", "tilemoe.group.internode.exchange"],
-    "tilemoe.nodes.warden": ["tilemoe.group.internode.watchdog"],
+    "tilemoe.nodes.low_latency": ["tilemoe.group.low_latency"],
+    "tilemoe.nodes.normal": ["tilemoe.group.normal"],
+    "tilemoe.nodes.rail": ["tilemoe.group.gloo"],
+    "tilemoe.nodes.span": ["tilemoe.group.exchange", "tilemoe.run.flat"],
+    "tilemoe.nodes.warden": [],
     "tilemoe.results": ["tilemoe.group.results"],
     "tilemoe.settings": ["tilemoe.group.settings"],
 }
@@ -33,11 +33,12 @@ MOVED: dict[str, list[str]] = {
 # For a module of MOVED, the names that changed on the way: old to new.
 RENAMED: dict[str, dict[str, str]] = {
     "tilemoe.low_latency": {"LowLatency": "Group"},
+    "tilemoe.nodes.by_expert": {"dispatch": "dispatch_by_expert", "combine": "combine_by_expert"},
     "tilemoe.nodes.census": {"Census": "Topology"},
-    "tilemoe.nodes.low_latency": {"SpanHandle": "InterNodeHandle"},
-    "tilemoe.nodes.normal": {"SpanHandle": "InterNodeHandle"},
-    "tilemoe.nodes.span": {"Span": "InterNode"},
-    "tilemoe.nodes.warden": {"Warden": "Watchdog"},
+    "tilemoe.nodes.low_latency": {"SpanHandle": "LowLatencyHandle"},
+    "tilemoe.nodes.normal": {"SpanHandle": "Handle"},
+    "tilemoe.nodes.rail": {"Rail": "GlooTransport"},
+    "tilemoe.nodes.span": {"Span": "Exchange"},
 }
 
 

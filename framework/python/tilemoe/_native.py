@@ -93,7 +93,28 @@ class GroupConfig(ctypes.Structure):
 
 
 class GroupOption(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("value", Attr))
+    _fields_ = (("name", c_char_p), ("value", Attr), ("pointer", c_void_p))
+
+
+def group_options(values: dict[str, int], transport: "Transport | None" = None) -> Any:
+    options = [GroupOption(name.encode(), Attr(i=value)) for name, value in values.items()]
+    if transport is not None:
+        options.append(GroupOption(b"transport", pointer=ctypes.addressof(transport)))
+    return (GroupOption * (len(options) + 1))(*options)  # A null name ends them.
+
+
+class Message(ctypes.Structure):
+    _fields_ = (("peer", c_int32), ("send", c_bool), ("data", c_void_p), ("bytes", c_size_t))
+
+
+class Transport(ctypes.Structure):
+    _fields_ = (
+        ("connect", ctypes.CFUNCTYPE(c_int, c_int32, c_void_p)),
+        ("start", ctypes.CFUNCTYPE(c_int, POINTER(Message), c_size_t, c_void_p)),
+        ("poll", ctypes.CFUNCTYPE(c_int, POINTER(c_int32), c_void_p)),
+        ("abort", ctypes.CFUNCTYPE(None, c_void_p)),
+        ("user", c_void_p),
+    )
 
 
 class PeerInfo(ctypes.Structure):

@@ -15,6 +15,7 @@ class Window:
     def __init__(self, pointer: int, device: torch.device) -> None:
         self.pointer = ctypes.c_void_p(pointer)
         self.device = device
+        self.callbacks: object = None  # Those that the native group holds.
         # At exit the device runtime may be gone, and the system takes the memory back anyway.
         weakref.finalize(self, _native.lib.tilemoeGroupDestroy, self.pointer).atexit = False
         self.info = _native.GroupInfo()
@@ -74,22 +75,9 @@ class _GpuBytes:
 
 
 _BY_NAME: weakref.WeakValueDictionary[str, Window] = weakref.WeakValueDictionary()
-SPANNING: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # Nodes, by name.
-
-
-def is_open(name: str) -> bool:
-    return name in _BY_NAME
-
-
-def refuse_spanning(name: str) -> None:
-    if name in SPANNING:
-        raise InvalidArgumentError(
-            f"group {name!r} spans nodes, and an op serves one node; call the Group's methods"
-        )
 
 
 def group_info(name: str) -> _native.GroupInfo:
     if (window := _BY_NAME.get(name)) is None:
-        refuse_spanning(name)
         raise InvalidArgumentError(f"there is no open group named {name!r}")
     return window.info

@@ -133,7 +133,6 @@ typedef union {
   double f;      /* float */
   const char* s; /* one of the attribute's choices */
   tilemoeGroup* group;
-  const void* p; /* a struct that a group's option names */
 } tilemoeAttr;
 
 /* A JSON array with every op's definition. "inputs", "attrs" and "outputs" are version 1's, and

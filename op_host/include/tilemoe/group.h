@@ -1,4 +1,5 @@
-/* Groups: ranks on one node that can address each other's windows.
+/* Groups. The ranks of a node address each other's windows, and those of different nodes swap
+ * frames through NCCL or RCCL, or on the CPU twin through the caller's tilemoeTransport.
  *
  * Every rank makes the same collective calls in the same order, each after its last one in stream
  * order. A launch is refused while another thread is in one on that rank. tilemoeGroupGetStatus and
@@ -27,19 +28,50 @@ typedef struct {
   int64_t ll_combine_rows; /* Of the buffer "ll_combine_x". Default: rank_size × ll_max_tokens. */
 } tilemoeGroupConfig;
 
-/* The config is fixed for good. Later settings are options, in a list that a null name ends:
+typedef struct {
+  int32_t peer; /* A rank of the group, on another node. */
+  bool send;    /* Or receive. */
+  void* data;
+  size_t bytes; /* Never 0, and equal at both ends. */
+} tilemoeMessage;
+
+/* How host memory crosses between nodes. The library calls it only from the thread that is making
+ * the group or launching on it, and keeps the deadline itself. A function returns 0 on success. */
+typedef struct {
+  /* May be null. Every rank calls it once, if the ranks turn out to be on several nodes. A rank's
+   * peers will be those with its remainder by `node_size`. It should give up after the timeout. */
+  int (*connect)(int32_t node_size, void* user);
+  /* Starts all the messages, and waits for none. Those between two ranks match in order, and
+   * there are at most four for each peer. */
+  int (*start)(const tilemoeMessage* messages, size_t count, void* user);
+  /* Sets `awaited` to the peer of one that is unfinished or has failed, or to -1 if all are done.
+   * It may wait for some milliseconds. */
+  int (*poll)(int32_t* awaited, void* user);
+  /* Gives up the messages, whose memory it must not touch again. Nothing is called after it. */
+  void (*abort)(void* user);
+  void* user;
+} tilemoeTransport;
+
+/* The config is fixed for good. Later settings are options, in a list that a null name ends. All
+ * but the last are equal on all ranks.
  *
- *   "num_experts"  i  Equal on all ranks. Default: not stated. */
+ *   "num_experts"  i  Default: not stated.
+ *   "node_size"    i  Default: the ranks that run under one boot of a kernel, have one value of
+ *                     TILEMOE_NODE, and can map each other's windows.
+ *   "frame_bytes"  i  Between nodes, the window's room for frames. A call that needs more takes
+ *                     rounds. Default: 24 × max_tokens rows, or one low-latency round if that is
+ * more. "transport"       A tilemoeTransport, which is copied. The twin needs it between nodes. */
 typedef struct {
   const char* name;
   tilemoeAttr value;
+  const void* pointer; /* In place of `value`, for an option that is a struct. */
 } tilemoeGroupOption;
 
 /* The deadline of each wait that this config asks for. */
 TILEMOE_API tilemoeStatus tilemoeGroupGetTimeout(const tilemoeGroupConfig* config, double* seconds);
 
-/* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. It is the only
- * wait in making a group, so it should give up after tilemoeGroupGetTimeout. */
+/* Gathers `bytes` from every rank into `all`, in rank order. Returns 0 on success. The library
+ * cannot end it, so it should give up after tilemoeGroupGetTimeout. */
 typedef int (*tilemoeAllGather)(const void* mine, void* all, size_t bytes, void* user);
 
 /* Collective. If it fails on one rank, it fails on all. */
@@ -53,7 +85,7 @@ TILEMOE_API tilemoeStatus tilemoeGroupCreateV2(const tilemoeGroupConfig* config,
                                                void* user, tilemoeGroup** group);
 
 /* Makes all ranks in this process, from a config each. Give each rank a stream of its own, or on
- * the CPU twin a thread. */
+ * the CPU twin a thread. On the twin, "node_size" makes them several nodes. */
 TILEMOE_API tilemoeStatus tilemoeGroupCreateLocal(const tilemoeGroupConfig* configs,
                                                   int32_t rank_size, tilemoeGroup** groups);
 
@@ -114,7 +146,12 @@ TILEMOE_API tilemoeStatus tilemoeGroupGetInfo(const tilemoeGroup* group, tilemoe
 /* The info is fixed for good. Later facts go by name:
  *
  *   "processes_on_device"  The group's processes that use this rank's GPU. They take turns on it,
- *                          which makes each exchange last milliseconds. 1 on the CPU twin. */
+ *                          which makes each exchange last milliseconds. 1 on the CPU twin.
+ *   "node_size"            The ranks of each node, which are consecutive.
+ *   "split"                1 if ranks became separate nodes because they cannot map each other.
+ *   "frame_bytes"          As the option, and 0 on one node.
+ *   "network_bytes"        All that the rank has enqueued for other nodes, but for graph replays.
+ */
 TILEMOE_API tilemoeStatus tilemoeGroupGetProperty(const tilemoeGroup* group, const char* name,
                                                   int64_t* value);
 
@@ -125,7 +162,9 @@ TILEMOE_API tilemoeStatus tilemoeGroupGetProperty(const tilemoeGroup* group, con
  * combine's x; it may be written whenever this rank is not in a combine.
  *
  * With "ll_" before them, the names are those of ll_dispatch's and ll_combine's buffers. What
- * ll_dispatch delivers holds until this rank's next collective call has read its inputs. */
+ * ll_dispatch delivers holds until this rank's next collective call has read its inputs.
+ *
+ * A group that spans nodes has none of them. */
 TILEMOE_API tilemoeStatus tilemoeGroupGetBuffer(const tilemoeGroup* group, const char* name,
                                                 void** data, uint64_t* bytes);
 
@@ -135,7 +174,8 @@ TILEMOE_API tilemoeStatus tilemoeGroupCheck(tilemoeGroup* group);
 
 /* What a kernel reported. `kind` gives the meaning of the rest:
  *
- *   "timeout"    `peer` did not come within `limit` ms.
+ *   "timeout"    `peer` did not come within `limit` ms. If it is on another node, `value`, then
+ *                `index` is 1, or 2 if the link to it was lost.
  *   "signature"  In `field`, `peer` has `value` and `reporter` has `limit`.
  *   "handle"     `peer` has `value` rows for rank `index`; the handle of `reporter` says `limit`.
  *   "count"      `peer` has `value` rows for rank `index`, outside [0, limit].
@@ -149,7 +189,8 @@ TILEMOE_API tilemoeStatus tilemoeGroupCheck(tilemoeGroup* group);
  *   "inexact"    Dtype `limit` cannot hold what `peer` has for expert `index`.
  *
  * The fields are "op", "variant", "dtype", "width", "experts", "topk", "id_type", "weights",
- * "scales", "scale_type", "blocks", "bound", "layer" and "dispatch". */
+ * "scales", "scale_type", "blocks", "bound", "layer" and "dispatch", and between nodes also
+ * "frame_tokens", "invariant" and "captured". */
 typedef struct {
   const char* kind;
   const char* op;

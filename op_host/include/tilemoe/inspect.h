@@ -21,6 +21,12 @@ TILEMOE_API tilemoeStatus tilemoeDescribeTiling(const char* op, const tilemoeTen
                                                 const tilemoeTarget* target, int32_t key,
                                                 const char** json);
 
+/* The same for a group with options, such as "node_size". A launch of stage -1 is a swap of frames.
+ */
+TILEMOE_API tilemoeStatus tilemoeDescribeTilingV2(
+    const char* op, const tilemoeTensor* const* inputs, const tilemoeAttr* attrs,
+    const tilemoeTarget* target, const tilemoeGroupOption* options, int32_t key, const char** json);
+
 /* Refuses what the op would refuse on the target, in the same words. `tensors` are
  * the inputs followed by the outputs, of which any may be null and is then not checked. They must
  * be on the group's device, if the op has a group. Their addresses are compared, and not read. */

@@ -56,6 +56,8 @@ class Rank:
 
     def agreeing(self):
         identity = {"layer_id": self.routers[0], "max_tokens": 3} if self.group.rank else {}
+        if self.group.nodes > 1:  # The bound sizes the frames.
+            identity["max_tokens"] = 3
         first, _ = self.dispatch(**identity), self.dispatch(-self.x)
         return self.combine(first)
 

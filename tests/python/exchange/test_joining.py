@@ -17,7 +17,6 @@ from spanning import in_nodes_of
 from tilemoe import Error, Group, InvalidArgumentError, MismatchError, RankTimeoutError
 from tilemoe._window import Window
 from tilemoe.compat.deep_ep import Buffer
-from tilemoe.group.internode import rail
 from tilemoe.group.rendezvous import Rendezvous
 
 CPU = torch.device("cpu")
@@ -88,8 +87,8 @@ def _one_rank_is_late(rank):
 
 
 def _a_rail_does_not_connect(rank):
-    stuck = mock.patch.object(rail, "_connect", side_effect=lambda *_: time.sleep(60))
-    failure = soon(RankTimeoutError, r"could not connect to rank \d")
+    stuck = mock.patch.object(dist, "ProcessGroupGloo", side_effect=lambda *_: time.sleep(60))
+    failure = soon(RankTimeoutError, r"rank \d could not connect")
     with in_nodes_of(1), stuck if rank == 1 else contextlib.nullcontext(), failure:
         Group(**SIZES | {"timeout_s": 4})
     dist.barrier()
@@ -122,7 +121,7 @@ def _buffers(rank):
 def _sharing_a_gpu(_rank, device):
     """On the twin, the library's answer is that of two processes on one GPU."""
     sizes = SIZES | {"device": device if device.type == "cpu" else "cuda:0"}
-    two = mock.patch.object(Window, "fact", return_value=2)
+    two = mock.patch.object(Window, "fact", lambda _, name: 0 if name == "split" else 2)
     with two if device.type == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         with mock.patch.dict(os.environ, TILEMOE_SHARE_DEVICE="0"):
@@ -162,14 +161,14 @@ def _as_two_users(rank, _device):
     os.seteuid(1000 + rank)
     with (
         mock.patch.object(Rendezvous, "_store", dist.TCPStore("127.0.0.1", ports[0])),
-        soon(Error, "Their users differ.*TILEMOE_NODE"),
+        pytest.warns(RuntimeWarning, match="cannot map each other.* nodes of 1.*TILEMOE_NODE"),
     ):
-        Group(**SIZES)
+        _a_group_works(rank)
     os.seteuid(0)
     dist.barrier()
 
 
-def test_ranks_that_cannot_map_each_other_are_told_what_to_set(tmp_path):
+def test_ranks_that_cannot_map_each_other_become_nodes(tmp_path):
     if os.geteuid() != 0:
         pytest.skip("only root can run ranks as two users")
     assert exit_codes(_as_two_users, 2, CPU, tmp_path) == [0, 0]

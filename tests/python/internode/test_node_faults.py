@@ -7,18 +7,16 @@ import shutil
 import signal
 import subprocess
 import time
-import types
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from processes import ends_of, exit_codes, interrupted, running
-from round_trips import Trip, settings
+from round_trips import EXPERTS, HIDDEN, Trip, settings
 from spanning import group_in_nodes_of
 
-from tilemoe import RankTimeoutError, ops
-from tilemoe.group.internode import rail
+from tilemoe import LayerConfig, LocalGroup, MismatchError, MoELayer, RankTimeoutError
+from tilemoe.group import gloo
 
 TIMEOUT_S, SLACK_S = 4, 4
 CLONE_NEWNET = 0x40000000
@@ -33,8 +31,10 @@ def _warm_group(device, mode):
 
 def _fails_in_time(group, step, message):
     start = time.monotonic()
-    with pytest.raises(RankTimeoutError, match=f"{message}.*poisoned"):
+    with pytest.raises(RankTimeoutError, match=f"{message}.*poisoned"):  # noqa: PT012
         step()
+        torch.get_device_module(group.device).synchronize()
+        group.check()
     assert time.monotonic() - start < TIMEOUT_S + SLACK_S
     assert group.status().poisoned
     with pytest.raises(RankTimeoutError, match=message):
@@ -42,21 +42,31 @@ def _fails_in_time(group, step, message):
     assert torch.ones(3, device=group.device).sum() == 3
 
 
+def _before_the_rows_leave(act):
+    """On the twin, once the next headers have been swapped. A GPU has enqueued both by then."""
+    moves = [gloo._move]
+
+    def move(*arguments):
+        if not moves:
+            act()
+        (moves.pop() if moves else original)(*arguments)
+
+    original, gloo._move = gloo._move, move
+
+
 def _node_1_stops(mode, step, how, rank, device):
-    """It takes part in the agreement, and stops when its first rows are due."""
     group = _warm_group(device, mode)
     trip = Trip(group, 5, mode)
     if step == "combine":
         trip.dispatch()
         trip.compute()
     if rank // 2 == 1:
-        relay = group._exchange
-        relay.send_to_nodes = relay.reduce_from_nodes = lambda *_: os.kill(os.getpid(), how)
-    if device.type == "cpu":
-        _fails_in_time(group, getattr(trip, step), f"rank {rank} .* rank {2 + rank % 2} on node 1")
-        assert group.status().awaited == (2 + rank % 2,)
-    else:  # NCCL takes its transfers in turn, so a survivor may be waiting for another.
-        _fails_in_time(group, getattr(trip, step), f"rank {rank} .* on node")
+        stop = functools.partial(os.kill, os.getpid(), how)
+        _before_the_rows_leave(stop) if device.type == "cpu" else stop()
+    # A rank may adopt the fault of its node's other rank. NCCL takes its transfers in turn, so
+    # there a survivor may be waiting for another.
+    blamed = "rank [23] on node 1" if device.type == "cpu" else "on node"
+    _fails_in_time(group, getattr(trip, step), blamed)
     group.close()
 
 
@@ -71,11 +81,12 @@ def test_a_node_stops_midway(nodes, mode, step, how, device, tmp_path):
 
 
 def _one_rank_is_absent(rank, device):
-    """Its rail names it. Its node's other ranks do too, and the rest name whom they await."""
+    """Its rail and its node name it, and the rest hear of it from their own node."""
     group = _warm_group(device, "normal")
     if rank != 3:
-        awaited = {0: "rank 0 .* for rank 1", 1: "rank 3 on node 1", 2: "rank 2 .* for rank 3"}
-        _fails_in_time(group, Trip(group, 2, "normal").dispatch, awaited[rank])
+        cause = "rank 2 .* for rank 3" if rank == 2 else "rank 1 .* for rank 3 on node 1"
+        _fails_in_time(group, Trip(group, 2, "normal").dispatch, cause)
+        assert group.status().awaited == ((1,), (3,), (3,))[rank]
     dist.barrier()
 
 
@@ -83,23 +94,33 @@ def test_one_rank_is_absent(device, tmp_path):
     assert exit_codes(_one_rank_is_absent, 4, device, tmp_path) == [0] * 4
 
 
-def _dies_between_its_relays(rank, device):
-    """What its node's other rank then holds of the last relay is no index."""
-    group = _warm_group(device, "packed")
-    trip = Trip(group, 5, "packed")
-    torch.use_deterministic_algorithms(True)  # New memory is then out of range.
-    group.ll_dispatch(trip.x, trip.ids, layout="packed", defer=True)
-    if rank == 1:
-        first = [ops.ll_dispatch]
-        ops.ll_dispatch = lambda *a, **k: first.pop()(*a, **k) if first else os._exit(0)
-    if rank == 0:
-        _fails_in_time(group, group.receive, "rank 0 timed out .* waiting for rank 1")
-    else:
-        group.receive()
+def test_a_rank_that_was_only_slow_gets_an_error_and_no_sums():
+    with LocalGroup(4, **settings("cpu", timeout_s=0.5, node_size=2)) as ranks:
+        trips = [Trip(group, 5, "packed") for group in ranks]
+        ranks.each(lambda group: (trips[group.rank].dispatch(), trips[group.rank].compute()))
+
+        def combine(group):
+            while group.rank == 3 and not all(ranks[r].status().poisoned for r in range(3)):
+                time.sleep(0.01)
+            _fails_in_time(group, trips[group.rank].combine, "ll_combine: rank")
+
+        ranks.each(combine)
 
 
-def test_a_rank_dies_between_its_relays(device, tmp_path):
-    assert exit_codes(_dies_between_its_relays, 4, device, tmp_path) == [0] * 4
+@pytest.mark.parametrize(
+    ("words", "bounds", "invariant"),
+    [("the token bound, which sizes the frames", (9, None), True), ("invariant", (9, 9), None)],
+)
+def test_what_sizes_the_frames_must_agree(words, bounds, invariant):
+    def round_trip(group):
+        trip, node = Trip(group, 5, "packed"), group.rank // 2
+        with pytest.raises(MismatchError, match=f"disagree on {words}: rank"):  # noqa: PT012
+            got = group.ll_dispatch(trip.x, trip.ids, layout="packed", max_tokens=bounds[node])
+            group.ll_combine(got.x, got.handle, invariant=invariant or node == 1)
+            group.check()
+
+    with LocalGroup(4, **settings("cpu", ll_max_tokens=16, node_size=2)) as ranks:
+        ranks.each(round_trip)
 
 
 def _ctrl_c(rank, device):
@@ -109,7 +130,9 @@ def _ctrl_c(rank, device):
         with interrupted():
             trip.dispatch()
     dist.barrier()
-    _fails_in_time(group, trip.dispatch, ("KeyboardInterrupt", "lost its link to rank 0")[rank])
+    _fails_in_time(
+        group, trip.dispatch, ("rank 0 was interrupted", "lost its link to rank 0")[rank]
+    )
     group.close()
 
 
@@ -117,36 +140,36 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(tmp_path):
     assert exit_codes(_ctrl_c, 2, torch.device("cpu"), tmp_path) == [0] * 2
 
 
-def test_a_transfer_that_nccls_watchdog_aborted_is_not_taken_for_done(monkeypatch):
-    """PyTorch's work then completes, and its wait raises nothing."""
-    states = torch._C._distributed_c10d.ErrorType
-    backend, work = mock.Mock(), mock.Mock()
-    backend.get_error.side_effect = [states.SUCCESS, states.COMM_ERROR]
-    monkeypatch.setattr(rail, "_connect", lambda *_: backend)
-    place = {"rank": 0, "ranks": 2, "node": 0, "node_size": 1, "local_rank": 0}
-    link = rail.Rail(types.SimpleNamespace(**place, device=torch.device("cuda")), 1)
-    link.wait(rail.Transfer([(work, [1])], []))
-    with pytest.raises(RankTimeoutError, match="rank 0 lost its link to rank 1 on node 1"):
-        link.wait(rail.Transfer([(work, [1])], []))
-    link.close()
-    backend.abort.assert_called_once()
+def _replays(rank, device):
+    group = _warm_group(device, "packed")
+    config = LayerConfig(hidden=HIDDEN, intermediate=16, num_experts=EXPERTS, topk=2)
+    layer, alone = (
+        MoELayer.from_seed(config, invariant=True, **where)
+        for where in ({"group": group}, {"device": device})
+    )
+    x, graph = torch.randn(5, HIDDEN, device=device).bfloat16(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph):
+            y = layer(x)
+        for _ in range(3):  # Each time with new routing.
+            x.normal_()
+            graph.replay()
+            assert torch.equal(y, alone(x))
+    dist.barrier()
+    if rank == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    _fails_in_time(group, graph.replay, "rank")
+    time.sleep(0.1)  # The watchdog has now seen the poison.
+    start = time.monotonic()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert time.monotonic() - start < 1
 
 
-def test_an_overdue_transfer_is_aborted_while_the_caller_is_stuck_elsewhere(monkeypatch):
-    backend, done, stuck = mock.Mock(), mock.Mock(), mock.Mock()
-    backend.get_error.return_value = torch._C._distributed_c10d.ErrorType.SUCCESS
-    stuck.is_completed.side_effect = lambda: backend.abort.called
-    monkeypatch.setattr(rail, "_connect", lambda *_: backend)
-    monkeypatch.setattr(rail.Rail, "_together", mock.Mock(side_effect=[done, stuck]))
-    place = {"rank": 0, "ranks": 3, "node": 0, "node_size": 1, "local_rank": 0}
-    link = rail.Rail(types.SimpleNamespace(**place, device=torch.device("cuda")), 0.1)
-    transfers = [link.post([(node, torch.ones(1))], []) for node in (1, 2)]
-    deadline = time.monotonic() + 10
-    while not backend.abort.called and time.monotonic() < deadline:
-        time.sleep(0.01)
-    with pytest.raises(RankTimeoutError, match=r"timed out after 0\.1 s waiting for rank 2 on"):
-        link.wait(transfers[1])
-    backend.abort.assert_called_once()
+def test_a_graph_replays_and_outlives_a_peer(gpu, tmp_path):
+    with running(_replays, 4, gpu, tmp_path) as processes:
+        assert ends_of(processes[:3]) == [0] * 3
 
 
 def ip(*words):
@@ -184,20 +207,18 @@ def _partitioned(names, rank, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "wire"
     group = _warm_group(device, "normal")
 
-    trip, relay = Trip(group, 5, "normal"), group._exchange
+    trip = Trip(group, 5, "normal")
     trip.dispatch()
     trip.compute()
-    reduce_from_nodes = relay.reduce_from_nodes
 
-    def cut_first(*arguments):
+    def cut():
         dist.barrier()
         if rank == 0:
             ip("link", "set", "wire", "down")
         dist.barrier()
-        return reduce_from_nodes(*arguments)
 
-    relay.reduce_from_nodes = cut_first
-    _fails_in_time(group, trip.combine, f"combine: rank {rank} .* on node {1 - rank // 2}")
+    _before_the_rows_leave(cut)
+    _fails_in_time(group, trip.combine, f"combine: rank .* on node {1 - rank // 2}")
 
 
 def test_the_link_is_cut(namespaces, tmp_path):

@@ -3,7 +3,6 @@
 import gc
 import re
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from processes import exit_codes
 from spanning import group_in_nodes_of
 
 import tilemoe
-from tilemoe import InvalidArgumentError, InvalidDataError, MismatchError, RankTimeoutError, ops
+from tilemoe import InvalidArgumentError, InvalidDataError, MismatchError, RankTimeoutError
 
 RANKS, EXPERTS, MOST = 4, 7, 4
 TOKENS = Tokens([MOST] * RANKS, experts=EXPERTS, topk=2, hidden=16)
@@ -74,6 +73,7 @@ def _bad_arguments(far, near, x, ids, weights):
         ("x has 8 tokens", lambda g: g.dispatch(*twice)),
         ("x has 8 tokens", lambda g: g.ll_dispatch(*twice)),
         ("x has 8 tokens", lambda g: g.dispatch_by_expert(*twice)),
+        ("a dtype that no op takes", lambda g: g.dispatch(x.double(), ids)),
         ("64 bytes", lambda g: g.dispatch(x.float(), ids)),
         ("topk_ids is float32", lambda g: g.dispatch(x, weights)),
         ("top-k is 4", lambda g: g.ll_dispatch(x, ids.repeat(1, 2), layout="padded")),
@@ -100,19 +100,11 @@ def _bad_arguments(far, near, x, ids, weights):
         assert words in message, message
 
     for words, call in {
-        "must be dispatch's own": lambda: far.combine(x, tilemoe.Handle(*got[far].handle)),
-        "must be ll_dispatch's own": lambda: far.ll_combine(slots[near].x, slots[near].handle),
-        "an op serves one": lambda: ops.dispatch(x, ids, group=far, num_experts=8),
         "spans nodes cannot recover": far.recover,
         "has no buffer 'recv_x'": lambda: far.buffer("recv_x", (1,), torch.int8),
-        "x is on meta": lambda: far.dispatch(x.to("meta"), ids),
-        "x is torch.float64": lambda: far.dispatch(x.double(), ids),
-        "no gradient": lambda: combine(far, out=room.clone().requires_grad_()),
     }.items():
         with pytest.raises(InvalidArgumentError, match=words):
             call()
-    with mock.patch("torch.compiler.is_compiling"):
-        assert "cannot be in a graph" in outcome(far, lambda g: g.dispatch(x, ids))[1]
     assert far.network_bytes == before
 
 

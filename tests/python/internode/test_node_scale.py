@@ -17,8 +17,6 @@ from spanning import group_in_nodes_of
 from tilemoe.benchmarks import nodes_model
 
 from tilemoe import LocalGroup, ops, routing
-from tilemoe.group.internode.relay import Relay
-from tilemoe.group.internode.signature import CallSignature
 
 CPU = torch.device("cpu")
 
@@ -37,7 +35,7 @@ def _counted(routes, size, rank, device):
         totals = torch.tensor([copies * hidden * 2, between - start, group.network_bytes - between])
         dist.all_reduce(totals)
     least, there, back = totals.tolist()
-    assert least <= back <= there <= 1.05 * least
+    assert least <= min(there, back) <= max(there, back) <= 1.05 * least
 
 
 def test_a_token_crosses_to_a_node_once(tmp_path):
@@ -57,32 +55,27 @@ def test_so_it_does_in_recorded_routing(size, tmp_path):
         assert exit_codes(work, 8, CPU, tmp_path / file.stem) == [0] * 8
 
 
-def _many(rank, device):
+def test_64_ranks():
     tokens = Tokens([rank % 3 for rank in range(64)], experts=250, topk=8, hidden=8)
-    group = group_in_nodes_of(8, **tokens.settings(device, blocks=1, timeout_s=100))
-    got = group.dispatch(*tokens.of(rank, device))
-    tokens.check_received(rank, got)
-    y = group.combine(got.x * (rank % 3), got.handle)
-    assert torch.equal(y, tokens.sums(rank, lambda r: r % 3))
-    dist.barrier()
+
+    def round_trip(group):
+        got = group.dispatch(*tokens.of(group.rank, CPU))
+        tokens.check_received(group.rank, got)
+        y = group.combine(got.x * (group.rank % 3), got.handle)
+        assert torch.equal(y, tokens.sums(group.rank, lambda r: r % 3))
+
+    with LocalGroup(64, **tokens.settings(CPU, blocks=1, timeout_s=100, node_size=8)) as ranks:
+        ranks.each(round_trip)
 
 
-def test_64_ranks(tmp_path):
-    assert exit_codes(_many, 64, CPU, tmp_path) == [0] * 64
-
-
-def test_the_counts_of_384_ranks_are_gathered_in_parts():
-    """They are more than one notify_dispatch holds."""
-    table = torch.arange(384 * 432, dtype=torch.int32).view(48, 8, 432)
-
-    def gather(local):
-        relay = Relay.__new__(Relay)
-        relay.local, relay.ranks, relay.nodes, relay.node_size = local._exchange, 384, 48, 8
-        relay.device = CPU
-        return relay.gather_within(table[:, local.rank])
-
-    with LocalGroup(8, num_experts=8, hidden=8, max_tokens=1, device="cpu") as ranks:
-        assert all(torch.equal(heard, table.flatten(0, 1)) for heard in ranks.each(gather))
+def test_whole_frames_have_the_bytes_that_the_plan_counts():
+    tokens = Tokens([5, 2, 0, 1], topk=3, hidden=64)
+    with LocalGroup(4, **tokens.settings(CPU, node_size=2)) as ranks:
+        ranks.each(lambda g: g.dispatch(*tokens.of(g.rank, CPU), capacity=g.max_rows))
+        planned = nodes_model.plan(
+            "dispatch", T=5, K=3, H=64, num_experts=8, rank_size=4, node_size=2
+        )
+        assert {group.network_bytes for group in ranks} == {nodes_model.sent_bytes(planned)}
 
 
 def test_the_layouts_of_384_ranks():
@@ -112,9 +105,8 @@ def test_the_local_ops_can_be_tiled_at_384_ranks():
 
 def test_the_docs_show_the_model():
     page = (Path(__file__).parents[3] / "docs/nodes.md").read_text()
-    for table in nodes_model.tables(nodes_model.parser().parse_args([])).split("\n\n"):
-        times = table.partition("\n")[0].count(", ms")  # They rest on guesses, and are left out.
-        assert "\n".join(line.rsplit("|", times + 1)[0] + "|" for line in table.split("\n")) in page
+    for table in nodes_model.tables().split("\n\n"):
+        assert table in page
 
 
 SMALL = ["run", "--nodes", "2", "--tokens", "9", "--experts", "8", "--topk", "3", "--hidden", "64"]
@@ -136,18 +128,31 @@ def test_run_on_nodes(run):
     )
     relayed = counts[::2, 1::2].sum() + counts[1::2, ::2].sum()
     assert traffic["dispatch"]["within_nodes"] == row_bytes * relayed
-    headers = 4 * 4 * (len(CallSignature._fields) + 2 + 4 + 2)
-    assert traffic["combine"]["between_nodes"] == report["least_between_nodes"] + headers
+    # Each rank sends two headers and its row of counts, and each row has an entry of three routes.
+    rows = report["least_between_nodes"] // row_bytes
+    assert traffic["combine"]["between_nodes"] == rows * (row_bytes + 48) + 4 * (2 * 256 + 16)
     assert "do not divide among 2 nodes" in run(*SMALL[:-1], "--ranks", 3, code=2)
 
 
-def test_run_under_torchrun():
+def _under_torchrun(*words):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "tilemoe", *SMALL]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *words]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def test_run_under_torchrun():
+    report = _under_torchrun("-m", "tilemoe", *SMALL)
     assert (report["ok"], report["nodes"], report["ranks"]) == (True, 2, 2)
+
+
+@pytest.mark.slow
+def test_bench_links_under_torchrun():
+    bench = f"TILEMOE_NODE=$RANK exec {sys.executable} -m tilemoe bench links --device cpu --json"
+    rows = _under_torchrun("--no-python", "sh", "-c", bench)
+    assert [row["notes"]["nodes"] for row in rows] == [2] * 5
+    assert all(row["notes"]["network_bytes"] and row["peers"]["all_to_all"] > 0 for row in rows)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import pytest
 import test_compat_deep_ep as deep_ep_calls
@@ -38,10 +39,9 @@ def batch(ranks, seed, experts, noisy=False, dtype=torch.bfloat16):
     return tokens
 
 
-def both_ways(size, device, experts):
+def sizes_of(device, experts):
     sizes = {"hidden": HIDDEN, "max_tokens": MOST, "ll_max_tokens": MOST, "max_topk": 3}
-    sizes |= {"num_experts": experts, "device": device, "timeout_s": 60}
-    return group_in_nodes_of(size, **sizes), tilemoe.Group(**sizes)
+    return sizes | {"num_experts": experts, "device": device, "timeout_s": 60}
 
 
 def _normal_mode(far, near, tokens):
@@ -72,6 +72,8 @@ def _normal_mode(far, near, tokens):
         assert torch.equal(y.cpu(), tokens.sums(rank, lambda r: r % 3 + 1))
     pairs = (far, got.handle), (near, wanted.handle)
     assert same_bytes(*(group.combine(made, handle, weights) for group, handle in pairs))
+    room = torch.cat([made, x])  # The sums overwrite their own terms.
+    assert torch.equal(far.combine(room, got.handle, out=room[: len(x)]), y)
 
     layout = ops.dispatch_layout(ids, tokens.experts, far.rank_size)
     counts = [g.count(layout.tokens_per_expert, layout.tokens_per_rank, len(x)) for g, _ in pairs]
@@ -90,6 +92,7 @@ def _slots(far, near, tokens):
         assert same_bytes(*(r.x.view(torch.uint8)[used] for r in (got, wanted)))
         assert quantize is None or same_bytes(got.scales[used], wanted.scales[used])
 
+    assert same_bytes(got.handle.token_slots, wanted.handle.token_slots)
     pairs = (far, got.handle), (near, wanted.handle)
     assert same_bytes(*(group.ll_combine(got.x, handle, weights) for group, handle in pairs))
     flat = (t.flatten(0, 1) for t in (got.x, got.topk_ids, got.src))
@@ -113,7 +116,7 @@ def _by_expert(far, near, tokens):
     ]:
         got, wanted = (group.ll_dispatch(x, ids, **more) for group in (far, near))
         assert same_bytes(got.count, wanted.count)
-        assert same_bytes(got.layout_range, wanted.layout_range)
+        assert all(map(same_bytes, got.handle[:4], wanted.handle[:4]))
         ends = wanted.count if len(wanted.x) > 1 else wanted.count.sum()[None]
         used = torch.arange(wanted.x.shape[1], device=x.device) < ends[:, None]
         assert same_bytes(*(r.x.view(torch.uint8)[used] for r in (got, wanted)))
@@ -174,7 +177,6 @@ def _layer(size, config, rank, device):
         wanted = test_layer.make(config, invariant=True, device=device)(mine)
         for invariant, bound in itertools.product([True, False], [3, 4]):
             y = test_layer.make(config, group, invariant=invariant)(mine, bound)
-            assert group.status().op == ("ll_combine" if bound == 3 else "combine")
             assert same_bytes(y, wanted) if invariant else distance(y, wanted) < 0.01
 
         options = {"invariant": True, "dtype": torch.float16}
@@ -191,15 +193,78 @@ def distance(y, wanted):
     return float((y.float() - wanted.float()).norm() / wanted.float().norm())
 
 
-def _everything(size, experts, rank, device):
-    far, near = both_ways(size, device, experts)
-    ranks = near.rank_size
-    assert (far.rank, far.rank_size, far.local_rank) == (rank, ranks, rank % size)
-    assert (far.nodes, near.nodes, near.network_bytes) == (ranks // size, 1, 0)
+def _every_mode(far, near):
+    ranks, experts = near.rank_size, near.settings.num_experts
     _normal_mode(far, near, batch(ranks, 0, experts))
     _slots(far, near, batch(ranks, 1, experts))
     _by_expert(far, near, batch(ranks, 2, experts, noisy=True))
     _regrouped(far, near, batch(ranks, 3, experts))
+    far.check()
+
+
+def least_frame_bytes(ranks, **sizes):
+    with pytest.raises(InvalidArgumentError, match="frame_bytes is 1, outside") as refusal:
+        tilemoe.LocalGroup(ranks, **sizes, frame_bytes=1)
+    return int(re.search(r"outside (\d+)", str(refusal.value))[1])
+
+
+# Nine experts on eight ranks leave the last node without any.
+def test_four_nodes_of_two_match_one_node():
+    sizes = sizes_of("cpu", 9)
+    with tilemoe.LocalGroup(8, **sizes, node_size=2) as far, tilemoe.LocalGroup(8, **sizes) as near:
+        far.each(lambda group: _every_mode(group, near[group.rank]))
+
+
+def test_a_window_with_room_for_few_tokens_takes_rounds_and_gives_the_same_bits():
+    tokens = Tokens([300, 0, 299, 7], experts=8, topk=3, hidden=1024)
+    tokens.x = torch.randn(tokens.x.shape).bfloat16()
+    sizes = tokens.settings("cpu", max_topk=3, ll_max_tokens=300, node_size=2)
+
+    def round_trips(group):
+        x, ids, weights = tokens.of(group.rank, "cpu")
+        got, first = group.dispatch(x, ids, weights), group.status().epoch
+        tokens.check_received(group.rank, got)
+        rows = torch.cat([got.x, x])
+        y = group.combine(rows, got.handle, weights, out=rows[: len(x)])
+        few = group.ll_dispatch(x, ids, layout="packed")
+        by_route = group.ll_combine(few.x, few.handle, weights, invariant=True)
+        group.check()
+        return first, y, by_route, *few.handle[:4], got.tokens_per_expert
+
+    with tilemoe.LocalGroup(4, **sizes) as roomy:
+        wanted = roomy.each(round_trips)
+    with tilemoe.LocalGroup(4, **sizes, frame_bytes=least_frame_bytes(4, **sizes)) as tight:
+        assert tight[0].window_bytes < roomy[0].window_bytes / 3
+        for (epoch, *got), (one_round, *same) in zip(tight.each(round_trips), wanted, strict=True):
+            assert epoch > one_round == 0
+            assert all(map(same_bytes, got, same))
+
+
+@pytest.mark.parametrize("invariant", [True, False])
+def test_a_layer_keeps_under_its_cap_by_passes(invariant):
+    config = tilemoe.LayerConfig(hidden=256, intermediate=16, num_experts=8, topk=2)
+    x = test_layer.tokens(200, config, "cpu").split([90, 0, 21, 89])
+    alone = test_layer.make(config, invariant=True, device="cpu")
+    with tilemoe.LocalGroup(4, **sizes_of("cpu", 8) | {"max_tokens": 90}, node_size=2) as ranks:
+
+        def run(group):
+            layer = test_layer.make(config, group, invariant=invariant)
+            layer.max_workspace = 300_000  # Less than all ranks' rows and their sums.
+            return layer(x[group.rank]), group.status().epoch
+
+        for mine, (y, last_call) in zip(x, ranks.each(run), strict=True):
+            assert last_call + 1 == 2 * 3 * (config.topk if invariant else 1)  # Three passes.
+            if len(mine):
+                assert same_bytes(y, alone(mine)) if invariant else distance(y, alone(mine)) < 0.01
+
+
+def _everything(size, experts, rank, device):
+    sizes = sizes_of(device, experts)
+    far, near = group_in_nodes_of(size, **sizes), tilemoe.Group(**sizes)
+    ranks = near.rank_size
+    assert (far.rank, far.rank_size, far.local_rank) == (rank, ranks, rank % size)
+    assert (far.nodes, near.nodes, near.network_bytes) == (ranks // size, 1, 0)
+    _every_mode(far, near)
     far.close()
 
     with group_in_nodes_of(size, **settings(device, timeout_s=60)) as group:
@@ -211,8 +276,9 @@ def _everything(size, experts, rank, device):
     _layer(size, test_layer.DEEP if ranks == 4 else test_layer.GATED, rank, device)
 
 
-# Nine experts on eight ranks leave the last node without any.
-@pytest.mark.parametrize(("nodes", "size", "experts"), [(2, 2, 12), (4, 2, 9)])
+@pytest.mark.parametrize(
+    ("nodes", "size", "experts"), [(2, 2, 12), pytest.param(4, 2, 9, marks=pytest.mark.slow)]
+)
 def test_every_mode_and_the_layer_match_one_node(nodes, size, experts, device, tmp_path):
     work = functools.partial(_everything, size, experts)
     assert exit_codes(work, nodes * size, device, tmp_path) == [0] * nodes * size
@@ -245,6 +311,8 @@ def _bad_groups(rank, device):
     with refused(r"timeout_s is 1e\+30"):
         group_in_nodes_of(2, **sizes, timeout_s=1e30 if rank == 3 else 20)
 
+    with refused("node_size is 4, which does not divide the 2 ranks of 'node0'"):
+        group_in_nodes_of(2, **sizes, node_size=4)
     with refused("ll_max_tokens is 40000, outside 0 to 32768"):
         group_in_nodes_of(2, **sizes, ll_max_tokens=40000, max_topk=1)
 

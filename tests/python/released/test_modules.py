@@ -14,12 +14,19 @@ from tilemoe.run.exchange import Stage
 
 LINES = (Path(__file__).parent / "v1/modules.txt").read_text().splitlines()
 RELEASED = {path: names for path, *names in (line.split() for line in LINES if line[0] != "#")}
+# Parts of the exchange between nodes that no function took or gave, and that are now the library's.
+IN_THE_LIBRARY = {
+    "tilemoe.nodes.normal": ["Plan"],
+    "tilemoe.nodes.rail": ["Message", "Transfer"],
+    "tilemoe.nodes.warden": ["Warden", "no_watchdog"],
+}
 
 
 @pytest.mark.parametrize("path", RELEASED)
 def test_a_released_module_offers_its_names(path):
     module = importlib.import_module(path)
-    assert [name for name in RELEASED[path] if not hasattr(module, name)] == []
+    missing = [name for name in RELEASED[path] if not hasattr(module, name)]
+    assert missing == IN_THE_LIBRARY.get(path, [])
 
 
 def test_a_moved_module_is_an_attribute_of_its_package():

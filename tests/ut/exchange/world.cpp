@@ -17,12 +17,12 @@ bool always_lockstep() { return std::getenv("TILEMOE_TEST_LOCKSTEP") != nullptr;
 
 }  // namespace
 
-World::World(int ranks, tilemoeGroupConfig config) {
+World::World(int ranks, tilemoeGroupConfig config, const tilemoeGroupOption* options) {
   config.device = device();
   if (config.timeout_s == 0) config.timeout_s = on_gpu() ? 5 : 60;
   const std::vector<tilemoeGroupConfig> configs(ranks, config);
   std::vector<tilemoeGroup*> groups(ranks);
-  test::check(tilemoeGroupCreateLocal(configs.data(), ranks, groups.data()));
+  test::check(tilemoeGroupCreateLocalV2(configs.data(), options, ranks, groups.data()));
   for (tilemoeGroup* group : groups) {
     groups_.emplace_back(group, tilemoeGroupDestroy);
     tilemoeStream stream = nullptr;

@@ -14,7 +14,7 @@ using Calls = std::vector<Call>;  // One for each rank.
 class World {
  public:
   // The config's device is filled in, and its timeout unless it has one.
-  World(int ranks, tilemoeGroupConfig config);
+  World(int ranks, tilemoeGroupConfig config, const tilemoeGroupOption* options = nullptr);
 
   int ranks() const { return static_cast<int>(groups_.size()); }
   tilemoeGroup* operator[](int rank) const { return groups_[rank].get(); }

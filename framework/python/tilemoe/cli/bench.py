@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from tilemoe import _memory, devices
 from tilemoe.cli import add_device_argument, compile_filter, load_routing
 from tilemoe.errors import InvalidArgumentError, UnavailableError
+from tilemoe.run import launch
 
 # benchmarks/ in the source tree.
 _benchmarks = importlib.import_module("tilemoe.benchmarks")
@@ -56,6 +58,12 @@ def _named_peers(text: str | None, device: torch.device) -> list[str]:
 def main(args: argparse.Namespace) -> int:
     wanted = compile_filter(args.filter)
     device = devices.resolve(args.device)
+    if launch.torchrun_ranks():
+        if args.suite != "links":
+            raise InvalidArgumentError("under torchrun, only the suite links runs")
+        if device.type != "cpu":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
     _check_routing(args, device)
     bench = _benchmarks.Bench(
         device,
@@ -66,6 +74,9 @@ def main(args: argparse.Namespace) -> int:
         layer=args.layer,
         named_peers=_named_peers(args.peers, device),
     )
+    if not launch.speaks():
+        list(bench.run(args.suite))
+        return 0
     if not args.json:
         rate = f"reading {bench.read_gb_per_s:.0f} GB/s"
         print(f"{bench.device_name}, {rate}; times in us, of bursts unless marked steady")

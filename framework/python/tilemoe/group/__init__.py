@@ -1,4 +1,4 @@
-"""Dispatch and combine between ranks: one `Group`, over `IntraNode` or `InterNode`."""
+"""Dispatch and combine between ranks, on one node or several."""
 
 from tilemoe.group.group import Group, find_group
 from tilemoe.group.local import LocalGroup

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tilemoe._autograd import gradient_of
-from tilemoe.group.interface import Exchange, Identity, Tokens
+from tilemoe.group.arguments import Identity, Tokens
+from tilemoe.group.exchange import Exchange
 from tilemoe.group.results import Handle, Received
 
 _ARGUMENTS = "x", "topk_ids", "topk_weights", "scales"
@@ -31,19 +32,21 @@ def dispatch(
     handle: Handle | None,
     capacity: int,
     blocks: int,
+    exact: bool,
 ) -> Received:
     """The results are never views of the window, as autograd may keep them."""
     if capacity >= 0:  # They are the op's own outputs.
-        return exchange.dispatch(tokens, identity, handle, capacity, True, blocks)
+        return exchange.dispatch(tokens, identity, handle, capacity, True, blocks, exact)
 
     # The rows are cut to those that arrived before autograd sees them, so no gradient is larger.
     def run() -> dict[str, Any]:
-        got = exchange.dispatch(tokens, identity, handle, capacity, True, blocks)
+        got = exchange.dispatch(tokens, identity, handle, capacity, True, blocks, exact)
         delivered.append(got)
         return dict(zip(_RESULTS, got, strict=False)) | _named(got.handle, "_out")
 
     delivered: list[Received] = []
     arguments = dict(zip(_ARGUMENTS, tokens, strict=True)) | _named(handle)
     settings = {"group": exchange.name, "num_experts": exchange.settings.num_experts}
-    results = gradient_of("dispatch").record(arguments | settings | {"blocks": blocks}, run)
+    sizes = {"blocks": blocks, "token_bound": identity[1], "exact": exact}
+    results = gradient_of("dispatch").record(arguments | settings | sizes, run)
     return Received._make((*(results[name] for name in _RESULTS), *delivered[0][len(_RESULTS) :]))

@@ -15,8 +15,8 @@ from tilemoe._native import Fault
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, MismatchError, RankTimeoutError
 from tilemoe.group import faults, gradients, waiting
-from tilemoe.group.interface import Exchange, Identity, Receive
-from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.arguments import Identity, Receive
+from tilemoe.group.exchange import Exchange
 from tilemoe.group.joining import join
 from tilemoe.group.results import (
     Counts,
@@ -81,11 +81,11 @@ class Group:
     are those of `Settings`. Every rank then makes the same calls in the same order, each on the
     current stream and ordered after its last one. A rank with no tokens still calls.
 
-    If the ranks are on several nodes, every call waits on the host, and gives no views.
+    If the ranks are on several nodes, the results of every call are the caller's own, not views.
     """
 
     def __init__(self, process_group: Any = None, **settings: Any) -> None:
-        joined = isinstance(process_group, IntraNode)  # A LocalGroup makes all its ranks at once.
+        joined = isinstance(process_group, Exchange)  # A LocalGroup makes all its ranks at once.
         exchange: Exchange = process_group if joined else join(process_group, settings)
         self._exchange = exchange
         self._turn = threading.RLock()  # Held by the thread that is in a call.
@@ -96,8 +96,7 @@ class Group:
         self.settings, self.name = exchange.settings, exchange.name
         self.device = exchange.window.device
         self.rank, self.rank_size = exchange.rank, exchange.ranks
-        self.local_rank: int = node.rank
-        self.local_rank_size: int = node.rank_size
+        self.local_rank, self.local_rank_size = self.rank % exchange.node_size, exchange.node_size
         self.nodes = self.rank_size // self.local_rank_size
         self.max_rows = self.rank_size * self.settings.max_tokens  # The most a rank can receive.
         self.blocks: int = node.blocks
@@ -128,6 +127,7 @@ class Group:
         blocks: int = 0,
         layer_id: Tensor | None = None,
         max_tokens: int | None = None,
+        exact: bool | None = None,
     ) -> Received:
         """Sends each token of `x` to the ranks that hold its experts, or as `handle` routes it.
 
@@ -141,14 +141,19 @@ class Group:
         `layer_id` is a matrix that all ranks hold alike for this layer, such as its router's
         weights, and `max_tokens` is the caller's bound on any rank's tokens. Ranks that give
         different ones all get a MismatchError. A rank that gives none matches any.
+
+        Between nodes, frames have room for `max_tokens`, which all ranks must give or none. With
+        `exact`, the default unless there is a `capacity`, this call and its combine wait for the
+        device and send no padding.
         """
         rows = capacity_of("dispatch", capacity)
         if handle is not None:
             _check_handle("dispatch", handle)
         tokens, identity = (x, topk_ids, topk_weights, scales), _identity(layer_id, max_tokens)
+        exact = capacity is None if exact is None else exact
         if gradients.are_wanted(x, topk_weights):
-            return gradients.dispatch(self._exchange, tokens, identity, handle, rows, blocks)
-        return self._exchange.dispatch(tokens, identity, handle, rows, copy, blocks)
+            return gradients.dispatch(self._exchange, tokens, identity, handle, rows, blocks, exact)
+        return self._exchange.dispatch(tokens, identity, handle, rows, copy, blocks, exact)
 
     @exclusive
     def combine(
@@ -316,7 +321,8 @@ class Group:
                 f"ll_combine: x is {list(x.shape)}, but the dispatch delivered {list(handle.shape)}"
             )
         if push is None:
-            push = not self._exchange.buffers.holds("ll_combine_x", x) or bool(x.storage_offset())
+            lies_in_buffer = self.nodes == 1 and self._exchange.buffers.holds("ll_combine_x", x)
+            push = not lies_in_buffer or bool(x.storage_offset())
         y, self._deferred = self._exchange.ll_combine(
             x,
             handle,
@@ -380,7 +386,7 @@ class Group:
 
     @property
     def network_bytes(self) -> int:
-        """All that this rank has sent to other nodes."""
+        """All that this rank has sent to other nodes, but in replays of a graph."""
         return self._exchange.network_bytes
 
     # Faults.

@@ -1,34 +1,38 @@
-"""Making a rank's exchange: on one node or between nodes, as the ranks lie."""
+"""Making a rank's exchange, and warning of what will make it slow."""
 
 import os
 import warnings
 from typing import Any
 
-from tilemoe.group.interface import Exchange
-from tilemoe.group.internode.exchange import InterNode
-from tilemoe.group.intranode.exchange import IntraNode
+from tilemoe.group.exchange import Exchange
 from tilemoe.group.rendezvous import Rendezvous
 from tilemoe.group.settings import Settings
-from tilemoe.group.topology import Topology
 
 
 def join(process_group: Any, keywords: dict[str, Any]) -> Exchange:
     """If it fails on one rank, it fails on all."""
     with Rendezvous("group", process_group) as rendezvous:
-        settings = Settings(**keywords)
-        topology = Topology(rendezvous, settings)
-        exchange: Exchange
-        if topology.node_size == topology.ranks:
-            exchange = IntraNode.join(topology.ranks, topology.rank, topology.gather, settings)
-        else:
-            exchange = InterNode(topology, settings)
+        exchange = Exchange.join(rendezvous, Settings(**keywords))
         try:
-            topology.gather(None)
+            rendezvous.gather(None, exchange.window.info.timeout_s)
         except BaseException:
             exchange.close()
             raise
     _warn_of_sharing(exchange)
+    _warn_of_splitting(exchange)
     return exchange
+
+
+def _warn_of_splitting(exchange: Exchange) -> None:
+    if exchange.window.fact("split"):
+        warnings.warn(
+            "group: ranks of one machine cannot map each other's windows, so they are nodes of "
+            f"{exchange.node_size}, whose rows go by the network. To map them they need one user, "
+            "one PID namespace and /dev/shm, and GPUs that are visible and have peer access; "
+            "or state the nodes with node_size= or TILEMOE_NODE",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _warn_of_sharing(exchange: Exchange) -> None:

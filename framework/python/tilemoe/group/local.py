@@ -13,8 +13,8 @@ from tilemoe import _native, devices
 from tilemoe._window import Window
 from tilemoe.errors import InvalidArgumentError, RankTimeoutError
 from tilemoe.group import waiting
+from tilemoe.group.exchange import Exchange
 from tilemoe.group.group import Group
-from tilemoe.group.intranode.exchange import IntraNode
 from tilemoe.group.modes import in_callers_modes
 from tilemoe.group.settings import Settings
 
@@ -73,7 +73,7 @@ class LocalGroup:
             )
         )
         windows = [Window(pointer or 0, self.device) for pointer in pointers]
-        self._groups = [Group(IntraNode(window, parsed)) for window in windows]
+        self._groups = [Group(Exchange(window, parsed)) for window in windows]
         # A thread that chose no GPU would start a context on GPU 0.
         choose = functools.partial(torch.cuda.set_device, self.device) if on_gpu else None
         self._threads = [ThreadPoolExecutor(1, initializer=choose) for _ in range(ranks)]

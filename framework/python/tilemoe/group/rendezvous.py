@@ -62,6 +62,10 @@ class Rendezvous:
             raise verdict
         return verdict
 
+    def store_for(self, name: str) -> Any:
+        """A part of the process group's store that no other meeting uses."""
+        return dist.PrefixStore(f"{self._meeting}/{name}", self._store)  # type: ignore[attr-defined]
+
     def __enter__(self) -> "Rendezvous":
         return self
 

@@ -26,6 +26,9 @@ class Handle(_Routing):
     """
 
     dispatch_id: torch.Tensor | None = None
+    # How the dispatch sized its frames between nodes, which the combine does alike.
+    token_bound: int = 0
+    exact: bool = False
 
 
 class Received(NamedTuple):
@@ -80,7 +83,8 @@ class _LowLatencyRouting(NamedTuple):
 class LowLatencyHandle(_LowLatencyRouting):
     """An ll_dispatch's routing, for ll_combine. It stays valid across calls."""
 
-    dispatch_id: torch.Tensor | None = None  # As in `Handle`.
+    dispatch_id: torch.Tensor | None = None  # These two are as in `Handle`.
+    token_bound: int = 0
 
 
 class Slots(NamedTuple):

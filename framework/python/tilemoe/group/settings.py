@@ -31,6 +31,8 @@ class Settings:
     blocks: int | None = None
     ll_max_tokens: int | None = None  # The bound for the low-latency mode. Default: no such mode.
     ll_combine_rows: int | None = None  # Of its combine buffer. Default: enough for any layout.
+    node_size: int | None = None  # Default: the ranks that can map each other's windows.
+    frame_bytes: int | None = None  # Between nodes, the window's room for frames.
     device: str | torch.device = "auto"
     timeout_s: float | None = None  # For each wait. Default: TILEMOE_TIMEOUT_S, or else 100.
     name: str | None = None  # How torch.ops and graphs refer to the group.
@@ -38,7 +40,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         # The library knows the upper limits, but reads 0 as a default, and ctypes would wrap.
-        optional = ("max_scales", "blocks", "ll_max_tokens", "ll_combine_rows")
+        optional: tuple[str, ...] = ("max_scales", "blocks", "ll_max_tokens", "ll_combine_rows")
+        optional += ("node_size", "frame_bytes")
         for name in ("num_experts", "hidden", "max_tokens", "max_topk", *optional):
             value = getattr(self, name)
             if value is None and name in optional:
@@ -50,19 +53,6 @@ class Settings:
         if self.timeout_s is not None and not self.timeout_s > 0:
             raise InvalidArgumentError(f"group: timeout_s is {self.timeout_s}, not positive")
 
-    def scales_a_row(self) -> int:
-        return self.max_scales or -(-self.hidden // 128)
-
-    def shared(self, ranks: int) -> dict[str, Any]:
-        """What must be equal on all nodes. A default equals its value, spelled out."""
-        names = "num_experts", "max_tokens", "hidden", "dtype", "max_topk"
-        return {name: getattr(self, name) for name in names} | {
-            "max_scales": self.scales_a_row(),
-            "blocks": self.blocks or 0,
-            "ll_max_tokens": self.ll_max_tokens or 0,
-            "ll_combine_rows": self.combine_rows(ranks) if self.ll_max_tokens else 0,
-        }
-
     def experts_per_rank(self, ranks: int) -> int:
         return -(-self.num_experts // ranks)
 
@@ -71,9 +61,9 @@ class Settings:
         rows_a_token = max(self.experts_per_rank(ranks), min(self.max_topk, self.num_experts))
         return self.ll_combine_rows or ranks * (self.ll_max_tokens or 0) * rows_a_token
 
-    def native_options(self) -> Any:
-        experts = _native.GroupOption(b"num_experts", _native.Attr(i=self.num_experts))
-        return (_native.GroupOption * 2)(experts)  # A null name ends them.
+    def native_options(self, transport: _native.Transport | None = None) -> Any:
+        names = "num_experts", "node_size", "frame_bytes"
+        return _native.group_options({name: getattr(self, name) or 0 for name in names}, transport)
 
     def to_native(self, device: torch.device, name: str | None, ranks: int) -> _native.GroupConfig:
         return _native.GroupConfig(

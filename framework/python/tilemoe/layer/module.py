@@ -1,6 +1,5 @@
 """The layer as a PyTorch module."""
 
-import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +11,7 @@ from tilemoe import devices, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import arguments, internode, replay, routed, router, state, training, updates
+from tilemoe.layer import arguments, replay, routed, router, state, training, updates
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.family import Family, Names
@@ -298,22 +297,15 @@ class MoELayer(torch.nn.Module):
             layer_id = self.router.detach() if layer_id is None else layer_id
         routing = None if routing is None else _weights_and_ids(routing)
         named = self._arguments(routing, marks)
-        spans = group is not None and group.nodes > 1
-        apart = "shared_w1" in named and (spans or self._replaces("route_to_shared"))
+        apart = "shared_w1" in named and self._replaces("route_to_shared")
         if apart:
             named = {name: value for name, value in named.items() if not name.startswith("shared_")}
 
         if group is None:
             y = training.call_layer(None, x=rows, **named)
-        elif not spans:
+        else:
             bound = 0 if max_tokens is None else max_tokens
             y = training.call_layer(group, x=rows, token_bound=bound, layer_id=layer_id, **named)
-        else:
-            bound = group.settings.max_tokens if max_tokens is None else max_tokens
-            layer_id = self.router if layer_id is None and routing is None else layer_id
-            compute = self._compute(self.weights.experts, rows.dtype, self.extras[:2])
-            run = functools.partial(routed.on_group, compute, group, bound, layer_id=layer_id)
-            y = internode.forward(self, run, rows, routing, marks)
         if apart:
             y = y + self._shared(rows, marks)
         y = y if x.dim() == 2 else y.view(x.shape)

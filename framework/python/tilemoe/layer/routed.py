@@ -9,8 +9,6 @@ import torch
 from tilemoe import _graphs, onnx, ops
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.group import Group, find_group
-from tilemoe.layer import internode
-from tilemoe.layer.config import GATE_CONSTANTS
 from tilemoe.layer.weights import DTYPES, Experts, form_of
 from tilemoe.quantization import PLAIN, Packing
 
@@ -107,13 +105,6 @@ def on_group(
     weight_on_input: bool = False,
 ) -> torch.Tensor:
     """`layer_id` is what all ranks hold alike for this layer, and for no other."""
-    if group.nodes > 1:
-        named = compute.constants | compute.packing.options
-        settings = (compute.activation, compute.invariant, group.name, max_tokens, layer_id)
-        y: torch.Tensor = _IN_GRAPHS(
-            x, weights, ids, *compute.experts, *settings, *compute.biases, **named
-        )
-        return y
     named = compute.options | {"weight_on_input": weight_on_input}
     named["num_experts"] = group.settings.num_experts
     named |= {"topk_ids": ids, "topk_weights": weights, "layer_id": layer_id}
@@ -153,32 +144,20 @@ def _define(name: str, parameters: str, function: Any) -> Any:
 _PARAMETERS = str(torch.ops.tilemoe.moe_layer.default._schema).partition("(")[2]
 _ON_A_GROUP = _define("moe_layer", _PARAMETERS, _on_a_group)
 
-_LATER_DEFAULTS: tuple[Any, ...] = (None,) * (3 + len(GATE_CONSTANTS)) + PLAIN
-
 
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
-    experts, (activation, invariant, group, max_tokens) = rest[:4], rest[4:8]
-    # The dispatcher leaves out trailing defaults.
-    layer_id, w1_bias, w2_bias, *values = rest[8:] + _LATER_DEFAULTS[len(rest) - 8 :]
-    pairs = zip(GATE_CONSTANTS, values, strict=False)
-    constants: dict[str, Any] = {name: value for name, value in pairs if value is not None}
-    later = constants, (w1_bias, w2_bias), Packing(*values[len(GATE_CONSTANTS) :])
-    compute = Compute(Experts(*experts), activation, invariant, x.dtype, *later)
-    compute.rehearse()
-    run = internode.exchanged if (found := find_group(group)).nodes > 1 else on_group
+    *experts, activation, invariant, group, max_tokens = rest
+    compute = Compute(Experts(*experts), activation, invariant, x.dtype)
     with torch.no_grad():
-        return run(compute, found, max_tokens, x, weights, ids, layer_id)
+        return on_group(compute, find_group(group), max_tokens, x, weights, ids)
 
 
-# Programs that the first release exported hold this op in place of moe_layer. So do graphs of a
-# group that spans nodes.
-_IN_GRAPHS = _define(
+# Programs that the first release exported hold this op in place of moe_layer.
+_define(
     "routed_experts",
     "Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w1, Tensor w2, "
     "Tensor? w1_scale, Tensor? w2_scale, str activation, bool invariant, str group, "
-    "SymInt max_tokens, Tensor? layer_id=None, Tensor? w1_bias=None, Tensor? w2_bias=None, "
-    f"{', '.join(f'float? {name}=None' for name in GATE_CONSTANTS)}, "
-    'str weight_format="plain", int group_size=0) -> Tensor',
+    "SymInt max_tokens) -> Tensor",
     _as_op,
 )
 

@@ -6,7 +6,11 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.group import Group
-from tilemoe.group.internode.relay import first_of_each
+
+
+def first_of_each(owners: Tensor) -> Tensor:
+    """In each row, -1 for a value that stands further left too."""
+    return owners.masked_fill((owners[:, :, None] == owners[:, None, :]).tril(-1).any(2), -1)
 
 
 class FlatExchange:

@@ -12,7 +12,7 @@ from tilemoe.compat.deep_ep._expanded import round_up
 from tilemoe.compat.deep_ep._member import synchronize
 from tilemoe.compat.deep_ep._streams import EventHandle
 from tilemoe.group.rendezvous import Rendezvous, require_equal
-from tilemoe.group.settings import Settings, timeout_of
+from tilemoe.group.settings import timeout_of
 from tilemoe.group.topology import Topology
 from tilemoe.group.turns import exclusive
 
@@ -55,10 +55,7 @@ class ElasticBuffer(ElasticCalls):
                 problem = "it needs num_bytes, or else num_max_tokens_per_rank and hidden"
                 require(call, most > 0 and hidden > 0, problem)
                 num_bytes = self.get_buffer_size_hint(rendezvous.process_group, most, hidden)
-            least = Settings(
-                num_experts=1, hidden=1, max_tokens=1, device="cpu", timeout_s=timeout_s
-            )
-            topology = Topology(rendezvous, least)
+            topology = Topology(rendezvous, timeout_of(timeout_s))
             shared = {
                 "hidden": hidden,
                 "num_bytes": num_bytes,

@@ -70,10 +70,9 @@ def combine_singly(
     one term is exact, so each choice has a combine to itself."""
     y = sum(biases, x.new_zeros(len(by_rank.token_slots), x.shape[1], dtype=torch.float32))
     for chosen in torch.eye(slot_map.shape[1], dtype=torch.bool, device=x.device):
-        handle = by_rank
-        if group.nodes == 1:  # The origin need not pull the other ranks' zeros.
-            handle = Handle(by_rank.token_slots.where(chosen[:, None], -1), by_rank.rank_counts)
-            handle.dispatch_id = by_rank.dispatch_id
+        # The origin need not fetch the other ranks' zeros.
+        handle = Handle(by_rank.token_slots.where(chosen[:, None], -1), by_rank.rank_counts)
+        vars(handle).update(vars(by_rank))
         y += combine(group, x, handle, slot_map.where(chosen, -1), blocks)
     return y.to(x.dtype)
 

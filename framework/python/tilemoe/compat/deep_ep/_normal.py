@@ -48,10 +48,16 @@ class Routing:
 
 
 def _send(
-    group: Group, payload: Payload, handle: Handle | None, rows: int | None, blocks: int, copy: bool
+    group: Group,
+    payload: Payload,
+    handle: Handle | None,
+    rows: int | None,
+    blocks: int,
+    copy: bool,
+    exact: bool = True,
 ) -> tuple[Payload, Handle]:
     x, scales, ids, weights = payload
-    options = {"handle": handle, "capacity": rows, "copy": copy, "blocks": blocks}
+    options = {"handle": handle, "capacity": rows, "copy": copy, "blocks": blocks, "exact": exact}
     got = group._despite_bad_data(group.dispatch, x, ids, weights, scales=scales, **options)
     return (got.x, got.scales, got.topk_ids, got.topk_weights), got.handle
 
@@ -77,10 +83,10 @@ def _place(arrived: Payload, runs: list[slice], out: Payload) -> None:
 
 
 def _in_one_round(
-    group: Group, payload: Payload, rows: int, blocks: int
+    group: Group, payload: Payload, rows: int, blocks: int, *, exact: bool
 ) -> tuple[Payload, Routing]:
     fitting, tokens = min(rows, group.max_rows), len(payload[0])
-    out, handle = _send(group, payload, None, fitting, blocks, copy=fitting == rows)
+    out, handle = _send(group, payload, None, fitting, blocks, copy=fitting == rows, exact=exact)
     only = Round(handle, slice(0, tokens), [slice(0, fitting)])
     if fitting < rows:  # A worst case that the window could not even hold.
         arrived, out = out, _room(payload, rows)
@@ -102,7 +108,7 @@ def dispatch_worst_case(
             f"dispatch: with num_worst_tokens, num_nvl_bytes holds {settings.max_tokens} tokens; "
             f"{tokens} need {normal_window_bytes(tokens, row_bytes, group.rank_size)} bytes"
         )
-    return _in_one_round(group, payload, rows, blocks)
+    return _in_one_round(group, payload, rows, blocks, exact=False)
 
 
 def dispatch(
@@ -117,7 +123,7 @@ def dispatch(
     starts = [0, *itertools.accumulate(row[group.rank] for row in heard.rank_counts.tolist())]
     rows, longest, by_expert = starts[-1], int(batches.max()), counts.sum(0).tolist()
     if longest <= step:
-        return *_in_one_round(group, payload, rows, blocks), by_expert
+        return *_in_one_round(group, payload, rows, blocks, exact=True), by_expert
 
     out, rounds, cursors = _room(payload, rows), [], starts[:-1]
     for first in range(0, longest, step):
@@ -140,7 +146,7 @@ def dispatch(
 def replay(routing: Routing, payload: Payload, blocks: int) -> Payload:
     group, first = routing.group, routing.rounds[0]
     if len(routing.rounds) == 1 and first.rows == routing.rows:
-        return _send(group, payload, first.handle, first.rows, blocks, copy=True)[0]
+        return _send(group, payload, first.handle, first.rows, blocks, True, first.handle.exact)[0]
     out = _room(payload, routing.rows)
     for each in routing.rounds:
         part = _part(payload, each.tokens)

@@ -11,11 +11,11 @@ from tilemoe.compat.deep_ep import _normal
 from tilemoe.compat.deep_ep._base import Base
 from tilemoe.compat.deep_ep._checks import biases_of, check_returning_weights, check_shape, require
 from tilemoe.compat.deep_ep._config import Config
+from tilemoe.compat.deep_ep._dry_run import Checks
 from tilemoe.compat.deep_ep._member import Rows, as_given, with_biases
 from tilemoe.compat.deep_ep._streams import EventOverlap
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.group.internode.checks import Checks
 from tilemoe.group.turns import exclusive
 
 

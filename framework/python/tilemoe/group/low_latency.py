@@ -1,4 +1,4 @@
-"""The low-latency mode on one node: one launch a call, and no count ever read by the host."""
+"""The low-latency mode: one op a call, and no count ever read by the host."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tilemoe import _outputs, ops
 from tilemoe.definitions import DEFINITIONS, DTYPES_BY_NAME
-from tilemoe.group.interface import Encoding, Form, Identity, Receive, Tokens
-from tilemoe.group.intranode.endpoint import Endpoint
+from tilemoe.group.arguments import Encoding, Form, Identity, Receive, Tokens
+from tilemoe.group.endpoint import Endpoint
 from tilemoe.group.results import ByExpert, LowLatencyHandle, Slots
 
 _DISPATCH = DEFINITIONS["ll_dispatch"]
@@ -38,11 +38,11 @@ def dispatch(
     given: dict[str, Tensor | None] = {"dispatch_id": dispatch_id}
     if layout == "slots":
         arguments: tuple[Any, ...] = (*tokens, *group, *encoding, blocks)
-        if not copy:
+        if not copy and not endpoint.spans_nodes:
             _add_slot_views(endpoint, (*arguments, "all", None, 0), given)
         got, receive = _launch(ops.ll_dispatch, arguments, identity, given, defer)
         handle = LowLatencyHandle(got.token_slots, got.recv_rows, None, None, got.recv_x.shape)
-        handle.dispatch_id = dispatch_id
+        handle.dispatch_id, handle.token_bound = dispatch_id, identity[1]
         return Slots._make((*got[:6], handle)), receive
 
     x, ids, _, scales = tokens
@@ -54,7 +54,7 @@ def dispatch(
     handle = LowLatencyHandle(
         got.token_slots, got.recv_tokens, got.slot_map, got.layout_range, got.recv_x.shape
     )
-    handle.dispatch_id = dispatch_id
+    handle.dispatch_id, handle.token_bound = dispatch_id, identity[1]
     return ByExpert(got.recv_x, scales, got.count, got.src_info, got.layout_range, handle), receive
 
 
@@ -89,7 +89,6 @@ def combine(
     blocks: int,
     out: Tensor | None,
 ) -> tuple[Tensor, Receive | None]:
-    """On one node every combine by expert is `invariant`."""
     arguments = (
         x,
         handle.token_slots,
@@ -102,7 +101,8 @@ def combine(
         blocks,
     )
     key = combine_key(x.dtype, push)
-    return _launch(ops.ll_combine, arguments, (handle.dispatch_id,), out, defer, key)
+    after = handle.dispatch_id, handle.token_bound, bool(invariant)
+    return _launch(ops.ll_combine, arguments, after, out, defer, key)
 
 
 def _launch(

@@ -1,4 +1,4 @@
-"""Arguments are checked before anything is sent: by the time an op sees them, peers are waiting."""
+"""An op's own checks, run ahead of it: by the time the op sees its arguments, peers are waiting."""
 
 import ctypes
 from typing import Any

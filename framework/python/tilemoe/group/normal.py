@@ -1,4 +1,4 @@
-"""The normal mode on one node."""
+"""The normal mode."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe.definitions import DEFINITIONS
-from tilemoe.group.interface import Form, Identity, Tokens
-from tilemoe.group.intranode.endpoint import Endpoint
+from tilemoe.group.arguments import Form, Identity, Tokens
+from tilemoe.group.endpoint import Endpoint
 from tilemoe.group.results import Counts, Handle, Received, RegroupedHandle
 
 # For a dtype that has no key, the op names the dtype.
@@ -37,14 +37,16 @@ def dispatch(
     capacity: int,
     copy: bool,
     blocks: int,
+    exact: bool,
 ) -> Received:
-    exact, settings, (layer_id, bound) = capacity < 0, endpoint.settings, identity
-    rows = endpoint.ranks * settings.max_tokens if exact else capacity
+    """A capacity of -1 gives the rows that arrived."""
+    counts, settings, (layer_id, bound) = capacity < 0, endpoint.settings, identity
+    rows = endpoint.ranks * settings.max_tokens if counts else capacity
     dispatch_id = tokens[0].new_empty(1, dtype=torch.int32) if handle is None else None
     given: dict[str, Tensor | None] = (
         {} if dispatch_id is None else {"dispatch_id_out": dispatch_id}
     )
-    if exact or not copy:
+    if (counts or not copy) and not endpoint.spans_nodes:
         view = endpoint.buffers.view
         given |= {
             name: view(name, (rows, *like.shape[1:]), like.dtype)
@@ -53,29 +55,49 @@ def dispatch(
         }
         given["recv_src"] = view("recv_src", (rows,), torch.int32)
 
-    out = ops.dispatch(
-        *tokens,
-        *(handle or (None, None)),
-        endpoint.name,
-        settings.num_experts,
-        rows,
-        blocks,
-        "all",
-        layer_id,
-        getattr(handle, "dispatch_id", None),
-        bound,
-        out=given or None,
-    )
+    before = *tokens, *(handle or (None, None)), endpoint.name, settings.num_experts
+    after = layer_id, getattr(handle, "dispatch_id", None), bound, exact
+    if counts and endpoint.spans_nodes:
+        out = _dispatch_by_counts(endpoint, before, blocks, after, handle, given)
+    else:
+        out = ops.dispatch(*before, rows, blocks, "all", *after, out=given or None)
     by_row = out[:5]
-    if exact:
+    if counts:
         count = int(out.recv_rows)
         if endpoint.status().poisoned:  # Bad data is raised later: the peers expect a combine.
             endpoint.check()
-        by_row = [t if t is None else t[:count].clone() if copy else t[:count] for t in by_row]
+        copies = copy and not endpoint.spans_nodes
+        by_row = [t if t is None else t[:count].clone() if copies else t[:count] for t in by_row]
     if handle is None:
         handle = Handle(out.token_slots_out, out.rank_counts_out)
-        handle.dispatch_id = dispatch_id
+        handle.dispatch_id, handle.token_bound, handle.exact = dispatch_id, bound, exact
     return Received._make((*by_row, out.recv_rows, out.recv_tokens_per_expert, handle))
+
+
+def _dispatch_by_counts(
+    endpoint: Endpoint,
+    before: tuple[Any, ...],
+    blocks: int,
+    after: tuple[Any, ...],
+    handle: Handle | None,
+    given: dict[str, Tensor | None],
+) -> Any:
+    """No window holds the worst case between nodes, so the outputs are made once the announce step
+    has told their rows. `before` and `after` are the op's other arguments."""
+    told = ops.dispatch(*before, 0, blocks, "announce", *after, out=given or None)
+    try:
+        counts = told.rank_counts_out if handle is None else handle[1]
+        rows = int(counts[:, endpoint.rank].sum())
+        if endpoint.status().poisoned:
+            endpoint.check()
+        kept = "recv_tokens_per_expert", "token_slots_out", "rank_counts_out"
+        given = given | {name: getattr(told, name) for name in kept if handle is None}
+        out = ops.dispatch(*before, rows, blocks, "transfer", *after, out=given or None)
+        return ops.dispatch(*before, rows, blocks, "finish", *after, out=out)
+    except BaseException:  # The peers count on the rest.
+        if not endpoint.status().poisoned:
+            endpoint.abort()
+        raise
 
 
 def combine(
@@ -88,9 +110,10 @@ def combine(
     out: Tensor | None,
 ) -> Tensor:
     key = _PUSH_KEYS.get(("combine", x.dtype), -1) if push else -1
-    dispatch_id = getattr(handle, "dispatch_id", None)  # A plain tuple will do for a handle.
+    of = handle if isinstance(handle, Handle) else Handle  # A plain tuple has the defaults.
+    after = of.dispatch_id, of.token_bound, of.exact
     y: Tensor = ops.combine(
-        x, *handle, weights, endpoint.name, blocks, "all", dispatch_id, out=out, tiling_key=key
+        x, *handle, weights, endpoint.name, blocks, "all", *after, out=out, tiling_key=key
     )
     return y
 

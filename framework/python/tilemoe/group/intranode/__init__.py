@@ -1,1 +1,0 @@
-"""Groups on one node. A call is one op, whose kernel reads and writes the peers' windows."""
