@@ -35,20 +35,21 @@ def test_the_tree_says_what_it_holds(tree):
     assert "Jesse Beder" in (tree / "share/tilemoe/NOTICE").read_text()
 
 
-def test_the_mpi_example_builds_against_a_moved_tree(tree, run, tmp_path):
+def test_the_mpi_examples_build_against_a_moved_tree(tree, run, tmp_path):
     moved, build = tree.rename(tmp_path / "moved tree"), tmp_path / "build"
     configure = 'source "$0/bin/set_env.bash" && cmake -G Ninja -S "$1" -B "$2"'
     run("bash", "-c", configure, moved, EXAMPLES / "mpi", build, CFLAGS="-Wall -Wextra -Werror")
     run("cmake", "--build", build)
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     mpirun += ["--mca", "btl", "self,vader", "-n"]
-    output = run(*mpirun, 3, build / "exchange").stdout
-    right = re.findall(r"rank (\d) of 3 on .*: received [1-9]\d* rows, 0 values wrong", output)
-    assert sorted(right) == ["0", "1", "2"]
+    for example, done in ("exchange", r"received [1-9]\d* rows"), ("layer", "ran a prefill .*?"):
+        output = run(*mpirun, 3, build / example).stdout
+        right = re.findall(rf"rank (\d) of 3 on .*: {done}, 0 values wrong", output)
+        assert sorted(right) == ["0", "1", "2"]
 
-    output = run(*mpirun, 4, build / "exchange", "cpu", 2).stdout  # Two nodes of two.
-    right = re.findall(r"rank (\d) of 4 .* 0 values wrong, [1-9]\d* bytes to other nodes", output)
-    assert sorted(right) == ["0", "1", "2", "3"]
+        output = run(*mpirun, 4, build / example, "cpu", 2).stdout  # Two nodes of two.
+        right = re.findall(r"rank (\d) of 4 .* 0 values wrong, [1-9]\d* bytes to other", output)
+        assert sorted(right) == ["0", "1", "2", "3"]
 
 
 def test_an_upgrade_replaces_our_files_and_keeps_others(installer, tree, run, prefix):
