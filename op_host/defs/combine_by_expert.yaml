@@ -24,6 +24,7 @@ attrs:
     choices: [all, send, receive, announce, transfer, finish]
     default: all
     doc: The part of the exchange to launch.
+  token_bound: {type: int, default: 0, since: 2, doc: "The dispatch's, which sizes the frames between nodes; 0 is none."}
 
 require:
   - {that: T <= max_tokens, else: "token_slots has {T} tokens, but the group's max_tokens is {max_tokens}"}
@@ -31,6 +32,8 @@ require:
     else: "packed_x has rows of {H} {Row}, which is {H * itemsize(Row)} bytes, but the group holds {max_row_bytes}"
   - {that: 1 <= K <= 32, else: "top-k is {K}, outside 1 to 32"}
   - {that: G * C <= 2147483647, else: "packed_x has {G} × {C} rows, which overflows int32"}
+  - that: token_bound == 0 or T <= token_bound <= 2147483647
+    else: "token_bound is {token_bound}, but token_slots has {T} tokens"
 
 outputs:
   y: {type: "Row[T, H]", strided: rows, doc: The sum for each of this rank's tokens.}

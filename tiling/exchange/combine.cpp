@@ -6,7 +6,12 @@
 
 namespace tilemoe::ops::combine {
 
-Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
+void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
+  const bool push = plan.key() >= kPushFloat16;
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.link = tile_link(plan, Collective::kCombine, steps_of(call.phase, sending_steps(push)));
+
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   CallSignature& signature = tiling.link.signature;
   signature[kFieldVariant] = push ? 1 : 0;
@@ -29,15 +34,7 @@ Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan) {
 
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);
-  return {0, blocks, exchange_threads(plan.platform), shared.size()};
-}
-
-void tile(const Call& call, Plan& plan) {
-  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
-  const bool push = plan.key() >= kPushFloat16;
-  Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, Collective::kCombine, steps_of(call.phase, sending_steps(push)));
-  plan.launches.push_back(tile_combine(call, push, tiling, plan));
+  plan.launches.push_back({0, blocks, exchange_threads(plan.platform), shared.size()});
   if (!push) plan.window_uses.push_back(tiling.link.window.combine_x.for_tensor(kX));
 }
 

@@ -26,7 +26,4 @@ struct Tiling {
 // The steps in which data leaves a rank.
 constexpr uint32_t sending_steps(bool push) { return push ? kAnnounce | kTransfer : kAnnounce; }
 
-// Fills in `tiling`, but of `tiling.link` only the signature. Shared with combine_by_expert.
-Launch tile_combine(const Call& call, bool push, Tiling& tiling, Plan& plan);
-
 }  // namespace tilemoe::ops::combine

@@ -6,6 +6,7 @@
 
 #include "tiling/exchange/combine.h"
 #include "tiling/exchange/halves.h"
+#include "tiling/exchange/internode/frames.h"
 
 namespace tilemoe::ops::combine_by_expert {
 namespace {
@@ -31,12 +32,13 @@ void tile(const Call& call, Plan& plan) {
   Composer c(plan);
   const bool push = plan.key() >= kPushFloat16;
   // A push leaves the combine buffer alone, since packed_x may lie there.
-  const bool in_buffer = !push && group.node_size == group.rank_size;
+  const bool in_buffer = !push && !internode::spans_nodes(group);
   const int64_t rows = std::min(call.N, group.max_rows());
   const Value sums =
       in_buffer ? Composer::in_window(WindowLayout::of(group).combine_x, call.Row, {rows, call.H})
                 : c.scratch(call.Row, {rows, call.H});
-  const uint32_t steps = steps_of(call.phase, combine::sending_steps(push));
+  // Between nodes, rows are pushed whatever the key.
+  const uint32_t steps = steps_of(call.phase, combine::sending_steps(!in_buffer));
   if ((steps & (in_buffer ? kAnnounce : kTransfer)) != 0) sum_routes(c, sums);
 
   static_assert(kPushFloat32 - kPullFloat16 == combine::kPushFloat32 - combine::kPullFloat16);
@@ -46,7 +48,9 @@ void tile(const Call& call, Plan& plan) {
            {"rank_counts", c.argument(kRankCounts)},
            {"dispatch_id", c.argument(kDispatchId)},
            {"y", c.argument(kY)}},
-          {{"blocks", exchange_blocks(group, call.blocks)}, {"phase", call.phase}},
+          {{"blocks", exchange_blocks(group, call.blocks)},
+           {"phase", call.phase},
+           {"token_bound", call.token_bound}},
           plan.key() - kPullFloat16 + combine::kPullFloat16);
 }
 

@@ -16,11 +16,17 @@ void fill_signature(const Call& call, CallSignature& signature) {
   signature[kFieldScaleType] = call.has_scales ? static_cast<int32_t>(call.Scale) : -1;
 }
 
-Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan) {
+void tile(const Call& call, Plan& plan) {
+  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
+  if (!call.has_token_slots && prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
+  Tiling& tiling = plan.make_tiling<Tiling>();
+  tiling.link = tile_link(plan, Collective::kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
+  identify(call, tiling.link);
   const int32_t blocks = exchange_blocks(*plan.group, call.blocks);
   fill_signature(call, tiling.link.signature);
   tiling.link.signature[kFieldBlocks] = blocks;
 
+  const bool all_lay_out = plan.key() == kAllLayOut;
   Arena shared(16);
   tiling.shared_peers = shared.add<Peer>(call.rank_size);
   tiling.layout =
@@ -39,16 +45,7 @@ Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& p
   tiling.scales = static_cast<int32_t>(call.S);
   tiling.has_weights = call.has_topk_weights;
 
-  return {0, blocks, exchange_threads(plan.platform), shared.size()};
-}
-
-void tile(const Call& call, Plan& plan) {
-  if (internode::spans_nodes(*plan.group)) return internode::tile(call, plan);
-  if (!call.has_token_slots && prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
-  Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.link = tile_link(plan, Collective::kDispatch, steps_of(call.phase, kAnnounce | kTransfer));
-  identify(call, tiling.link);
-  plan.launches.push_back(tile_dispatch(call, plan.key() == kAllLayOut, tiling, plan));
+  plan.launches.push_back({0, blocks, exchange_threads(plan.platform), shared.size()});
 
   const WindowLayout& window = tiling.link.window;
   plan.window_uses.push_back(window.recv_x.for_tensor(kRecvX));

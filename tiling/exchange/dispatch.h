@@ -32,9 +32,6 @@ constexpr bool prefers_all_lay_out(int64_t tokens) {
   return tokens > dispatch_layout::kChunkTokens;
 }
 
-// Fills in `tiling`, but of `tiling.link` only the signature. Shared with dispatch_by_expert.
-Launch tile_dispatch(const Call& call, bool all_lay_out, Tiling& tiling, Plan& plan);
-
 // The shapes that ranks must agree on.
 void fill_signature(const Call& call, CallSignature& signature);
 

@@ -4,6 +4,7 @@
 
 #include "tiling/exchange/dispatch.h"
 #include "tiling/exchange/halves.h"
+#include "tiling/exchange/internode/frames.h"
 
 namespace tilemoe::ops::dispatch_by_expert {
 namespace {
@@ -42,11 +43,8 @@ Outputs dispatch_by_rank(const Call& call, Composer& c, bool one_node) {
 }
 
 void report_overflow(const Call& call, Plan& plan) {
-  GroupShape node = *plan.group;
-  node.rank %= node.node_size;
-  node.rank_size = node.node_size;
   plan.make_tiling<Tiling>() = {
-      .link = link_of(node, Collective::kDispatchByExpert, 0),
+      .link = link_of(internode::node_of(*plan.group), Collective::kDispatchByExpert, 0),
       .local_experts = static_cast<int32_t>(call.L),
       .capacity = static_cast<int32_t>(call.C),
       .padded = call.layout == Layout::kPadded,
@@ -59,7 +57,7 @@ void report_overflow(const Call& call, Plan& plan) {
 void tile(const Call& call, Plan& plan) {
   if (dispatch::prefers_all_lay_out(call.T)) plan.prefer(kAllLayOut);
   Composer c(plan);
-  const bool one_node = plan.group->node_size == plan.group->rank_size;
+  const bool one_node = !internode::spans_nodes(*plan.group);
   const Outputs got = dispatch_by_rank(call, c, one_node);
   // Between nodes the rows arrive in the transfer step, and in the workspace.
   if ((plan.steps & (one_node ? kFinish : kTransfer)) == 0) return;

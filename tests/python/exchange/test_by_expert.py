@@ -85,6 +85,36 @@ def test_a_packed_group_names_the_first_expert_that_lacks_room(device):
             ranks.check()
 
 
+@pytest.mark.parametrize("phases", [["send", "receive"], ["announce", "transfer", "finish"]])
+def test_phases_between_nodes_keep_the_bits_and_the_bound_sizes_the_frames(phases):
+    tokens = Tokens([3, 0, 2, 3])
+    inputs = inputs_of(tokens, "cpu")
+
+    def at_once(group, bound):
+        got = group.dispatch_by_expert(*inputs[group.rank], layout="packed", max_tokens=bound)
+        before = group.network_bytes
+        return group.combine_by_expert(got.x, got.handle), group.network_bytes - before
+
+    def in_phases(group):
+        got = y = None
+        form = {"group": group, "num_experts": tokens.experts, "layout": "packed"}
+        for phase in phases:
+            got = ops.dispatch_by_expert(*inputs[group.rank], **form, phase=phase, out=got)
+        handle = got.slot_map, got.token_slots, got.rank_counts, got.recv_topk_weights
+        for phase in phases:
+            y = ops.combine_by_expert(got.packed_x, *handle, group=group, phase=phase, out=y)
+        return y
+
+    with LocalGroup(4, **tokens.settings("cpu", max_tokens=64), node_size=2) as ranks:
+        wide, narrow = (ranks.each(lambda g, bound=bound: at_once(g, bound)) for bound in (None, 3))
+        phased = ranks.each(in_phases)
+        ranks.check()
+    for (wanted, padded), (bounded, sent), y in zip(wide, narrow, phased, strict=True):
+        assert torch.equal(bounded, wanted)
+        assert torch.equal(y, wanted)
+        assert 0 < sent < padded / 4
+
+
 def test_a_late_rank_is_named_and_nothing_is_delivered(device):
     tokens = Tokens([4, 4])
     inputs = tokens.of(0, device)

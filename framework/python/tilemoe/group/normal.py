@@ -127,7 +127,7 @@ def dispatch_by_expert(
         *tokens, endpoint.name, experts, *form, blocks, "all", *identity, out=given
     )
     by_rank = Handle(out.token_slots, out.rank_counts)
-    by_rank.dispatch_id = dispatch_id
+    by_rank.dispatch_id, by_rank.token_bound = dispatch_id, identity[1]
     return out, RegroupedHandle(by_rank, out.slot_map, out.recv_topk_weights, out.packed_x.shape)
 
 
@@ -141,8 +141,15 @@ def combine_by_expert(
 ) -> Tensor:
     key = _PUSH_KEYS.get(("combine_by_expert", x.dtype), -1) if push else -1
     inputs = x, handle.slot_map, *handle.by_rank, handle.topk_weights
-    dispatch_id = getattr(handle.by_rank, "dispatch_id", None)
+    of = handle.by_rank if isinstance(handle.by_rank, Handle) else Handle
     y: Tensor = ops.combine_by_expert(
-        *inputs, endpoint.name, blocks, "all", dispatch_id, out=out, tiling_key=key
+        *inputs,
+        endpoint.name,
+        blocks,
+        "all",
+        of.dispatch_id,
+        of.token_bound,
+        out=out,
+        tiling_key=key,
     )
     return y
