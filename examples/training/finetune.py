@@ -48,6 +48,7 @@ def main() -> None:
             optimizer.zero_grad()
             ((loss + 0.01 * imbalance) / group.rank_size).backward()
             # An expert has seen every rank's tokens, but each copy of the router only its own.
+            assert model.moe.router.grad is not None
             dist.all_reduce(model.moe.router.grad)
             optimizer.step()
             if step % 10 == 0:

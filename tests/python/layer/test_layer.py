@@ -287,6 +287,12 @@ def test_bad_calls_are_named():
         layer = make(PLAIN, group)
         with refused("x has 5 tokens, but max_tokens is 4"):
             layer(x, 4)
+        with refused("x has 5 tokens, but max_tokens is 0"):
+            layer(x, 0)
+        with refused("max_workspace is a float, not an integer"):
+            layer.max_workspace = 2e9
+        with refused("max_workspace is -1, a negative number"):
+            MoELayer.from_seed(PLAIN, max_workspace=-1)
         with refused("max_tokens is 25, but the group holds 24"):
             layer(x, 25)
         with refused(r"x is torch.float32 \[5, 40\], but must be torch.bfloat16 \[..., 40\]"):

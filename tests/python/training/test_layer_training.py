@@ -25,11 +25,11 @@ CONFIGS = {
     ),
     "gpt-oss": dataclasses.replace(
         PLAIN, activation="clamped_swiglu", expert_bias=True, router_bias=True, logit_cap=3.0,
-        shared_intermediate=11, shared_activation="gelu",
+        shared_intermediate=11, shared_activation="gelu", expert_scale=True,
     ),
     "on the input": dataclasses.replace(PLAIN, topk=2, weight_on_input=True, identity_experts=2),
     "latent": dataclasses.replace(
-        PLAIN, latent=16, latent_norm=1e-5, router_norm=1e-6, expert_scale=True, gated=False,
+        PLAIN, latent=16, latent_norm=1e-5, router_norm=1e-6, gated=False,
         activation="relu2", renormalize=False,
     ),
 }  # fmt: skip
@@ -120,15 +120,20 @@ def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on():
 
 
 MODES = {"plain": (False, None), "invariant": (True, None), "low latency": (False, 20)}
-COUNTS = 20, 0, 17  # The last of the three ranks has no experts.
+COUNTS = 20, 0, 17, 2
 
 
 @pytest.fixture
 def ranks(device):
-    settings = {"num_experts": 4, "hidden": 24, "max_tokens": 24, "ll_max_tokens": 20}
-    with tilemoe.LocalGroup(3, device=device, timeout_s=60, **settings) as group:
+    """The last of the three has no experts."""
+    with group_of(3, device=device) as group:
         yield group
         group.check()
+
+
+def group_of(ranks, **more):
+    settings = {"num_experts": 4, "hidden": 24, "max_tokens": 24, "ll_max_tokens": 20}
+    return tilemoe.LocalGroup(ranks, timeout_s=60, **settings, **more)
 
 
 def on_own_thread(work):
@@ -141,7 +146,7 @@ def on_own_thread(work):
 def test_a_group(name, mode, ranks, device):
     config, (invariant, bound) = CONFIGS[name], MODES[mode]
     layers = [MoELayer.from_seed(config, 0, g, invariant=invariant).requires_grad_() for g in ranks]
-    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS)]
+    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS[: len(ranks)])]
 
     @on_own_thread
     def step(group):
@@ -176,7 +181,7 @@ def test_a_frozen_layer_on_a_group(mode, ranks, device):
     """It passes gradients on. Without a backward pass, ranks need not agree on wanting any."""
     invariant, bound = MODES[mode]
     layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
-    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS)]
+    batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS[: len(ranks)])]
 
     @on_own_thread
     def step(group):
@@ -188,6 +193,14 @@ def test_a_frozen_layer_on_a_group(mode, ranks, device):
     whole = MoELayer.from_seed(PLAIN, device=device)
     expected = [expected_of(whole, x, whole.route(x)[1], rank)[0] for rank, x in enumerate(batches)]
     assert error(torch.cat(ranks.each(step)), torch.cat(expected)) < 0.01
+
+
+@pytest.mark.parametrize("mode", ["plain", pytest.param("invariant", marks=pytest.mark.slow)])
+def test_between_nodes(mode):
+    with group_of(4, node_size=2, device="cpu") as ranks:
+        test_a_group("plain", mode, ranks, "cpu")
+        test_a_frozen_layer_on_a_group(mode, ranks, "cpu")
+        ranks.check()
 
 
 ENGINES = {

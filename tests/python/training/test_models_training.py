@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from census import Subject, first, widened
 from differentiable import error
 from processes import exit_codes
 from small_models import block_of, make
@@ -66,6 +67,32 @@ def test_a_blocks_gradients(family, device):
 def test_float32_weights_under_autocast(device):
     errors = block_errors(ours(dtype=torch.float32), device, torch.float32)
     assert max(errors.values()) < 0.01, errors
+
+
+# Each takes a way of its own through the backend or the routers.
+UNUSUAL = "llama4_text gemma4_text longcat_flash muse_spark_text deepseek_v4 nemotron_h"
+
+
+@SLOW
+@pytest.mark.parametrize("model_type", UNUSUAL.split())
+def test_unusual_blocks_follow_their_own_code_in_float32(model_type):
+    with torch.no_grad():
+        subject = Subject(model_type)
+    _, block, arguments, keywords = subject.seen[0]
+    theirs = copy.deepcopy(block).float()
+    subject.model.set_experts_implementation("tilemoe")
+    if model_type != "muse_spark_text":
+        tilemoe.replace_routers(subject.model)
+    y = first(block.requires_grad_()(*arguments, **keywords))
+    expected = first(theirs.requires_grad_()(*widened(arguments), **widened(keywords)))
+    # A token whose near tie was turned is left out.
+    alike = (y - expected).norm(dim=-1, keepdim=True) < 0.02 * expected.norm(dim=-1, keepdim=True)
+    assert alike.float().mean() >= 0.8
+    grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).bfloat16() * alike
+    y.backward(grad_y)
+    expected.backward(grad_y.float())
+    for (name, got), wanted in zip(block.named_parameters(), theirs.parameters(), strict=True):
+        assert got.grad is wanted.grad is None or error(got.grad, wanted.grad) < 0.03, name
 
 
 @pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=SLOW)])

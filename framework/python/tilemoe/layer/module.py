@@ -68,7 +68,7 @@ class MoELayer(torch.nn.Module):
         max_workspace: int = 0,
     ) -> None:
         super().__init__()
-        self.max_workspace = _integer("max_workspace", max_workspace)
+        self.max_workspace = max_workspace
         self.local_experts = local_experts(config, group)
         self.config, self.group, self.invariant = config, group, invariant
         check_types(weights, extras)
@@ -91,6 +91,8 @@ class MoELayer(torch.nn.Module):
             self.register_parameter(name, frozen)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "max_workspace" and (value := _integer(name, value)) < 0:
+            raise InvalidArgumentError(f"layer: max_workspace is {value}, a negative number")
         if name == "group":
             if (experts := local_experts(self.config, value)) != self.local_experts:
                 raise InvalidArgumentError(
@@ -127,6 +129,7 @@ class MoELayer(torch.nn.Module):
         device: str | torch.device | None = None,
         revision: str | None = None,
         family: Family | None = None,
+        max_workspace: int = 0,
     ) -> "MoELayer":
         """Reads this rank's part of a layer from a Hugging Face checkpoint: a folder, or a name on
         the hub, perhaps with a `revision`. `family` describes a model that tilemoe does not know.
@@ -139,7 +142,7 @@ class MoELayer(torch.nn.Module):
         held, dtype = local_experts(checkpoint.config_of(layer), group), dtype or checkpoint.dtype
         config, weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
         made = cls(config, weights, group, invariant=invariant, extras=extras, dtype=dtype)
-        made._origin = layer, checkpoint.names
+        made.max_workspace, made._origin = max_workspace, (layer, checkpoint.names)
         made._once_wide = tuple(
             start
             for start, (packing, _, width) in state.stacks(config).items()
@@ -158,11 +161,14 @@ class MoELayer(torch.nn.Module):
         invariant: bool = False,
         dtype: torch.dtype = torch.bfloat16,
         device: str | torch.device | None = None,
+        max_workspace: int = 0,
     ) -> "MoELayer":
         """Random weights, which on one kind of device are the same for any number of ranks."""
         recipe = config, local_experts(config, group), seed, dtype, _place(device, group)
         weights, extras = seeded(*recipe), seeded_extras(*recipe)
-        return cls(config, weights, group, invariant=invariant, extras=extras)
+        made = cls(config, weights, group, invariant=invariant, extras=extras)
+        made.max_workspace = max_workspace
+        return made
 
     @torch.inference_mode(False)
     def quantized(
@@ -304,7 +310,7 @@ class MoELayer(torch.nn.Module):
         if group is None:
             y = training.call_layer(None, x=rows, **named)
         else:
-            bound = 0 if max_tokens is None else max_tokens
+            bound = _token_bound(max_tokens, rows)
             y = training.call_layer(group, x=rows, token_bound=bound, layer_id=layer_id, **named)
         if apart:
             y = y + self._shared(rows, marks)
@@ -473,6 +479,15 @@ def _integer(name: str, value: Any) -> int:
         raise InvalidArgumentError(
             f"layer: {name} is a {type(value).__name__}, not an integer"
         ) from None
+
+
+def _token_bound(max_tokens: int | None, x: torch.Tensor) -> int:
+    """To the op, 0 is the group's own bound."""
+    if max_tokens is None:
+        return 0
+    if max_tokens == 0 and x.shape[0] > 0:
+        raise InvalidArgumentError(f"layer: x has {x.shape[0]} tokens, but max_tokens is 0")
+    return 1 if max_tokens == 0 else max_tokens
 
 
 def _flat(x: torch.Tensor, **marks: torch.Tensor | None) -> _Marks:

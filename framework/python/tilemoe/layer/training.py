@@ -50,11 +50,13 @@ def call_layer(group: Group | None, **named: Any) -> Tensor:
     # makes the collectives of inference, as a peer's tokens may want no gradient.
     quantises = any(named.get(name) is not None for name in ("w1_scale", "shared_w1_scale"))
     frozen = all(name in _OF_TOKENS for name in wanted)
-    if (quantises or (frozen and layer.returns_routes)) and not torch.compiler.is_compiling():
+    differs = layer.returns_routes or (group is not None and group.nodes > 1)
+    if (quantises or (frozen and differs)) and not torch.compiler.is_compiling():
         tensors = [named[name] for name in wanted]
         y: Tensor = _Recomputed.apply(named, group, wanted, *tensors)
-        return y
-    return layer.run()
+    else:
+        y = layer.run()
+    return y
 
 
 class _Recomputed(torch.autograd.Function):
@@ -94,7 +96,7 @@ class _Layer:
     def _only(self, *names: str, prefix: str = "") -> Named:
         return {name: self._named[prefix + name] for name in names if prefix + name in self._named}
 
-    def run(self) -> Tensor:
+    def run(self) -> Any:
         named, x = self._named, self._named["x"]
         ids = self._unpadded(named["topk_ids"])
         with torch.autocast(x.device.type, enabled=False):

@@ -118,8 +118,8 @@ class Update:
             elif int(prefix[1]) == layer:
                 rest = name[prefix.end() :]
                 number = re.search(r"(?<=\.)\d+(?=\.)", rest)
-                if (target := spelled.get(re.sub(r"\.\d+\.", ".{}.", rest, count=1))) is not None:
-                    yield _Found(name, tensor, target, number and int(number[0]))
+                if (spelling := re.sub(r"\.\d+\.", ".{}.", rest, count=1)) in spelled:
+                    yield _Found(name, tensor, spelled[spelling], number and int(number[0]))
                 elif rest.split(".")[0] in modules and tensor.numel():
                     raise _refuse(name, "is no tensor of this layer's in 16 bits or more")
 
