@@ -24,8 +24,12 @@ Launcher::Launcher(const Device& device, const Op& op, const Plan& plan)
   for (size_t i = 0; i < plan.launches.size(); ++i) {
     const int32_t stage = plan.launches[i].stage;
     if (plan.crossing && stage == internode::kSwap) continue;
-    kernels_[i] = plan.crossing ? device.find_kernel(internode::kKernels, internode::kKey, stage)
-                                : device.find_kernel(op.kernels_of(plan.key()), plan.key(), stage);
+    if (plan.crossing) {
+      const int32_t key = internode::key_of(stage, plan.tiling<internode::Tiling>().dtype);
+      kernels_[i] = device.find_kernel(internode::kKernels, key, stage);
+    } else {
+      kernels_[i] = device.find_kernel(op.kernels_of(plan.key()), plan.key(), stage);
+    }
     if (kernels_[i] == nullptr) {
       fail(Status::kInvalidDefinition, op.name, ": ", device.info.name,
            " has no kernel for tiling key ", plan.key(), ", stage ", stage);

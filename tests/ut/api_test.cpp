@@ -143,7 +143,8 @@ TEST(KernelTable, EveryPlatformHasExactlyTheDeclaredKeys) {
           if (hopper || !key.name.starts_with("hopper_")) declared.emplace(key.kernels, key.key);
         }
       }
-      declared.emplace(internode::kKernels, internode::kKey);
+      for (int32_t key = internode::kAnyDType; key <= internode::kFloat32; ++key)
+        declared.emplace(internode::kKernels, key);
       for (const Kernel& kernel : backend_of(platform).kernels())
         built.emplace(kernel.op, kernel.key);
       EXPECT_EQ(built, declared) << "platform " << platform;

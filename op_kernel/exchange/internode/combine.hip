@@ -5,17 +5,9 @@
 #include "op_kernel/exchange/sum.h"
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/rows.h"
-#include "op_kernel/vectors.h"
 
 namespace tilemoe::internode {
 namespace {
-
-__device__ void sum_as(DType dtype, wave::Mask carriers, Addend addend, std::byte* out, int bytes,
-                       uint64_t alignment) {
-  with_float_type(dtype, [&](auto type) {
-    sum_piece<decltype(type), kRowsInFlight>(carriers, addend, out, bytes, alignment);
-  });
-}
 
 __device__ void copy_bytes(const std::byte* from, std::byte* to, int bytes, uint64_t alignment) {
   with_widest_unit(alignment, [&](auto unit) {
@@ -39,6 +31,7 @@ __device__ Rows<std::byte> landing_of(const Round& round, const Tiling& tiling, 
           row_bytes};
 }
 
+template <class T>
 class ReturnRows {
  public:
   __device__ ReturnRows(const Tensors& tensors, const Tiling& tiling, const Context& context)
@@ -58,7 +51,7 @@ class ReturnRows {
 
  private:
   __device__ Rows<const std::byte> x() const {
-    if (!tiling_.dense_x) return rows_of(t_.x, tiling_.dtype == DType::kFloat32 ? 4 : 2);
+    if (!tiling_.dense_x) return rows_of(t_.x, sizeof(T));
     return {static_cast<const std::byte*>(t_.x.data), tiling_.sum_pieces.row_bytes};
   }
 
@@ -112,8 +105,9 @@ class ReturnRows {
       const bool weighted = row >= 0 && t_.recv_topk_weights != nullptr;
       const int at =
           (source * tiling_.max_tokens + (known ? nth : 0)) * tiling_.topk + wave::lane();
-      sum_as(tiling_.dtype, held, {x()[greatest(row, 0)], weighted ? t_.recv_topk_weights[at] : 1},
-             to, bytes, alignment);
+      sum_piece<T, kOwnerRows>(held,
+                               {x()[greatest(row, 0)], weighted ? t_.recv_topk_weights[at] : 1}, to,
+                               bytes, alignment);
     }
     return true;
   }
@@ -124,11 +118,13 @@ class ReturnRows {
   const Link link_;
 };
 
+template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void return_rows(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  ReturnRows(tensors, tiling, context).process();
+  ReturnRows<T>(tensors, tiling, context).process();
 }
 
+template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void sum_on_node(TILEMOE_IN Tensors /*tensors*/, TILEMOE_IN Tiling tiling,
                  TILEMOE_IN Context context) {
@@ -162,9 +158,9 @@ void sum_on_node(TILEMOE_IN Tensors /*tensors*/, TILEMOE_IN Tiling tiling,
     const int piece = item % pieces.per_row;
     const int64_t landed = int64_t{number} * tiling.depth + lanes_below(with_rows, wave::lane());
     const Rows<std::byte> sums{round.body_for(kBack, node), pieces.row_bytes};
-    sum_as(tiling.dtype, with_rows,
-           {landing_of(round, tiling, source)[landed] + pieces.offset(piece), weight},
-           sums[number] + pieces.offset(piece), pieces.bytes(piece), pieces.row_bytes);
+    sum_piece<T, kRowsInFlight>(
+        with_rows, {landing_of(round, tiling, source)[landed] + pieces.offset(piece), weight},
+        sums[number] + pieces.offset(piece), pieces.bytes(piece), pieces.row_bytes);
   }
 }
 
@@ -183,6 +179,7 @@ __device__ bool read_returns(const Round& round, const Tiling& tiling) {
   return block::all(ok);
 }
 
+template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void sum_at_origin(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
   const Round round(tiling, context);
@@ -190,7 +187,7 @@ void sum_at_origin(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
 
   // If y is x, later rounds still read it, so all sums but the last round's wait in the workspace.
   const Pieces& pieces = tiling.sum_pieces;
-  const Rows<std::byte> y = rows_of(t.y, tiling.dtype == DType::kFloat32 ? 4 : 2);
+  const Rows<std::byte> y = rows_of(t.y, sizeof(T));
   const bool in_place = !tiling.dense_x && tiling.rounds > 1 && t.y.data == t.x.data;
   const Rows<std::byte> waiting{in_place ? tiling.sums.in(context.workspace) : nullptr,
                                 pieces.row_bytes};
@@ -211,21 +208,26 @@ void sum_at_origin(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
       addend = {round.body_from(kBack, round.rail_rank(node)) + row * pieces.row_bytes + offset,
                 tiling.invariant ? routes.weight(token, wave::lane()) : 1};
     }
-    sum_as(tiling.dtype, wave::ballot(node >= 0 && (tiling.invariant || earlier == 0)), addend,
-           (waits ? waiting[token] : y[token]) + offset, pieces.bytes(item % pieces.per_row),
-           alignment);
+    sum_piece<T, kRowsInFlight>(wave::ballot(node >= 0 && (tiling.invariant || earlier == 0)),
+                                addend, (waits ? waiting[token] : y[token]) + offset,
+                                pieces.bytes(item % pieces.per_row), alignment);
   }
   if (!in_place || waits) return;
   for (const int token : grid::by_wave(least(round.first_token(), tiling.tokens)))
     copy_bytes(waiting[token], y[token], pieces.row_bytes, alignment);
 }
 
-const RegisterKernels kCombineKernels(kKernels,
-                                      {
-                                          {kKey, kernel_entry<return_rows>(), kReturnRows},
-                                          {kKey, kernel_entry<sum_on_node>(), kSumOnNode},
-                                          {kKey, kernel_entry<sum_at_origin>(), kSumAtOrigin},
-                                      });
+template <class T>
+RegisterKernels register_combine(Key key) {
+  return {kKernels,
+          {{key, kernel_entry<return_rows<T>>(), kReturnRows},
+           {key, kernel_entry<sum_on_node<T>>(), kSumOnNode},
+           {key, kernel_entry<sum_at_origin<T>>(), kSumAtOrigin}}};
+}
+
+const RegisterKernels kCombineKernels[]{register_combine<Half>(kFloat16),
+                                        register_combine<BFloat16>(kBFloat16),
+                                        register_combine<float>(kFloat32)};
 
 }  // namespace
 }  // namespace tilemoe::internode

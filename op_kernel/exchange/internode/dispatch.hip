@@ -224,9 +224,9 @@ void fetch(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Cont
 
 const RegisterKernels kDispatchKernels(kKernels,
                                        {
-                                           {kKey, kernel_entry<pack<false>>(), kPack},
-                                           {kKey, kernel_entry<pack<true>>(), kPackQuantised},
-                                           {kKey, kernel_entry<fetch>(), kFetch},
+                                           {kAnyDType, kernel_entry<pack<false>>(), kPack},
+                                           {kAnyDType, kernel_entry<pack<true>>(), kPackQuantised},
+                                           {kAnyDType, kernel_entry<fetch>(), kFetch},
                                        });
 
 }  // namespace

@@ -125,7 +125,7 @@ void lay_out(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Co
   LayOut(tensors, tiling, context).process();
 }
 
-const RegisterKernels kLayOutKernels(kKernels, {{kKey, kernel_entry<lay_out>(), kLayOut}});
+const RegisterKernels kLayOutKernels(kKernels, {{kAnyDType, kernel_entry<lay_out>(), kLayOut}});
 
 }  // namespace
 }  // namespace tilemoe::internode

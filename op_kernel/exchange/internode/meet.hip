@@ -133,7 +133,7 @@ void meet(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Conte
   Meet(tensors, tiling, context).process();
 }
 
-const RegisterKernels kMeetKernels(kKernels, {{kKey, kernel_entry<meet>(), kMeet}});
+const RegisterKernels kMeetKernels(kKernels, {{kAnyDType, kernel_entry<meet>(), kMeet}});
 
 }  // namespace
 }  // namespace tilemoe::internode

@@ -111,8 +111,8 @@ void fetch_counts(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
 
 const RegisterKernels kCountKernels(kKernels,
                                     {
-                                        {kKey, kernel_entry<pack_counts>(), kPackCounts},
-                                        {kKey, kernel_entry<fetch_counts>(), kFetchCounts},
+                                        {kAnyDType, kernel_entry<pack_counts>(), kPackCounts},
+                                        {kAnyDType, kernel_entry<fetch_counts>(), kFetchCounts},
                                     });
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace tilemoe::internode {
 
 // What the kernels are registered under, in place of an op and its tiling key.
 inline constexpr const char* kKernels = "internode";
-inline constexpr int32_t kKey = 0;
+enum Key : int32_t { kAnyDType, kFloat16, kBFloat16, kFloat32 };
 
 enum Stage : int32_t {
   kSwap = -1,  // No kernel: the Transport moves the frames of the Direction in Launch::part.
@@ -122,6 +122,11 @@ struct Tiling {
 
   Region<int32_t> places;  // [round_tokens, K] the entry of each route's token, in its node's frame
 };
+
+constexpr Key key_of(int32_t stage, DType dtype) {
+  if (stage < kReturnRows || stage > kSumAtOrigin) return kAnyDType;
+  return dtype == DType::kFloat16 ? kFloat16 : dtype == DType::kBFloat16 ? kBFloat16 : kFloat32;
+}
 
 // What the host needs to launch such a plan.
 struct Crossing {
