@@ -216,7 +216,7 @@ class ActivationBackward {
   const Route route_;
 };
 
-TILEMOE_KERNEL(kTrainingThreads)
+TILEMOE_KERNEL(streaming::kSumResidents)
 void activate_rows_backward(TILEMOE_IN Arguments arguments,
                             TILEMOE_IN ActivateBackwardTiling tiling, TILEMOE_IN Context context) {
   grid::take_turn();

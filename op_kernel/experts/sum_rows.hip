@@ -12,7 +12,11 @@ using namespace gemm;
 // An identity expert's route is unrouted to the GEMMs. Its row is the token's own.
 __device__ inline streaming::Addend identity_addend(const KernelArgs& args, const SumTiling& tiling,
                                                     Route route) {
-  if (!args.is_identity(route, tiling.identity_experts)) return {};
+  const View ids = args.rows(tiling.schedule.routing.ids);
+  const int64_t id = ids.dtype == DType::kInt64 ? *ids.at<int64_t>(route.token, route.choice)
+                                                : *ids.at<int32_t>(route.token, route.choice);
+  const int32_t first = tiling.schedule.named_experts;
+  if (id < first || id >= first + tiling.identity_experts) return {};
   return {args.rows(tiling.x).at(route.token), args.topk_weight(route)};
 }
 
