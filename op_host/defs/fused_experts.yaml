@@ -6,11 +6,7 @@ doc: >
   quantised by row, or beside block scales by 128 columns, and h always by 128 columns. With packed
   weights they run in 16. A route whose id is out of range adds nothing. y may be x.
 
-include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
-
-types:
-  Id: [int32, int64]
-  Factor: [float32, bfloat16, float16]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml, common/shuffled.yaml, common/by_ids.yaml]
 
 inputs:
   x: {type: "Row[T, D]", strided: rows, doc: The tokens.}
@@ -61,22 +57,9 @@ attrs:
   group_size: {type: int, default: 0, since: 2, doc: As pack_weights was given.}
 
 require:
-  - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
-  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
-  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
-  - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
-    else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
-  - that: not has(expert_map) or E <= G <= 65536
-    else: "expert_map has {G} entries, outside {E} to 65536"
-  - {that: K >= 1, else: topk_ids has no columns}
-  - {that: T * K <= 1073741824, else: "there are {T * K} routes, more than 1073741824"}
   - {that: max_workspace >= 0, else: "max_workspace is {max_workspace}, but cannot be negative"}
-  - {that: 0 <= identity_experts <= 65536, else: "identity_experts is {identity_experts}, outside 0 to 65536"}
   - that: identity_experts == 0 or Row == Out
     else: "identity experts add x as it is, but x is {Row} and the result is {Out}"
-
-let:
-  fits_hopper: hopper_takes_weights and not shuffled
 
 outputs:
   y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}

@@ -5,11 +5,7 @@ doc: >
   have none either: they are widened to the dtype of x in the workspace, and the forward's
   quantisation of x and h is taken as exact.
 
-include: [common/packed.yaml, common/expert_weights.yaml, common/experts_backward.yaml]
-
-types:
-  Id: [int32, int64]
-  Factor: [float32, bfloat16, float16]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts_backward.yaml, common/by_ids.yaml]
 
 inputs:
   grad_y: {type: "Row[T, D]", strided: rows, doc: The gradient of the sums.}
@@ -48,13 +44,6 @@ attrs:
   wants_w1_bias: {type: bool, default: false}
   wants_w2_bias: {type: bool, default: false}
   wants_operands: {type: bool, default: false, doc: "Whether to return grad_z and h, for experts_weight_gradient."}
-
-require:
-  - that: not has(expert_map) or E <= G <= 65536
-    else: "expert_map has {G} entries, outside {E} to 65536"
-  - {that: K >= 1, else: topk_ids has no columns}
-  - {that: T * K <= 1073741824, else: "there are {T * K} routes, more than 1073741824"}
-  - {that: 0 <= identity_experts <= 65536, else: "identity_experts is {identity_experts}, outside 0 to 65536"}
 
 outputs:
   grad_x: {type: "Row[T, D]", when: wants_x, doc: Zeros for a token with no route.}

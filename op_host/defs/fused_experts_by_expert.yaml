@@ -6,10 +6,7 @@ doc: >
   G = 1, and each expert's rows follow those of the one before. Other rows are neither read nor
   written, and a count is held to the rows that there are. y may be x.
 
-include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
-
-types:
-  Factor: [float32, bfloat16, float16]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml, common/shuffled.yaml, common/by_counts.yaml]
 
 inputs:
   x: {type: "Row[G, C, D]", strided: rows, doc: The rows.}
@@ -50,18 +47,6 @@ attrs:
     since: 2
     doc: As in fused_experts.
   group_size: {type: int, default: 0, since: 2, doc: Likewise.}
-
-require:
-  - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
-  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
-  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
-  - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
-    else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
-  - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}
-  - {that: G * C <= 1073741824, else: "x has {G * C} rows, more than 1073741824"}
-
-let:
-  fits_hopper: hopper_takes_weights and not shuffled
 
 outputs:
   y: {type: "Out[G, C, D]", strided: rows, in_place: x, doc: A row for each row in use.}

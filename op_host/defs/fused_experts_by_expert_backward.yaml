@@ -2,10 +2,7 @@ op: fused_experts_by_expert_backward
 summary: Gives the gradients of fused_experts_by_expert that are asked for.
 doc: It computes as fused_experts_backward does. Rows that are not in use are not read.
 
-include: [common/packed.yaml, common/expert_weights.yaml, common/experts_backward.yaml]
-
-types:
-  Factor: [float32, bfloat16, float16]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts_backward.yaml, common/by_counts.yaml]
 
 inputs:
   grad_y: {type: "Row[G, C, D]", strided: rows, doc: The gradient of the result.}
@@ -43,8 +40,6 @@ attrs:
   wants_operands: {type: bool, default: false, doc: "Whether to return grad_z and h, for experts_weight_gradient."}
 
 require:
-  - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}
-  - {that: G * C <= 1073741824, else: "x has {G * C} rows, more than 1073741824"}
   - {that: has(row_weights) or not wants_row_weights, else: "wants_row_weights is set, but there are no row_weights"}
 
 outputs:

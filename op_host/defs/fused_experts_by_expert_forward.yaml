@@ -2,10 +2,7 @@ op: fused_experts_by_expert_forward
 summary: Gives the bits of fused_experts_by_expert, and saves what its backward would compute again.
 doc: It takes the arguments of fused_experts_by_expert. Only weights in 16 bits give a z.
 
-include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml]
-
-types:
-  Factor: [float32, bfloat16, float16]
+include: [common/packed.yaml, common/expert_weights.yaml, common/experts.yaml, common/shuffled.yaml, common/by_counts.yaml]
 
 inputs:
   x: {type: "Row[G, C, D]", strided: rows}
@@ -36,18 +33,8 @@ attrs:
   weight_format: {choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8], default: plain}
   group_size: {type: int, default: 0}
 
-require:
-  - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
-  - {that: not (shuffled and (w1_transposed or w2_transposed)), else: shuffled weights cannot be transposed}
-  - {that: not (shuffled and packed), else: "the weights are packed {weight_format}, and so cannot be shuffled"}
-  - that: not shuffled or (N % 16 == 0 and D % 32 == 0 and I % 32 == 0)
-    else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
-  - {that: G == 1 or G == E, else: "x has {G} groups of rows, but must have 1, or one for each of {E} experts"}
-  - {that: G * C <= 1073741824, else: "x has {G * C} rows, more than 1073741824"}
-
 let:
   saves_z: itemsize(Weight) == 2
-  fits_hopper: hopper_takes_weights and not shuffled
 
 outputs:
   y: {type: "Out[G, C, D]", strided: rows, doc: As fused_experts_by_expert gives.}

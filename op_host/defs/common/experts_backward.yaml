@@ -3,7 +3,6 @@ types:
   Row: [bfloat16, float16]
 
 require:
-  - {that: 1 <= E <= 65536, else: "there are {E} experts, outside 1 to 65536"}
   - that: itemsize(Weight) == 2 or not (wants_w1 or wants_w2)
     else: "the weights are {Weight}, but only those in bfloat16 or float16 have a gradient"
   - {that: has(w1_bias) or not wants_w1_bias, else: "wants_w1_bias is set, but there is no w1_bias"}
