@@ -19,8 +19,13 @@ _BLOCK = 128
 _ROTATION_BYTES = 400 << 20  # Between two uses of a weight, several times any L2 goes by.
 _CHECKED_TOKENS = 64
 
-Inputs = tuple[Tensor, Tensor, Tensor]  # x, ids and the routes' weights.
-Function = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of Inputs.
+# A form: forward and backward in bfloat16. Its result is y, and the gradients of x, the routes'
+# weights, w1 and w2. That of w1 may have any shape in which the gates precede the ups.
+TRAIN = "train"
+
+Inputs = tuple[Tensor, ...]  # x, ids and the routes' weights; in training also y's gradient.
+Result = Tensor | Sequence[Tensor]
+Function = Callable[..., Result]  # Of Inputs.
 
 
 @dataclass(frozen=True)
@@ -44,19 +49,24 @@ class Model:
 class Case:
     name: str
     model: Model
-    form: str  # "bf16", "fp8", "int8", or one of quantised.FORMATS.
+    form: str  # "bf16", "fp8", "int8", TRAIN, or one of quantised.FORMATS.
     routes: Routing
     portable: bool = False  # Whether to time the best portable key, and not tiling's choice.
 
     @property
+    def passes(self) -> int:
+        """How often each weight is multiplied, and is read or has its gradient written."""
+        return 3 if self.form == TRAIN else 1
+
+    @property
     def flops(self) -> int:
-        return 2 * int((self.routes.topk_ids >= 0).sum()) * self.model.expert_elements
+        return 2 * self.passes * int((self.routes.topk_ids >= 0).sum()) * self.model.expert_elements
 
     @property
     def expert_bytes(self) -> int:
         if self.form in FORMATS:
             return int(self.model.expert_elements * FORMATS[self.form].bytes_per_weight)
-        return self.model.expert_elements * (2 if self.form == "bf16" else 1)
+        return self.model.expert_elements * (2 if self.form in ("bf16", TRAIN) else 1)
 
     @property
     def weight_bytes(self) -> int:
@@ -72,11 +82,13 @@ class Case:
         weights = self.routes.topk_weights.to(device).contiguous()
         shape, count = (calls, len(ids), self.model.hidden), self.model.experts
         seeded = torch.Generator(device).manual_seed(1)
-        batches = torch.randn(shape, generator=seeded, dtype=torch.bfloat16, device=device)
-        return [
-            (x, torch.where(ids >= 0, (ids + i * max(count // calls, 1)) % count, ids), weights)
-            for i, x in enumerate(batches)
-        ]
+        batches, *gradients = (
+            torch.randn(shape, generator=seeded, dtype=torch.bfloat16, device=device)
+            for _ in range(2 if self.form == TRAIN else 1)
+        )
+        shifts = range(0, calls * max(count // calls, 1), max(count // calls, 1))
+        shifted = (torch.where(ids >= 0, (ids + shift) % count, ids) for shift in shifts)
+        return list(zip(batches, shifted, [weights] * calls, *gradients, strict=True))
 
 
 def on_each(function: Function, inputs: Sequence[Inputs]) -> Callable[[], object]:
@@ -118,15 +130,19 @@ class Matrices:
 
 @dataclass(frozen=True)
 class Expected:
-    """The exact rows of some tokens, on the CPU."""
+    """Some exact rows of each tensor of a result, on the CPU."""
 
-    tokens: slice
-    rows: Tensor
-    tolerance: float  # Of each row's norm.
+    samples: Sequence[tuple[slice, Tensor]]  # Where they lie among all rows, and their values.
+    tolerance: float  # Of each row's norm, or for a gradient of the whole sample's.
 
-    def matches(self, y: Tensor) -> bool:
-        errors = (y[self.tokens].cpu() - self.rows).norm(dim=1)
-        return bool((errors <= self.tolerance * self.rows.norm(dim=1)).all())
+    def matches(self, result: Result) -> bool:
+        tensors = [result] if isinstance(result, Tensor) else result
+        dims = [1, *[None] * (len(self.samples) - 1)]
+        for tensor, (place, rows), dim in zip(tensors, self.samples, dims, strict=True):
+            errors = (tensor.detach().flatten(0, -2)[place].cpu() - rows).norm(dim=dim)
+            if not (errors <= self.tolerance * rows.norm(dim=dim)).all():
+                return False
+        return True
 
 
 class Experts:
@@ -144,13 +160,38 @@ class Experts:
 
     def expected(self, inputs: Inputs) -> Expected:
         checked = slice(None, None, max(len(inputs[0]) // _CHECKED_TOKENS, 1))
-        x, ids, weights = (tensor[checked] for tensor in inputs)
-        y = torch.zeros_like(x, dtype=torch.float64)
+        x, ids, weights, *grad_y = (tensor[checked] for tensor in inputs)
+        x, weights = (tensor.double().requires_grad_(bool(grad_y)) for tensor in (x, weights))
+        y = torch.zeros_like(x)
         for expert in ids[ids >= 0].unique().tolist():
             tokens, choices = torch.where(ids == expert)
-            z = x[tokens].double() @ self.first.real(expert).double().T
-            gate, up = z.chunk(2, 1)
-            h = silu(gate) * up if self.model.gated else z.relu().square()
-            rows = h @ self.second.real(expert).double().T
+            rows = self._rows(x[tokens], *self._matrices(expert))
             y.index_add_(0, tokens, rows * weights[tokens, choices, None])
-        return Expected(checked, y.cpu(), 0.01 if self._dtype.itemsize == 2 else 0.08)
+        samples = [(checked, y.detach())]
+        if grad_y:
+            gradients = torch.autograd.grad(y, (x, weights), grad_y[0].double())
+            samples += [(checked, gradient) for gradient in gradients]
+            samples += self._weight_gradients(*inputs)
+        tolerance = 0.01 if self._dtype.itemsize == 2 else 0.08
+        return Expected([(place, rows.cpu()) for place, rows in samples], tolerance)
+
+    def _matrices(self, expert: int) -> list[Tensor]:
+        return [matrices.real(expert).double() for matrices in (self.first, self.second)]
+
+    def _rows(self, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+        z = x @ w1.T
+        gate, up = z.chunk(2, 1)
+        return (silu(gate) * up if self.model.gated else z.relu().square()) @ w2.T
+
+    def _weight_gradients(
+        self, x: Tensor, ids: Tensor, weights: Tensor, grad_y: Tensor
+    ) -> list[tuple[slice, Tensor]]:
+        """Some rows of those of the last expert in use."""
+        expert, step = int(ids.max()), 37
+        tokens, choices = torch.where(ids == expert)
+        w1, w2 = matrices = [matrix.requires_grad_() for matrix in self._matrices(expert)]
+        rows = self._rows(x[tokens].double(), w1, w2) * weights[tokens, choices, None]
+        return [
+            (slice(expert * len(gradient), (expert + 1) * len(gradient), step), gradient[::step])
+            for gradient in torch.autograd.grad(rows, matrices, grad_y[tokens].double())
+        ]

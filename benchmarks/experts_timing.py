@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilemoe import devices, ops, routing
 from tilemoe.definitions import DEFINITIONS
@@ -13,7 +14,7 @@ from tilemoe.errors import InvalidArgumentError
 from tilemoe.timing import steady, take_turns, time_us
 
 from .bench import Bench, Row, verify
-from .experts_case import Case, Experts, Function, Model, dtype_of, on_each
+from .experts_case import TRAIN, Case, Experts, Function, Model, Result, dtype_of, on_each
 from .peers import PEERS
 from .peers.processes import Peers
 from .quantised import Quantised
@@ -71,10 +72,22 @@ def _arguments(experts: Experts) -> dict[str, Any]:
     return arguments
 
 
-def _ours(arguments: dict[str, Any], key: int) -> Function:
-    return lambda x, ids, weights: ops.fused_experts(
-        x, topk_ids=ids, topk_weights=weights, tiling_key=key, **arguments
-    )
+def _ours(case: Case, arguments: dict[str, Any], key: int) -> Function:
+    arguments = arguments | {"tiling_key": key}
+
+    def infer(x: Tensor, ids: Tensor, weights: Tensor) -> Result:
+        y: Tensor = ops.fused_experts(x, topk_ids=ids, topk_weights=weights, **arguments)
+        return y
+
+    def train(x: Tensor, ids: Tensor, weights: Tensor, grad_y: Tensor) -> Result:
+        given = arguments | {"x": x, "topk_ids": ids, "topk_weights": weights}
+        y, z = ops.fused_experts_forward(**given)
+        grad_x, grad_w1, grad_w2, grad_weights, *_ = ops.fused_experts_backward(
+            grad_y, z=z, wants_w1=True, wants_w2=True, wants_topk_weights=True, **given
+        )
+        return y, grad_x, grad_weights, grad_w1, grad_w2
+
+    return train if case.form == TRAIN else infer
 
 
 def _keys(bench: Bench, case: Case) -> dict[str, int]:
@@ -99,7 +112,7 @@ def _measure(
     expected = experts.expected(inputs[0])
     works = {}
     for name, key in _keys(bench, case).items():
-        function = _ours(arguments, key)
+        function = _ours(case, arguments, key)
         try:
             verify(case.name, expected.matches(function(*inputs[0])))
             works[name] = on_each(function, inputs)
@@ -127,7 +140,7 @@ def rows(
             for case in alike:
                 is_steady = any(peer.takes(case) for peer in usable.values())
                 rate = dense_rate(dtype_of(form, bench.device), is_steady)
-                floor = max(bench.floor_us(case.weight_bytes), case.flops / rate)
+                floor = max(bench.floor_us(case.passes * case.weight_bytes), case.flops / rate)
                 times, settings = _measure(bench, case, experts, arguments, peers, is_steady)
                 theirs = {name: times.pop(name) for name in settings}
                 us = min(times.values()) if case.portable else times.pop(_OURS)

@@ -1,7 +1,7 @@
 """The libraries that the experts are timed beside.
 
-A peer's module has `load(experts)`, which returns a function for each setting worth trying. Only
-the peer's own process imports it.
+A peer's module has `load(experts)`, which returns a function for each setting worth trying, and if
+it trains, `load_training(experts)`. Only the peer's own process imports it.
 """
 
 import importlib.util
@@ -11,7 +11,7 @@ import torch
 
 from tilemoe import devices
 
-from ..experts_case import Case
+from ..experts_case import TRAIN, Case
 from ..quantised import FORMATS
 
 
@@ -46,6 +46,6 @@ PEERS = {
         f"{__name__}.humming", "humming", ("fp8", *_SYMMETRIC), warms=True, settings=4, copies=3
     ),
     # Sonic times its own tiles at first use and stores the choice, so it needs a quiet card.
-    "sonic": Peer(f"{__name__}.sonic", "sonicmoe", ("bf16",)),
-    "torch": Peer(f"{__name__}.pytorch", "torch", ("bf16",), ("cpu", "cuda", "rocm")),
+    "sonic": Peer(f"{__name__}.sonic", "sonicmoe", ("bf16", TRAIN)),
+    "torch": Peer(f"{__name__}.pytorch", "torch", ("bf16", TRAIN), ("cpu", "cuda", "rocm")),
 }

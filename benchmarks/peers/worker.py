@@ -12,7 +12,7 @@ import torch
 
 from tilemoe.timing import Turn, steady, take_turns
 
-from ..experts_case import Case, Expected, Experts, Function, on_each
+from ..experts_case import TRAIN, Case, Expected, Experts, Function, on_each
 
 
 def _describe(error: Exception) -> str:
@@ -64,7 +64,8 @@ class Worker:
         if self._loaded != (wanted := (module, case.model, case.form)):
             self._loaded, self._functions = None, {}
             torch.cuda.empty_cache()
-            load = importlib.import_module(module).load
+            peer = importlib.import_module(module)
+            load = peer.load_training if case.form == TRAIN else peer.load
             self._functions = load(Experts(case.model, case.form, self._device))
             self._loaded = wanted
 

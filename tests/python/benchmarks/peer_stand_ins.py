@@ -10,7 +10,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
-from tilemoe.benchmarks.experts_case import Case, Experts, Model
+from tilemoe.benchmarks.experts_case import TRAIN, Case, Experts, Model
 from tilemoe.benchmarks.peers import glue, pytorch
 from torch.nn.functional import silu
 from triton.runtime import interpreter
@@ -161,7 +161,33 @@ def sonic_sum(rows, weights, y, places, offsets, tokens, topk, hidden, varies):
     y.copy_((rows[places] * weights[:, None]).view(tokens, topk, hidden).sum(1))
 
 
+def by_sonics_experts(rows, weights, offsets):
+    assert weights.stride(1) == 1
+    runs = rows.float().split(offsets.diff().tolist())
+    return torch.cat([run @ weights[:, :, e].float().T for e, run in enumerate(runs)])
+
+
+def sonic_up(x, w1, b1, offsets, routes, topk, tokens, order, places, starts, varies, kind, *flags):
+    assert (b1, routes, starts, varies, kind) == (None, len(x) * topk, None, False, "swiglu")
+    assert flags == (False, False)  # It trains, on interleaved gates.
+    z = by_sonics_experts(x[tokens], w1, offsets)
+    return silu(z[:, 0::2]) * z[:, 1::2], z
+
+
+def sonic_down(h, z, w2, b2, weights, offsets, count, topk, tokens, order, places, *rest):
+    assert (b2, *rest) == (None, None, False, "swiglu")
+    rows = by_sonics_experts(h, w2, offsets)[places].view(count, topk, -1)
+    return (rows * weights[:, :, None]).sum(1).bfloat16()
+
+
 sys.modules |= {
+    "sonicmoe": SimpleNamespace(
+        functional=SimpleNamespace(
+            _UpProjection=SimpleNamespace(apply=sonic_up),
+            _DownProjection=SimpleNamespace(apply=sonic_down),
+        )
+    ),
+    "sonicmoe.enums": SimpleNamespace(ActivationType=SimpleNamespace(SWIGLU="swiglu")),
     "deep_gemm": DeepGemm(),
     "humming.layer": SimpleNamespace(HummingLayer=HummingLayer),
     "humming.tune": SimpleNamespace(get_heuristics_config=get_heuristics_config),
@@ -204,6 +230,11 @@ def verdicts():
                             f"{form} {peer} {setting} {tokens}",
                             expected.matches(function(*inputs)),
                         )
+    case = Case("", Model(5, 3, 64, 32), TRAIN, routing.generate(20, 5, 3, skew=1, seed=0))
+    experts, [inputs] = Experts(case.model, TRAIN, CPU), case.inputs(CPU)
+    sonic = importlib.import_module("tilemoe.benchmarks.peers.sonic")
+    for setting, step in sonic.load_training(experts).items():
+        yield f"train sonic {setting}", experts.expected(inputs).matches(step(*inputs))
 
 
 def check_a_sort_of_many_chunks(label, alignment):

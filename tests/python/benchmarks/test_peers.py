@@ -8,8 +8,8 @@ import pytest
 import torch
 from fake_peer import DIES, DIES_IN_A_TURN, HANGS, RAISES
 from tilemoe.benchmarks import PEERS
-from tilemoe.benchmarks.experts_case import Case, Experts, Model
-from tilemoe.benchmarks.peers import Peer, processes
+from tilemoe.benchmarks.experts_case import TRAIN, Case, Experts, Model
+from tilemoe.benchmarks.peers import Peer, processes, pytorch
 
 from tilemoe import cli, routing, timing
 
@@ -111,6 +111,21 @@ def test_shapes_are_timed_alone_and_under_every_key(run):
     [row] = run("bench", "shapes", *words)
     assert (row["suite"], row["steady"], row["peers"]) == ("shapes", False, {})
     assert min(row["notes"]["narrow"], row["notes"]["medium"], row["us"]) > 0
+
+
+def test_training_is_checked_and_timed_beside_pytorch(run):
+    [row] = run("bench", "training", "--device", "cpu", "--json", "--filter", "olmoe")
+    assert (row["case"], row["settings"]) == ("olmoe-train-16", {"torch": "eager"})
+    assert min(row["us"], row["floor_us"], row["peers"]["torch"]) > 0
+
+
+def test_any_wrong_gradient_fails_the_check_of_training():
+    case = Case("", Model(4, 2, 64, 32), TRAIN, routing.generate(20, 4, 2, skew=0, seed=0))
+    experts, [inputs] = Experts(case.model, TRAIN, CPU), case.inputs(CPU)
+    expected, results = experts.expected(inputs), pytorch.load_training(experts)["eager"](*inputs)
+    assert expected.matches(results)
+    for i, tensor in enumerate(results):
+        assert not expected.matches([*results[:i], tensor * 1.02, *results[i + 1 :]])
 
 
 def test_every_format_is_checked_and_timed(run):

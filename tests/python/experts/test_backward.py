@@ -217,6 +217,18 @@ def test_weight_gradients_apart_and_added_into_float32(device, key):
         assert torch.equal((main / 2).bfloat16(), whole[name])
 
 
+def test_a_compiled_graph_adds_into_the_callers_buffer(device):
+    a, b = (torch.randint(-3, 4, (5, 1, n), device=device).bfloat16() for n in (8, 16))
+    ids, main = torch.zeros(5, 1, device=device).int(), torch.ones(1, 8, 16, device=device)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def add(main):
+        ops.experts_weight_gradient(a, b, ids, into=main, num_experts=1)
+
+    add(main)
+    assert torch.equal(main[0], 1 + a[:, 0].float().T @ b[:, 0].float())
+
+
 @both_chips
 def test_long_and_short_runs_of_routes_sum_exactly(device, key):
     """Small integers leave no rounding. The runs end on both sides of every step of the kernels."""
@@ -263,6 +275,20 @@ def test_linear(device, weight_dtype):
     assert gradients["grad_w"].dtype == weight_dtype
     grad_y, x, w = (tensor.double().cpu().numpy() for tensor in arguments.values())
     check(gradients, {"grad_x": grad_y @ w, "grad_w": grad_y.T @ x, "grad_bias": grad_y.sum(0)})
+
+
+@pytest.mark.parametrize(
+    ("card", "key"), [("H100", HOPPER_WIDE), ("MI300X", WIDE), ("L40S", MEDIUM)]
+)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_longest_backward_passes_fit_a_plan_on_each_card(run, card, key, frozen):
+    words = ["T=65536", "K=8", "E=128", "D=2048", "N=1536", "Dw=2048", "Iw=768", "Row=bfloat16"]
+    words += ["w1_bias=float32[128,1536]", "w2_bias=float32[128,2048]"]
+    words += [f"wants_{name}=true" for name in GRADIENTS if not (frozen and name in ("w1", "w2"))]
+    if frozen:
+        words += ["Weight=int8", "w1_scale=float32[128,1,1]", "w2_scale=float32[128,1,1]"]
+    plan = run("tiling", "fused_experts_backward", *words, "--platform", card, "--json")
+    assert (plan["key"], len(plan["launches"])) == (key, 12)
 
 
 @pytest.mark.parametrize("key", [MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE])
