@@ -56,7 +56,9 @@ def test_the_rules_see_the_code_that_they_are_for(kernels, arch):
         if mfmas_in(kernel):
             assert any(steady_loops(kernel)), kernel.name
     collectives = [kernel for kernel in kernels if "s_sleep 1" in kernel.code.values()]
-    assert len(collectives) >= 28
+    waiting = "notify_dispatch", "dispatch", "combine", "ll_dispatch", "ll_dispatch_by_expert"
+    for family in (*waiting, "ll_combine", "moe_layer", "internode"):
+        assert any(f"{len(family)}{family}" in kernel.name for kernel in collectives), family
     for kernel in collectives:
         assert any(kernel.first_after("buffer_wbl2", "s_waitcnt")), kernel.name
         assert any("s_sleep 1" in loop.body for loop in kernel.loops), kernel.name
