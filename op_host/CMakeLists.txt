@@ -1,4 +1,4 @@
-add_library(tilemoe_definition OBJECT definition/definition.cpp definition/expression.cpp)
+add_library(tilemoe_definition OBJECT definition/definition.cpp definition/expression.cpp definition/gradient.cpp)
 target_include_directories(tilemoe_definition PUBLIC include)
 target_link_libraries(tilemoe_definition PUBLIC dep_yaml)
 

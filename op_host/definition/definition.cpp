@@ -5,24 +5,17 @@
 #include <algorithm>
 #include <bit>
 #include <filesystem>
-#include <initializer_list>
 #include <set>
 #include <utility>
 
+#include "op_host/definition/gradient.h"
+#include "op_host/definition/yaml_reader.h"
 #include "tiling/error.h"
 
 namespace tilemoe {
 namespace {
 
-using YAML::Node;
-
 constexpr int kMaxVersion = 99;
-
-std::string trim(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \n");
-  if (first == std::string_view::npos) return "";
-  return std::string(text.substr(first, text.find_last_not_of(" \n") - first + 1));
-}
 
 // "Row[T, min(H, 8)]" as {"Row", "T", "min(H, 8)"}; empty if it is not of that form.
 std::vector<std::string> split_type(std::string_view type) {
@@ -75,7 +68,7 @@ bool is_reserved(std::string_view name) {
   return kReserved.contains(name) || name.starts_with("has_") || name.starts_with('_');
 }
 
-class Reader {
+class Reader : public YamlReader {
  public:
   Definition read(const std::string& file, std::string_view yaml,
                   const IncludeReader& read_include) {
@@ -83,7 +76,7 @@ class Reader {
     fields(root, {"op", "summary", "inputs", "outputs"},
            {"tiling_keys", "doc", "include", "types", "attrs", "let", "require", "gradient"});
     def_.name = text(root["op"]);
-    if (def_.name != std::filesystem::path(file_).stem() || !is_free_name(def_.name)) {
+    if (def_.name != std::filesystem::path(file).stem() || !is_free_name(def_.name)) {
       reject(root["op"], "op '", def_.name, "' must be an identifier, and the name of its file");
     }
     def_.summary = text(root["summary"]);
@@ -105,16 +98,13 @@ class Reader {
       for (const Node& rule : sequence(part["require"])) read_requirement(rule);
     });
     each_shared("tiling_keys", &Reader::read_key);
-    if (root["gradient"]) def_.gradient = read_gradient(root["gradient"]);
+    if (root["gradient"]) def_.gradient = read_gradient(*this, root["gradient"], def_);
 
     if (def_.input_count == 0) reject(root["inputs"], "an op needs an input");
     if (def_.keys.empty())
       reject(root["tiling_keys"] ? root["tiling_keys"] : root, "an op needs a tiling key");
     return std::move(def_);
   }
-
-  // The file that is being read, which a fault is blamed on.
-  const std::string& file() const { return file_; }
 
  private:
   // An included file, or the definition's own.
@@ -123,36 +113,27 @@ class Reader {
     Node root;
   };
 
-  Node load(const std::string& file, std::string_view yaml) {
-    file_ = file;
-    return YAML::Load(std::string(yaml));
-  }
-
   void include(const Node& path, const IncludeReader& read_include) {
     const auto yaml = read_include ? read_include(text(path)) : std::nullopt;
     if (!yaml) reject(path, "the included file '", text(path), "' cannot be read");
-    const std::filesystem::path including = file_;
+    const std::filesystem::path including = file();
     const Node root = load(including.parent_path() / text(path), *yaml);
     fields(root, {}, {"types", "let", "require", "tiling_keys"});
-    parts_.push_back({std::exchange(file_, including), root});
+    parts_.push_back({file(), root});
+    blame(including);
   }
 
   // The definition's own part is the last.
   template <class Read>
   void for_each_part(Read read) {
     for (const Part& part : parts_) {
-      file_ = part.file;
+      blame(part.file);
       read(part.root);
     }
   }
 
   void each_shared(const char* field, void (Reader::*read)(const Node&, const Node&)) {
     for_each_part([&](const Node& part) { each(part[field], read); });
-  }
-
-  template <class... Parts>
-  [[noreturn]] void reject(const Node& at, const Parts&... parts) const {
-    fail(Status::kInvalidDefinition, file_, ':', std::max(at.Mark().line, 0) + 1, ": ", parts...);
   }
 
   // Parses a T from `source`, blaming `at` for a fault.
@@ -172,56 +153,14 @@ class Reader {
     return parsed;
   }
 
-  template <class T>
-  T scalar(const Node& node, const char* expected) const {
-    T value{};
-    if (!node.IsScalar() || !YAML::convert<T>::decode(node, value))
-      reject(node, "expected ", expected);
-    return value;
-  }
-
-  std::string text(const Node& node) const { return trim(scalar<std::string>(node, "text")); }
-  std::string doc(const Node& map) const { return map["doc"] ? text(map["doc"]) : ""; }
-  bool flag(const Node& node) const { return node && scalar<bool>(node, "true or false"); }
-
   DType dtype(const Node& node) const {
     const auto parsed = parse_dtype(text(node));
     if (!parsed) reject(node, "unknown dtype '", text(node), "'");
     return *parsed;
   }
 
-  Node sequence(const Node& node) const {
-    if (node && !node.IsSequence()) reject(node, "expected a list");
-    return node ? node : Node(YAML::NodeType::Sequence);
-  }
-
-  Node mapping(const Node& node) const {
-    if (!node) return Node(YAML::NodeType::Map);
-    if (!node.IsMap()) reject(node, "expected a mapping");
-    std::set<std::string> seen;
-    for (const auto& entry : node) {
-      if (!seen.insert(text(entry.first)).second)
-        reject(entry.first, "'", text(entry.first), "' appears twice");
-    }
-    return node;
-  }
-
   void each(const Node& map, void (Reader::*read)(const Node&, const Node&)) {
     for (const auto& entry : mapping(map)) (this->*read)(entry.first, entry.second);
-  }
-
-  void fields(const Node& map, std::initializer_list<const char*> required,
-              std::initializer_list<const char*> optional) const {
-    for (const auto& entry : mapping(map)) {
-      const std::string field = text(entry.first);
-      if (std::ranges::count(required, field) + std::ranges::count(optional, field) == 0) {
-        reject(entry.first, "unknown field '", field, "'; expected ", join(required),
-               required.size() * optional.size() > 0 ? ", " : "", join(optional));
-      }
-    }
-    for (const char* field : required) {
-      if (!map[field]) reject(map, "field '", field, "' is missing");
-    }
   }
 
   std::string claim(const Node& at, const std::string& name) {
@@ -405,15 +344,12 @@ class Reader {
     tensor.written = true;
     if (tensor.since == 1) ++def_.returned_count;
     if (body["when"]) tensor.when = condition(body["when"]);
-    if (body["in_place"]) tensor.in_place = input_index(body["in_place"]);
-  }
-
-  int input_index(const Node& name) const {
-    const auto found = std::ranges::find(def_.tensors, text(name), &TensorDef::name);
-    const auto index = static_cast<int>(found - def_.tensors.begin());
-    if (std::cmp_greater_equal(index, def_.input_count))
-      reject(name, "'", text(name), "' is not an input");
-    return index;
+    if (const Node input = body["in_place"]) {
+      const auto found = std::ranges::find(def_.tensors, text(input), &TensorDef::name);
+      tensor.in_place = static_cast<int>(found - def_.tensors.begin());
+      if (std::cmp_greater_equal(tensor.in_place, def_.input_count))
+        reject(input, "'", text(input), "' is not an input");
+    }
   }
 
   void read_requirement(const Node& rule) {
@@ -441,39 +377,6 @@ class Reader {
     def_.keys.push_back(std::move(key));
   }
 
-  TextPairs text_pairs(const Node& map) const {
-    TextPairs pairs;
-    for (const auto& entry : mapping(map))
-      pairs.emplace_back(text(entry.first), text(entry.second));
-    return pairs;
-  }
-
-  std::vector<CallDef> read_calls(const Node& list) const {
-    std::vector<CallDef> calls;
-    for (const Node& call : sequence(list)) {
-      fields(call, {"op"}, {"with", "gives", "when"});
-      calls.push_back({text(call["op"]), text_pairs(call["with"]), text_pairs(call["gives"]),
-                       call["when"] ? std::optional(text(call["when"])) : std::nullopt});
-    }
-    return calls;
-  }
-
-  GradientDef read_gradient(const Node& body) const {
-    fields(body, {}, {"constant", "require", "forward", "backward"});
-    GradientDef gradient{.forward = read_calls(body["forward"]),
-                         .backward = read_calls(body["backward"])};
-    if (gradient.forward.empty() && gradient.backward.empty())
-      reject(body, "a gradient needs a call in 'forward' or 'backward'");
-    for (const Node& input : sequence(body["constant"]))
-      gradient.constant.push_back(def_.tensors[input_index(input)].name);
-    for (const Node& rule : sequence(body["require"])) {
-      fields(rule, {"that", "else"}, {});
-      gradient.requirements.emplace_back(text(rule["that"]), text(rule["else"]));
-    }
-    return gradient;
-  }
-
-  std::string file_;
   std::vector<Part> parts_;
   Definition def_;
   std::set<std::string> names_;
