@@ -1,8 +1,6 @@
 """The layer as a PyTorch module."""
 
-import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +9,11 @@ from tilemoe import devices, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import arguments, replay, routed, router, state, training, updates
+from tilemoe.layer import arguments, replay, routed, router, state, training
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
-from tilemoe.layer.family import Family, Names
+from tilemoe.layer.family import Family
+from tilemoe.layer.parameters import SHARED, Parameters, as_integer
 from tilemoe.layer.sources import source_of
 from tilemoe.layer.weights import (
     DTYPES,
@@ -33,12 +32,10 @@ from tilemoe.layer.weights import (
 )
 from tilemoe.quantization import PLAIN, Packing
 
-_SHARED = tuple(f"shared_{name}" for name in Experts._fields)
-
 _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
 
 
-class MoELayer(torch.nn.Module):
+class MoELayer(Parameters):
     """One rank's part of a layer. With no `group` it holds all the experts. Its parameters are
     frozen until `requires_grad_()`.
 
@@ -47,13 +44,7 @@ class MoELayer(torch.nn.Module):
     else bfloat16. `max_workspace` caps a call's scratch memory, in bytes; 0 is no cap.
     """
 
-    router: torch.Tensor
-    correction_bias: torch.Tensor | None
-    shared_gate: torch.Tensor | None
     max_workspace = 0
-    _dtype: torch.dtype | None = None  # Of the tokens, if the router does not show it.
-    _once_wide: tuple[str, ...] = ()  # Those `state.stacks` that the first release had in 16 bits.
-    _origin: tuple[int | None, Names] = None, Names()  # Its number and names in a checkpoint.
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
@@ -81,7 +72,7 @@ class MoELayer(torch.nn.Module):
             "router": weights.router,
             "correction_bias": weights.correction_bias,
             **weights.experts._asdict(),
-            **dict(zip(_SHARED, weights.shared or [None] * len(_SHARED), strict=True)),
+            **dict(zip(SHARED, weights.shared or [None] * len(SHARED), strict=True)),
             "shared_gate": weights.shared_gate,
             **{name: tensor for name, tensor in extras._asdict().items() if tensor is not None},
         }
@@ -91,7 +82,7 @@ class MoELayer(torch.nn.Module):
             self.register_parameter(name, frozen)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "max_workspace" and (value := _integer(name, value)) < 0:
+        if name == "max_workspace" and (value := as_integer(name, value)) < 0:
             raise InvalidArgumentError(f"layer: max_workspace is {value}, a negative number")
         if name == "group":
             if (experts := local_experts(self.config, value)) != self.local_experts:
@@ -137,7 +128,7 @@ class MoELayer(torch.nn.Module):
         `dtype` is that of the tokens: by default bfloat16, unless the model is in float16. `device`
         is by default the group's, or else the best there is.
         """
-        layer = _integer("layer", layer)
+        layer = as_integer("layer", layer)
         checkpoint = Checkpoint(source_of(folder, revision), family)
         held, dtype = local_experts(checkpoint.config_of(layer), group), dtype or checkpoint.dtype
         config, weights, extras = checkpoint.read_all(layer, held, dtype, _place(device, group))
@@ -199,53 +190,6 @@ class MoELayer(torch.nn.Module):
             max_workspace=self.max_workspace,
         )
 
-    def load_weights(
-        self,
-        tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
-        *,
-        layer: int | None = None,
-        family: Family | None = None,
-        transposed: bool | None = None,
-    ) -> list[str]:
-        """Writes any of its weights in place, from tensors of 16 bits or more under a checkpoint's
-        names or its own, and gives the names that it took. It quantises what it holds quantised,
-        and skips other modules' tensors and other ranks' experts.
-
-        `layer` and `family` are by default those that it was loaded as. `transposed` tells of
-        stacked experts, if their shapes do not.
-        """
-        number = self._origin[0] if layer is None else _integer("layer", layer)
-        update = updates.Update(self._parameters, self.config, self.local_experts, self.dtype)
-        names = self._origin[1] if family is None else family.names
-        return update.apply(dict(tensors), number, names, transposed)
-
-    def requires_grad_(self, requires_grad: bool = True) -> "MoELayer":
-        """Quantised experts and the correction bias stay frozen."""
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad_(requires_grad and training.is_trainable(name, parameter))
-        return self
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of the tokens."""
-        return self._dtype or self.router.dtype
-
-    @property
-    def extras(self) -> Extras:
-        return Extras(*[self._parameters.get(name) for name in Extras._fields])
-
-    @property
-    def weights(self) -> Weights:
-        tensors: Any = self._parameters
-        shared = Experts(*[tensors[name] for name in _SHARED])
-        return Weights(
-            tensors["router"],
-            Experts(*[tensors[name] for name in Experts._fields]),
-            tensors["correction_bias"],
-            shared if self.config.shared_intermediate else None,
-            tensors["shared_gate"],
-        )
-
     def route(
         self,
         x: torch.Tensor,
@@ -283,7 +227,7 @@ class MoELayer(torch.nn.Module):
         router's weights; but where `routing` or a subclass replaces the router, there is none.
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
-            max_tokens = _integer("max_tokens", max_tokens)
+            max_tokens = as_integer("max_tokens", max_tokens)
         self._check_parameters()
         rows, group = self._rows(x), self.group
         marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
@@ -423,62 +367,9 @@ class MoELayer(torch.nn.Module):
             )
         return x if x.dim() == 2 else x.reshape(-1, hidden)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`to(dtype)` only turns one 16-bit dtype into the other. Otherwise tensors just move."""
-
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
-            changed = fn(tensor)
-            kept = changed.dtype == tensor.dtype or {tensor.dtype, changed.dtype} == set(DTYPES)
-            return changed if kept else tensor.to(changed.device)
-
-        if self._dtype is not None:
-            self._dtype = convert(self.router.new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(convert, recurse)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if len(held := self.local_experts) < self.config.num_experts:
-            bounds = torch.tensor([held.start, held.stop], device=self.router.device)
-            destination[prefix + state.EXPERTS_KEY] = bounds
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        dtype = self.dtype
-        # As the last hook, the check sees what the caller's hooks have made of the state dict.
-        with self.register_load_state_dict_pre_hook(MoELayer._check_state):
-            super()._load_from_state_dict(*arguments, **keywords)
-        w1 = self.weights.experts.w1  # Assigned tensors bring their dtypes.
-        dtype = w1.dtype if w1.dtype in DTYPES else dtype
-        self._dtype = dtype if self.router.dtype == torch.float32 else None
-
-    def _check_state(self, tensors: Any, prefix: str, metadata: Any, *_: Any) -> None:
-        """Refuses before anything is copied. A state dict need not say which experts it has."""
-        if (key := prefix + state.EXPERTS_KEY) in tensors:
-            state.check_experts(key, tensors.pop(key), self.local_experts)
-        assign = metadata.get("assign_to_params_buffers", False)
-        stacks = [s for s in self._once_wide if state.has_wide_experts(tensors, prefix + s)]
-        config, room = state.room_for_wide(
-            self._parameters, self.config, stacks, self.dtype, assign
-        )
-        state.check_tensors(tensors, prefix, self._parameters | room, assign)
-        state.check_packing(tensors, prefix, config)
-        if not assign:
-            state.warn_of_rounding(key := f"{prefix}router", tensors.get(key), self.router.dtype)
-        if room:
-            self._parameters.update(room)
-            self.config = config
-
     def extra_repr(self) -> str:
         held = self.local_experts
         return f"{self.config}, experts {held.start} to {held.stop - 1}, invariant={self.invariant}"
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidArgumentError(
-            f"layer: {name} is a {type(value).__name__}, not an integer"
-        ) from None
 
 
 def _token_bound(max_tokens: int | None, x: torch.Tensor) -> int:

@@ -87,7 +87,9 @@ class LayerJob:
         def call(group: Group) -> torch.Tensor:
             rank = group.rank
             given = None if self.uses_router else (weights[rank], ids[rank])
-            return self.layers[rank].forward(x[rank], routing=given, input_ids=self.input_ids[rank])
+            layer, input_ids = self.layers[rank], self.input_ids[rank]
+            y: torch.Tensor = layer.forward(x[rank], routing=given, input_ids=input_ids)
+            return y
 
         start = time.perf_counter()
         outputs = ranks.each(call)
