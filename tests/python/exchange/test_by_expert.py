@@ -172,7 +172,7 @@ def test_misuse_is_refused_before_anything_is_launched():
         assert group.status().epoch == calls
 
 
-def test_the_benchmark_checks_and_times_both_ways():
+def test_the_benchmark_checks_and_times_both_ops():
     bench = Bench(torch.device("cpu"), re.compile("^(dispatch|combine)-by-expert-128$"))
     bench.read_gb_per_s = 1.0
     rows = list(bench.run("exchange"))
