@@ -79,6 +79,93 @@ TEST(Experts, GatedExpertsAreExactUnderEveryKeyOfTheDevice) {
   }
 }
 
+// The second of two experts has all tokens, with relu2 and no gate. Sparse weights keep sums small.
+class ExactGradients {
+ public:
+  static constexpr int kTokens = 5;
+
+  ExactGradients(int hidden, int columns)
+      : hidden_(hidden),
+        columns_(columns),
+        w1_(sparse(2 * columns * hidden)),
+        w2_(w1_.rbegin(), w1_.rend()),
+        x_(draw(kTokens * hidden, -1, 1)),
+        grad_y_(x_.rbegin(), x_.rend()),
+        gradients_{{"grad_x", Numbers(x_.size())},
+                   {"grad_w1", Numbers(w1_.size())},
+                   {"grad_w2", Numbers(w2_.size())}} {
+    for (int t = 0; t < kTokens; ++t) {
+      const Numbers z = product(x_, t, w1_, columns, columns, hidden);
+      for (int i = 0; i < columns; ++i) add_column(t, i, std::max(z[i], 0.0));
+    }
+  }
+
+  Call::Tensors tensors(int32_t weight_dtype) const {
+    const auto weights = [&](const Shape& shape, const Numbers& values) {
+      if (weight_dtype == TILEMOE_FLOAT16) return numbers(weight_dtype, shape, values);
+      return Tensor(weight_dtype, shape,
+                    bytes_of(std::vector<int8_t>(values.begin(), values.end())));
+    };
+    return {{"x", numbers(TILEMOE_FLOAT16, {kTokens, hidden_}, x_)},
+            {"w1", weights({2, columns_, hidden_}, w1_)},
+            {"w2", weights({2, hidden_, columns_}, w2_)},
+            {"topk_ids", numbers(TILEMOE_INT32, {kTokens, 1}, Numbers(kTokens, 1))},
+            {"topk_weights", numbers(TILEMOE_FLOAT32, {kTokens, 1}, Numbers(kTokens, 1))}};
+  }
+
+  const Numbers& operator[](const std::string& name) const { return gradients_.at(name); }
+
+  Tensor grad_y() const { return numbers(TILEMOE_FLOAT16, {kTokens, hidden_}, grad_y_); }
+
+ private:
+  static Numbers sparse(int count) {
+    Numbers values = draw(count, -9, 9);
+    for (double& value : values) value = std::trunc(value / 9);
+    return values;
+  }
+
+  void add_column(int t, int i, double relu) {
+    const auto in_w1 = [&](int d) { return (columns_ + i) * hidden_ + d; };
+    const auto in_w2 = [&](int d) { return (hidden_ + d) * columns_ + i; };
+    double grad_z = 0;
+    for (int d = 0; d < hidden_; ++d) grad_z += 2 * relu * grad_y_[t * hidden_ + d] * w2_[in_w2(d)];
+    for (int d = 0; d < hidden_; ++d) {
+      gradients_["grad_x"][t * hidden_ + d] += grad_z * w1_[in_w1(d)];
+      gradients_["grad_w1"][in_w1(d)] += grad_z * x_[t * hidden_ + d];
+      gradients_["grad_w2"][in_w2(d)] += grad_y_[t * hidden_ + d] * relu * relu;
+    }
+  }
+
+  const int hidden_;
+  const int columns_;
+  const Numbers w1_;
+  const Numbers w2_;
+  const Numbers x_;
+  const Numbers grad_y_;
+  std::map<std::string, Numbers> gradients_;
+};
+
+TEST(Experts, GradientsAreExactWithASavedZAndFromEightBits) {
+  for (const auto& [hidden, columns] : {std::pair{67, 9}, {72, 40}}) {
+    const ExactGradients exact(hidden, columns);
+    ASSERT_THAT(exact["grad_x"], testing::Contains(testing::Gt(0)));
+    Call::Tensors trained = exact.tensors(TILEMOE_FLOAT16);
+    const Call forward("fused_experts_forward", trained, {{"activation", "relu2"}});
+    trained.insert({{"z", forward.run()["z"]}, {"grad_y", exact.grad_y()}});
+    const Call backward("fused_experts_backward", trained,
+                        {{"activation", "relu2"}, {"wants_w1", 1}, {"wants_w2", 1}});
+    backward.run();
+    for (const char* name : {"grad_x", "grad_w1", "grad_w2"})
+      EXPECT_EQ(backward[name].numbers(), exact[name]) << name << ", hidden " << hidden;
+
+    Call::Tensors frozen = exact.tensors(TILEMOE_INT8);
+    const Tensor ones = numbers(TILEMOE_FLOAT32, {2, 1, 1}, {1, 1});
+    frozen.insert({{"w1_scale", ones}, {"w2_scale", ones}, {"grad_y", exact.grad_y()}});
+    const Call through("fused_experts_backward", frozen, {{"activation", "relu2"}});
+    EXPECT_EQ(through.run()["grad_x"].numbers(), exact["grad_x"]) << hidden;
+  }
+}
+
 // Both matrices end in a half-empty record.
 TEST(Experts, PackedWeightsGiveWhatPlainOnesDo) {
   constexpr int kTokens = 35;
