@@ -122,10 +122,9 @@ Definitions::Planned Callees::plan(std::string_view name, const NamedValues& ten
     }
     outputs.values.push_back({op.tensors[i].name, values[i]});
   }
-  return {{.op = op.name.c_str(),
-           .tensors = std::move(values),
-           .plan = std::make_shared<Plan>(binding.plan(caller.platform, key, workspace))},
-          std::move(outputs)};
+  const auto plan = std::make_shared<Plan>(binding.plan(caller.platform, key, workspace));
+  plan->group = nullptr;  // The caller may have lent it a shape that lives only for this call.
+  return {{.op = op.name.c_str(), .tensors = std::move(values), .plan = plan}, std::move(outputs)};
 }
 
 }  // namespace tilemoe

@@ -137,6 +137,7 @@ class Composer {
     Composer composer(*inner);
     body(composer);
     inner->definitions = nullptr;
+    inner->group = nullptr;
     Plan::Appended call = plan_.definitions->itself();
     call.plan = inner;
     plan_.append(std::move(call));

@@ -88,6 +88,11 @@ std::string field_value(int64_t field, Collective op, int64_t value) {
   }
 }
 
+const char* advice_on(int64_t field) {
+  if (field == internode::kTermFrameTokens) return "; give it on all ranks or on none";
+  return field == kFieldLayer ? "; one may have skipped a call" : "";
+}
+
 std::string cause(const Fault& f) {
   const std::string reporter = concat("rank ", f.reporter);
   const std::string peer = concat("rank ", f.peer);
@@ -102,8 +107,7 @@ std::string cause(const Fault& f) {
     case FaultKind::kSignature:
       return concat("ranks disagree on ", field_name(f.index, f.op), ": ", reporter, " has ",
                     field_value(f.index, f.op, f.limit), ", ", peer, " has ",
-                    field_value(f.index, f.op, f.value),
-                    f.index == kFieldLayer ? "; one may have skipped a call" : "");
+                    field_value(f.index, f.op, f.value), advice_on(f.index));
     case FaultKind::kOverlap:
       return concat(reporter, " ran two calls at once; order each after the last, on one stream");
     case FaultKind::kHandle:

@@ -220,6 +220,7 @@ void Group::admit(std::string_view op, const Plan& plan, void* stream, Context& 
     throw FaultError(error.fault(), concat(". This ", op, " was not launched; call it again"));
   }
   check_residency(op, plan, stream);
+  if (rail_) rail_->check_stream(op, stream);
   const uint32_t first = plan.steps & -plan.steps;
   if (next_step_ != kAnnounce && (op != open_op_ || first != next_step_)) {
     refuse(op, ": a ", open_op_, " is in flight on this rank, and its ", step_name(next_step_),

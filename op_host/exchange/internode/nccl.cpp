@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <future>
 #include <mutex>
@@ -124,6 +125,8 @@ struct NcclTransport::Communicator {
 NcclTransport::NcclTransport(const NcclApi& api, const Device& device, const NcclApi::UniqueId& id,
                              int32_t node, int32_t nodes, int32_t node_size)
     : shared_(std::make_shared<Communicator>(api, &device)), node_size_(node_size) {
+  if (const char* blocking = std::getenv("NCCL_COMM_BLOCKING"); blocking && *blocking == '1')
+    refuse("NCCL_COMM_BLOCKING is 1, but a blocking communicator cannot be aborted; unset it");
   NcclApi::Config config;
   int result = NcclApi::kSuccess;
   shared_->on_device(

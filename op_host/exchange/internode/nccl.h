@@ -5,6 +5,10 @@
 // ncclInProgress to pass gives the lock up as soon as an abort is asked for. ncclCommAbort frees
 // the kernels at once, but returns only when the graphs that hold the communicator have been
 // destroyed. It therefore has a thread of its own, which nobody waits for.
+//
+// A graph that is replayed after that returns at once, but not for ever. Each replayed message
+// takes a slot of NCCL's proxy, whose thread has ended and frees none, and its host node then
+// spins.
 #pragma once
 
 #include <array>

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "op_host/exchange/private_stream.h"
 #include "tiling/error.h"
 
 namespace tilemoe::internode {
@@ -31,6 +30,7 @@ Rail::Rail(const Device& device, const GroupShape& shape, std::byte* window, Gro
       status_(status),
       timeout_s_(timeout_s),
       headers_(2 * static_cast<size_t>(nodes_)),
+      first_stream_(device),
       transport_(std::move(transport)),
       watchdog_(std::make_unique<Watchdog>(*transport_, status, timeout_s)) {
   messages_.reserve(4 * static_cast<size_t>(nodes_));
@@ -40,12 +40,11 @@ Rail::Rail(const Device& device, const GroupShape& shape, std::byte* window, Gro
 
 void Rail::connect() {
   const double wait_s = transport_->blocks() ? timeout_s_ : std::max(timeout_s_, kLeastConnectS);
-  const PrivateStream stream(device_);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, wait_s);
   std::atomic_ref(status_.swap_begun).store(1);
   add_headers(FrameWindow::of(shape_).leg(kOutward, nodes_));
-  flush(stream.get());
-  stream.wait();
+  flush(first_stream_.get());
+  first_stream_.wait();
   std::atomic_ref(status_.swap_ended).store(1);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, timeout_s_);
   bytes_sent_ = 0;
@@ -53,6 +52,13 @@ void Rail::connect() {
   const auto name = [](int32_t rank) { return concat("rank ", rank); };
   fail(Status::kTimeout, "rank ", shape_.rank, " could not connect to ",
        join(awaited(), name, " or "), transport_->blocks() ? "" : "; NCCL_DEBUG=WARN shows why");
+}
+
+// A non-blocking communicator launches from a thread of its own, which has another default stream.
+void Rail::check_stream(std::string_view op, void* stream) const {
+  constexpr uintptr_t kStreamPerThread = 2;  // In CUDA and in HIP.
+  if (!transport_->blocks() && reinterpret_cast<uintptr_t>(stream) == kStreamPerThread)
+    refuse(op, ": between nodes, the per-thread default stream cannot be used; create a stream");
 }
 
 // Where the host has the headers anyway, it keeps bodies of unequal sizes from the Transport.

@@ -5,11 +5,13 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "op_host/device.h"
 #include "op_host/exchange/internode/transport.h"
 #include "op_host/exchange/internode/watchdog.h"
+#include "op_host/exchange/private_stream.h"
 #include "tiling/exchange/internode/frames.h"
 
 namespace tilemoe::internode {
@@ -21,6 +23,9 @@ class Rail {
 
   // Swaps a header with every peer and waits for it, so that no call has to connect a pair.
   void connect();
+
+  // Throws unless the Transport can keep to the order of this stream.
+  void check_stream(std::string_view op, void* stream) const;
 
   // A failure is not thrown. It cuts the rail, which the next kernel reports.
   void swap(const Leg& leg, bool exact, void* stream);
@@ -54,6 +59,7 @@ class Rail {
   std::vector<tilemoeMessage> messages_;
   std::vector<FrameHeader> headers_;  // The host's copy: [2, nodes], those that left and that came.
   std::atomic<int64_t> bytes_sent_ = 0;
+  PrivateStream first_stream_;  // That of connect(), which RCCL remembers.
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<Watchdog> watchdog_;
 };

@@ -128,7 +128,7 @@ template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void sum_on_node(TILEMOE_IN Tensors /*tensors*/, TILEMOE_IN Tiling tiling,
                  TILEMOE_IN Context context) {
-  const Round round(tiling, context);
+  const Round round(tiling, context, kBack);
   const Pieces& pieces = tiling.sum_pieces;
   const bool ok = block::all(load_relaxed(&round.call().control().poisoned) == 0);
   const auto entries_of = [&](int node) {
@@ -170,7 +170,7 @@ __device__ bool read_returns(const Round& round, const Tiling& tiling) {
   bool ok = load_relaxed(&round.call().control().poisoned) == 0;
   for (const int node : block::by_thread(tiling.nodes)) {
     const FrameHeader& header = round.header_from(kBack, round.rail_rank(node));
-    ok = ok && !round.adopts_fault(header);
+    ok = ok && !round.distrusts(kBack, round.rail_rank(node));
     if (!ok || header.missing == 0 || block::index() != 0) continue;
     const MissingRow row = MissingRow::of(header.missing);
     faults::warn(round.call(), FaultKind::kBadSlot, round.for_link(row.owner), row.token, row.index,
@@ -182,7 +182,7 @@ __device__ bool read_returns(const Round& round, const Tiling& tiling) {
 template <class T>
 TILEMOE_KERNEL(kExchangeThreads)
 void sum_at_origin(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
-  const Round round(tiling, context);
+  const Round round(tiling, context, kBack);
   if (!read_returns(round, tiling)) return;
 
   // If y is x, later rounds still read it, so all sums but the last round's wait in the workspace.

@@ -41,7 +41,7 @@ class Meet {
     bool ok = true;
     for (const int source : block::by_thread(ranks())) {
       const FrameHeader& header = round_.header_from(kOutward, source);
-      ok = ok && !round_.adopts_fault(header);
+      ok = ok && !round_.distrusts(kOutward, source);
       link_.own(tiling_.window.entries)[source] =
           greatest(least(header.entries, tiling_.round_tokens), 0);
     }

@@ -49,9 +49,11 @@ namespace tilemoe::internode {
 // A rank's side of one round.
 class Round {
  public:
-  __device__ Round(const Tiling& tiling, const Context& context)
+  // The way back comes after the epoch has advanced, but belongs to the same call.
+  __device__ Round(const Tiling& tiling, const Context& context, Direction direction = kOutward)
       : tiling_(tiling),
-        call_{tiling.link, context, tiling.link.window.epochs.in(context.window)[block::index()]} {}
+        call_{tiling.link, context,
+              tiling.link.window.epochs.in(context.window)[block::index()] - direction} {}
 
   __device__ const CallState& call() const { return call_; }
   __device__ bool is_first() const { return call_.context.round == 0; }
@@ -173,10 +175,17 @@ class Round {
     return block::all(whole);
   }
 
-  // A thread poisons the rank if the header has a fault. Returns whether it had.
-  __device__ bool adopts_fault(const FrameHeader& header) const {
-    if (header.fault.kind == FaultKind::kNone) return false;
-    faults::spread(call_, renumbered(header.fault, -first_rank()));
+  // A thread poisons the rank if the header of `source` has a fault, or is an earlier swap's, as
+  // after a Transport that did not keep to the stream's order. Returns whether it did.
+  __device__ bool distrusts(Direction direction, int source) const {
+    const FrameHeader& header = header_from(direction, source);
+    if (header.fault.kind != FaultKind::kNone) {
+      faults::spread(call_, renumbered(header.fault, -first_rank()));
+      return true;
+    }
+    if (header.stamp == stamp(direction)) return false;
+    faults::poison(call_, FaultKind::kTimeout, for_link(source), static_cast<int>(Cut::kLost),
+                   node_of(source), 0);
     return true;
   }
 
@@ -199,10 +208,8 @@ class Round {
   }
 
  private:
-  // The way back comes after the epoch has advanced, and so before the next round's way out.
-  __device__ uint64_t stamp(Direction direction) const {
-    return 2 * call_.epoch + (direction == kOutward ? 2 : 1);
-  }
+  // Never 0 in a first call, which a fresh window may hold.
+  __device__ uint64_t stamp(Direction direction) const { return 2 * (call_.epoch + 1) + direction; }
 
   __device__ static Fault renumbered(const Fault& f, int by) {
     return {f.kind, f.op, f.reporter + by, f.peer + by, f.index, f.value, f.limit, f.epoch};
@@ -213,10 +220,9 @@ class Round {
   __device__ void explain(Direction direction, Cut cut) const {
     int blamed = load_relaxed(&call_.context.status->awaited_node);
     for (const int node : one_by_one(tiling_.nodes)) {
-      const FrameHeader& header = header_from(direction, rail_rank(node));
-      if (header.stamp != stamp(direction)) {
+      if (header_from(direction, rail_rank(node)).stamp != stamp(direction)) {
         if (blamed < 0) blamed = node;
-      } else if (adopts_fault(header) || disputes(direction, rail_rank(node))) {
+      } else if (distrusts(direction, rail_rank(node)) || disputes(direction, rail_rank(node))) {
         return;
       }
     }

@@ -204,6 +204,47 @@ def _disagreements(device, x, ids):
         assert len(forms) == 1, forms
 
 
+def test_bad_data_on_the_way_back_names_its_call_and_hides_no_later_one():
+    def reports(group):
+        x, ids, _ = TOKENS.of(group.rank, "cpu")
+        got = group.ll_dispatch(x, torch.zeros_like(ids[:, :1]), layout="packed", capacity=15)
+        found = []
+        for call in (
+            lambda: None,
+            lambda: group.ll_combine(got.x, got.handle),
+            lambda: group.dispatch(x, ids.where(torch.arange(2 * MOST).view_as(ids) != 3, 99)),
+        ):
+            try:
+                call()
+                group.check()
+            except InvalidDataError as error:
+                found.append(str(error))
+        return found
+
+    sizes = TOKENS.settings("cpu", ll_max_tokens=MOST)
+    with tilemoe.LocalGroup(RANKS, **sizes, node_size=2) as far:
+        between = far.each(reports)
+    with tilemoe.LocalGroup(RANKS, **sizes) as near:
+        assert between == near.each(reports)
+    assert list(map(len, between)) == [2, 1, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int32])
+def test_notify_dispatch_gives_and_reports_the_same(dtype):
+    def notify(group):
+        counts = torch.arange(EXPERTS, dtype=torch.int32) + group.rank
+        counts[5] = 257 if group.rank == 1 else 0  # bfloat16 cannot hold it.
+        sent, per_rank = torch.empty(24, dtype=dtype), counts[:RANKS]
+        heard = tilemoe.ops.notify_dispatch(sent, counts, per_rank, group, 4)
+        return outcome(group, lambda _: None)[0], sent.tolist(), [t.tolist() for t in heard]
+
+    with tilemoe.LocalGroup(RANKS, **TOKENS.settings("cpu"), node_size=2) as far:
+        between = far.each(notify)
+    with tilemoe.LocalGroup(RANKS, **TOKENS.settings("cpu")) as near:
+        assert between == near.each(notify)
+    assert (between[2][0] is InvalidDataError) == (dtype == torch.bfloat16)
+
+
 def _all(rank, device):
     far, near = far_and_near(device)
     x, ids, weights = TOKENS.of(rank, device)

@@ -11,10 +11,12 @@ RANKS, EXPERTS, HIDDEN, TOPK = 3, 6, 13, 3
 TOKENS = 7, 0, 4
 
 
-@pytest.fixture
-def ranks(device):
+@pytest.fixture(params=[None, 1], ids=["one node", "three nodes"])
+def ranks(request, device):
+    if request.param and device.type != "cpu":
+        pytest.skip("GPUs on several nodes need a process for each rank")
     settings = {"num_experts": EXPERTS, "hidden": HIDDEN, "max_tokens": 7, "timeout_s": 30}
-    with tilemoe.LocalGroup(RANKS, device=device, **settings) as group:
+    with tilemoe.LocalGroup(RANKS, device=device, node_size=request.param, **settings) as group:
         yield group
         group.check()
 

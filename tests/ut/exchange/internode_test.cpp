@@ -83,6 +83,20 @@ TEST(Nodes, ARoundTripMeetsTheGoldens) {
   }
 }
 
+TEST(Nodes, FramesThatATransportDidNotDeliverAreNotTakenForNew) {
+  SKIP_ON_GPU();
+  const Scenario scenario(tokens_that_keep_to_a_node(2, 1, 0));
+  const World world = in_nodes_of(1, scenario.spec());
+  const Calls sent = scenario.dispatches(world, Form::kCopies);
+  run_together(world, sent);
+  const tilemoeTransport idle{.start = [](const tilemoeMessage*, size_t, void*) { return 0; },
+                              .poll = [](int32_t* awaited, void*) { return *awaited = -1, 0; },
+                              .abort = [](void*) {}};
+  world[0]->member->group()->open_rail(idle, nullptr);
+  world.launch(0, sent[0]);
+  EXPECT_THAT([&] { world.check(0); }, Fails(Status::kTimeout, "lost its link to rank 1"));
+}
+
 TEST(Nodes, TheTwinNeedsATransport) {
   SKIP_ON_GPU();
   const tilemoeGroupConfig config{.hidden = 8, .max_tokens = 1};
@@ -242,6 +256,9 @@ TEST(Nccl, ASwapIsOneGroupOfCallsAndAHealthyRailIsDestroyed) {
     nccl.groups = 0;
     round_trip(world, scenario);
     EXPECT_EQ(nccl.groups, 6 * 3);
+    const Call sent = scenario.dispatch(world, 0, Form::kCopies);
+    EXPECT_THAT([&] { sent.launch(reinterpret_cast<tilemoeStream>(2)); },
+                IsRefused("per-thread default stream"));
   }
   await_ends(nccl, 6);
   EXPECT_EQ(nccl.aborted, 0);

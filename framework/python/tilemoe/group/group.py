@@ -140,7 +140,7 @@ class Group:
 
         `layer_id` is a matrix that all ranks hold alike for this layer, such as its router's
         weights, and `max_tokens` is the caller's bound on any rank's tokens. Ranks that give
-        different ones all get a MismatchError. A rank that gives none matches any.
+        different ones all get a MismatchError. On one node, a rank that gives none matches any.
 
         Between nodes, frames have room for `max_tokens`, which all ranks must give or none. With
         `exact`, the default unless there is a `capacity`, this call and its combine wait for the

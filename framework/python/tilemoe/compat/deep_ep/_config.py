@@ -74,5 +74,5 @@ class Config:
         return normal_window_bytes(_HINT_ROWS // num_ranks, hidden_bytes, num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Messages between nodes are allocated call by call."""
+        """Frames between nodes are sized by the tokens that num_nvl_bytes holds."""
         return 0
