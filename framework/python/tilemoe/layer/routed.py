@@ -1,5 +1,6 @@
 """Routed experts alone, for callers that have routed the tokens: on one rank, or on a group."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -114,13 +115,10 @@ def on_group(
 
 def call_layer(group: Group, max_tokens: int, x: torch.Tensor, **named: Any) -> torch.Tensor:
     """`moe_layer`, taking its turn among the calls of the group's own methods."""
-    y: torch.Tensor
-    if not torch.compiler.is_compiling():
-        with group._round_trip("layer"):
-            y = ops.moe_layer(x, group=group, token_bound=max_tokens, **named)
-        return y
-    traced = ops.moe_layer if onnx.is_exporting() else _ON_A_GROUP
-    y = traced(x, group=group.name, token_bound=max_tokens, **named)
+    compiling = torch.compiler.is_compiling()
+    op: Any = _ON_A_GROUP if compiling and not onnx.is_exporting() else ops.moe_layer
+    with contextlib.nullcontext() if compiling else group._round_trip("layer"):
+        y: torch.Tensor = op(x, group=group.name, token_bound=max_tokens, **named)
     return y
 
 
