@@ -46,17 +46,18 @@ TEST_F(Versions, EachHasItsOwnFunctionsAndItsOwnName) {
   });
   expect_combined("combine", [&](auto... results) {
     return tilemoeCombineV2GetWorkspaceSize(x, slots, counts, nullptr, &id_.desc(), world_[0], 0,
-                                            "all", y, results...);
+                                            "all", 0, false, y, results...);
   });
 
   // Vectors of the exact sizes, for AddressSanitizer to guard.
-  const std::vector<tilemoeAttr> attrs{{.group = world_[0]}, {.i = 0}, {.s = "all"}};
+  std::vector<tilemoeAttr> attrs{{.group = world_[0]}, {.i = 0}, {.s = "all"}};
   const auto by_name = [&](const char* name, const std::vector<const tilemoeTensor*>& tensors) {
     expect_combined(name, [&](auto... results) {
       return tilemoeGetWorkspaceSize(name, tensors.data(), attrs.data(), results...);
     });
   };
   by_name("combine", {x, slots, counts, nullptr, y});
+  attrs = {attrs[0], attrs[1], attrs[2], {.i = 0}, {.i = 0}};
   by_name("combine.v2", {x, slots, counts, nullptr, &id_.desc(), y});
   EXPECT_THAT([&] { by_name("combine.v9", {}); }, IsRefused("the latest version is combine.v"));
 }
