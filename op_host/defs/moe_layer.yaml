@@ -60,7 +60,7 @@ inputs:
 
 attrs:
   group: {type: group, optional: true, doc: The ranks that take part.}
-  token_bound: {type: int, default: 0, symbolic: true, doc: "A bound on any rank's tokens, equal on all; 0 is the group's max_tokens."}
+  token_bound: {type: int, default: 0, symbolic: true, doc: "A bound on any rank's tokens, equal on all; 0 is the group's max_tokens, and between nodes makes the normal mode exact."}
   num_experts: {type: int, default: 0, doc: "Routed experts on all ranks together; 0 is E × rank_size."}
   invariant: {type: bool, default: false, doc: Whether a token's bits must not depend on the batch or the number of ranks.}
   max_workspace: {type: int, default: 0, doc: "A cap in bytes, or 0 for none. It costs time, and changes no bits."}

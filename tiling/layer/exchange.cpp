@@ -140,9 +140,9 @@ Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes
                          {"recv_topk_ids", like(window_.recv_topk_ids, routes.ids)},
                          {"recv_topk_weights", like(window_.recv_topk_weights, weights)},
                          {"recv_src", in_window(window_.recv_src, DType::kInt32, {rows})}};
-  return {
-      c_.call("dispatch", sent(tokens, routes) | rest, agreed() | NamedAttrs{{"capacity", rows}}),
-      rows, routes.topk(), expected(bound, own, routes.topk())};
+  return {c_.call("dispatch", sent(tokens, routes) | rest,
+                  agreed() | NamedAttrs{{"capacity", rows}, {"exact", is_exact()}}),
+          rows, routes.topk(), expected(bound, own, routes.topk())};
 }
 
 // Each round packs some rows by expert and runs the experts on them. Then it calls
@@ -226,7 +226,7 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound
            {"rank_counts", got["rank_counts_out"]},
            {"dispatch_id", got["dispatch_id_out"]},
            {"y", y}},
-          {{"token_bound", bound_}});
+          {{"token_bound", bound_}, {"exact", is_exact()}});
 }
 
 // Between nodes the rows that arrive lie in the workspace, with room for all ranks' tokens. So the

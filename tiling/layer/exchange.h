@@ -1,4 +1,5 @@
-// The routed experts behind an exchange. The host never waits, so all sizes follow from the bound.
+// The routed experts behind an exchange. The host needs no count, so all sizes follow from the
+// bound.
 #pragma once
 
 #include <cstdint>
@@ -38,6 +39,8 @@ class Exchange {
   struct Received;
 
   bool one_node() const { return group_.node_size == group_.rank_size; }
+  // With no bound, whole frames could be far larger than the batch, so an eager call waits instead.
+  bool is_exact() const { return call_.token_bound == 0 && !one_node(); }
   int64_t row_bytes() const { return call_.D * itemsize(call_.Row); }
   int64_t most_rows(int64_t bound, int64_t own) const {
     return (call_.rank_size - 1) * bound + own;

@@ -16,7 +16,7 @@ from processes import exit_codes
 from spanning import group_in_nodes_of
 from tilemoe.benchmarks import nodes_model
 
-from tilemoe import LocalGroup, ops, routing
+from tilemoe import LayerConfig, LocalGroup, MoELayer, ops, routing
 
 CPU = torch.device("cpu")
 
@@ -76,6 +76,21 @@ def test_whole_frames_have_the_bytes_that_the_plan_counts():
             "dispatch", T=5, K=3, H=64, num_experts=8, rank_size=4, node_size=2
         )
         assert {group.network_bytes for group in ranks} == {nodes_model.sent_bytes(planned)}
+
+
+def test_a_layer_sends_whole_frames_only_for_a_bound():
+    config = LayerConfig(hidden=1024, intermediate=16, num_experts=4, topk=2)
+    x = torch.randn(2, config.hidden).bfloat16()
+
+    def sent(group, bound):
+        before = group.network_bytes
+        y = MoELayer.from_seed(config, group=group)(x, bound)
+        return y, group.network_bytes - before
+
+    with LocalGroup(2, num_experts=4, hidden=1024, max_tokens=64, device=CPU, node_size=1) as ranks:
+        for (y, exact), (same, whole) in ranks.each(lambda g: (sent(g, None), sent(g, 64))):
+            assert torch.equal(y, same)
+            assert exact < 3 * x.nbytes < 2 * 64 * x[0].nbytes < whole
 
 
 def test_the_layouts_of_384_ranks():

@@ -67,7 +67,7 @@ class ServedExperts:
     def exchanged(
         self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, group: Group, bound: int
     ) -> Tensor:
-        """The sum over all ranks' experts. `bound` is on every rank's tokens, and equal on all."""
+        """Sums over all ranks' experts. `bound`, equal on all, is on any rank's tokens, or 0."""
         calls["exchanged"] += 1
         routes = x, weights, ids
         return routed.on_group(self._of(layer), group, bound, *routes, None, self.weight_on_input)

@@ -80,8 +80,8 @@ class GlooTransport:
 
     def table(self) -> _native.Transport:
         """It must be kept for as long as the group may launch."""
-        calls = self._connect, self._start, self._poll, self._abort
-        kinds = (kind for _, kind in _native.Transport._fields_)
+        calls: Any = self._connect, self._start, self._poll, self._abort
+        kinds: Any = (kind for _, kind in _native.Transport._fields_)
         return _native.Transport(*(kind(call) for kind, call in zip(kinds, calls, strict=False)))
 
     def _connect(self, node_size: int, _user: int) -> int:

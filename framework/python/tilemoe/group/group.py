@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -460,7 +460,7 @@ class Group:
             raise busy("close", self.rank)
         try:
             exchange = self._exchange
-            self._exchange, self._deferred = _Closed(exchange), None
+            self._exchange, self._deferred = cast(Exchange, _Closed(exchange)), None
             exchange.close()
         finally:
             self._turn.release()

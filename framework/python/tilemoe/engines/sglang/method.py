@@ -40,8 +40,7 @@ class Method:
         weights, ids = routes.topk_weights, routes.topk_ids
         if (group := self.group) is not None:
             # All ranks know whether any is prefilling, but not each other's tokens.
-            settings = group.settings
-            bound = settings.max_tokens if get_is_extend_in_batch() else settings.ll_max_tokens
+            bound = 0 if get_is_extend_in_batch() else group.settings.ll_max_tokens
             assert bound is not None
             return StandardCombineInput(self.served.exchanged(layer, x, weights, ids, group, bound))
         # Behind an exchange, and on the CPU, the model applies this factor itself.
