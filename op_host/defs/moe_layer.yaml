@@ -3,8 +3,8 @@ summary: "Runs a whole layer: router, top-k, dispatch, experts, combine and shar
 doc: >
   It is made of linear, the top-k ops, the exchange and the expert ops, whose definitions say what
   each argument of the same name may be. Without a group, w1 and w2 hold all the experts. On a group
-  they hold this rank's, every rank calls, and the host never waits. Up to ll_max_tokens,
-  token_bound selects the low-latency exchange. Tokens for plain 8-bit experts are quantised once,
+  they hold this rank's, and every rank calls. Up to ll_max_tokens, token_bound selects the
+  low-latency exchange. Tokens for plain 8-bit experts are quantised once,
   by 128 columns, before they are sent.
 
 types:

@@ -46,9 +46,9 @@ def test_expert_parallel_ranks_use_our_exchange_and_fail_the_step_if_one_dies(ch
         assert "silu; our router; our exchange between 2 ranks" in report["log"]
         assert report["calls"] == {"exchanged": LAYER_CALLS}
         # Rank 0's long prompt puts both on the normal exchange for one step.
-        assert report["exchanges"] == {"dispatch": 2, "ll_dispatch": LAYER_CALLS - 2}
+        assert report["exchanges"] == {"combine": 2, "ll_combine": LAYER_CALLS - 2}
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE_IN_FP8)
-    assert "ll_combine" in reports[0]["survivor"]
+    assert "ll_dispatch_by_expert" in reports[0]["survivor"]
     assert "rank 1" in reports[0]["survivor"]
 
 

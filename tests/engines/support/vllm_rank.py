@@ -10,39 +10,41 @@ from pathlib import Path
 from checkpoints import LONG_PROMPT, PROMPTS
 from vllm_on_cpu import engine, sequences
 
-from tilemoe import Group, RankTimeoutError
+from tilemoe import RankTimeoutError, ops
 from tilemoe.engines import calls
+from tilemoe.group import find_group
 
 exchanges = Counter()
 
 
-def count(name):
-    stock = getattr(Group, name)
+def count_exchanges():
+    """By the last collective of each layer."""
+    stock = ops.moe_layer
 
-    def counted(*arguments, **keywords):
-        exchanges[name] += 1
-        return stock(*arguments, **keywords)
+    def layer(*arguments, group, **keywords):
+        y = stock(*arguments, group=group, **keywords)
+        exchanges[find_group(group).status().op] += 1
+        return y
 
-    setattr(Group, name, counted)
+    ops.moe_layer = layer
 
 
-def die_before_the_last_combine():
+def die_before_the_last_layer():
     """Its peer makes no further call in that step, as it would make none in a replayed graph."""
-    stock, layers = Group.ll_combine, iter([0, 1])
+    stock, layers = ops.moe_layer, iter([0, 1])
 
-    def combine(*arguments, **keywords):
+    def layer(*arguments, **keywords):
         if next(layers) == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         return stock(*arguments, **keywords)
 
-    Group.ll_combine = combine
+    ops.moe_layer = layer
 
 
 def main(folder, settings, result, die=False):
     rank, settings = int(os.environ["RANK"]), json.loads(settings)
     apart = rank == 1 and "data_parallel_size" in settings
-    count("dispatch")
-    count("ll_dispatch")
+    count_exchanges()
     with engine(folder, distributed_executor_backend="external_launcher", **settings) as llm:
         calls.clear()
         exchanges.clear()
@@ -51,7 +53,7 @@ def main(folder, settings, result, die=False):
         Path(result).write_text(json.dumps(report))
         if die:
             if rank == 1:
-                die_before_the_last_combine()
+                die_before_the_last_layer()
             try:
                 report["survivor"] = f"sampled {sequences(llm, PROMPTS[:1], 1)[0][0]}"
             except RankTimeoutError as error:
