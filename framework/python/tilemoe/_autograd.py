@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from tilemoe._outputs import with_group_shape
+from tilemoe._window import is_in_a_window, note_overwritten
 from tilemoe.definitions import DEFINITIONS, GROUP_SYMBOLS, Definition, evaluate, free_names
 from tilemoe.errors import Error, InvalidArgumentError
 
@@ -40,6 +41,8 @@ class _Call(NamedTuple):
 
     def run(self, arguments: Names) -> Names:
         made = FUNCTIONS[self.op.name](**arguments)
+        if self.op.is_collective:
+            note_overwritten(arguments["group"])
         outputs = {self.op.returned[0]: made} if len(self.op.returned) == 1 else made._asdict()
         return {name: outputs[output] for output, name in self.results.items()}
 
@@ -171,6 +174,24 @@ class _Saved(NamedTuple):
     place: int
 
 
+def save(ctx: Any, tensors: Sequence[Tensor]) -> None:
+    """`ctx.save_for_backward`, with copies of what the next exchange would overwrite. PyTorch
+    cannot save an inference tensor, which is an error only if the backward pass is run."""
+    ctx.unsaved = next((f"{t.dtype} {list(t.shape)}" for t in tensors if t.is_inference()), None)
+    if ctx.unsaved is None:
+        ctx.save_for_backward(*(t.clone() if is_in_a_window(t) else t for t in tensors))
+
+
+def saved_in(ctx: Any) -> Sequence[Tensor]:
+    if ctx.unsaved is not None:
+        raise InvalidArgumentError(
+            f"the backward pass needs a tensor of {ctx.unsaved} that was made in inference_mode; "
+            "give the forward pass a clone of it"
+        )
+    tensors: Sequence[Tensor] = ctx.saved_tensors
+    return tensors
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: _Node, names: Names, run: Any, results: Names, *_: Tensor) -> Any:
@@ -184,12 +205,12 @@ class _Recorded(torch.autograd.Function):
 
         arguments = [call.early_arguments(names | results) for call in node.calls]
         ctx.listed = node, [{name: kept(v) for name, v in each.items()} for each in arguments]
-        ctx.save_for_backward(*(tensor for _, tensor in saved.values()))
+        save(ctx, [tensor for _, tensor in saved.values()])
         return tuple(results[name] for name in node.outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        (node, arguments), saved = ctx.listed, ctx.saved_tensors
+        (node, arguments), saved = ctx.listed, saved_in(ctx)
         late = {f"grad_{name}": g for name, g in zip(node.outputs, gradients, strict=True)}
         for call, early in zip(node.calls, arguments, strict=True):
             given = {name: saved[v.place] if type(v) is _Saved else v for name, v in early.items()}

@@ -21,6 +21,7 @@ class Window:
         self.info = _native.GroupInfo()
         _native.check(_native.lib.tilemoeGroupGetInfo(self.pointer, ctypes.byref(self.info)))
         self.name: str = self.info.name.decode()
+        self._lent: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         _BY_NAME[self.name] = self
         _native.heed_signals()  # Another thread may have imported the package.
 
@@ -57,10 +58,13 @@ class Window:
         if size.value == 0:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
         if self.device.type != "cpu":
-            return torch.as_tensor(_GpuBytes(address, size.value, self), device=self.device)
-        memory: Any = (ctypes.c_uint8 * size.value).from_address(address)
-        memory.owner = self
-        return torch.frombuffer(memory, dtype=torch.uint8)
+            lent = torch.as_tensor(_GpuBytes(address, size.value, self), device=self.device)
+        else:
+            memory: Any = (ctypes.c_uint8 * size.value).from_address(address)
+            memory.owner = self
+            lent = torch.frombuffer(memory, dtype=torch.uint8)
+        self._lent[id(lent)], _BY_BUFFER[address] = lent, self
+        return lent
 
 
 class _GpuBytes:
@@ -75,6 +79,18 @@ class _GpuBytes:
 
 
 _BY_NAME: weakref.WeakValueDictionary[str, Window] = weakref.WeakValueDictionary()
+_BY_BUFFER: weakref.WeakValueDictionary[int, Window] = weakref.WeakValueDictionary()  # By address.
+
+
+def is_in_a_window(tensor: torch.Tensor) -> bool:
+    """A tracer's tensors, which are of subclasses, have no address."""
+    return type(tensor) is torch.Tensor and tensor.untyped_storage().data_ptr() in _BY_BUFFER
+
+
+def note_overwritten(name: str) -> None:
+    """Makes autograd refuse whatever views of that group's window it has saved."""
+    if (window := _BY_NAME.get(name)) is not None:
+        torch._C._increment_version(list(window._lent.values()))
 
 
 def group_info(name: str) -> _native.GroupInfo:

@@ -122,3 +122,29 @@ def test_what_has_no_gradient_says_why(alone):
     scales = torch.ones(len(x), 1, requires_grad=True)
     with pytest.raises(tilemoe.Error, match="dispatch has no gradient for scales"):
         alone.dispatch(x, ids, scales=scales).x.sum().backward()
+
+
+def test_a_gradient_never_reads_a_view_that_the_backward_pass_has_overwritten():
+    """The tokens want no gradient, so they arrive as views of the window."""
+    x, w, grad_y = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    ids, w = torch.zeros(8, 1, dtype=torch.int32), w.requires_grad_()
+    with tilemoe.LocalGroup(1, num_experts=1, hidden=8, max_tokens=8, device="cpu") as (group,):
+
+        def gradient(expert, copy):
+            got = group.dispatch(x, ids, copy=copy)
+            return torch.autograd.grad(group.combine(expert(got.x, w), got.handle), w, grad_y)[0]
+
+        assert torch.equal(gradient(ops.linear, False), gradient(ops.linear, True))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradient(torch.matmul, False)
+
+
+def test_rows_from_another_node_can_be_changed_in_place():
+    def step(group):
+        x = torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True)
+        got = group.dispatch(x, torch.tensor([[0], [1]]))
+        return torch.autograd.grad(group.combine(got.x.mul_(3), got.handle).sum(), x)[0]
+
+    settings = {"num_experts": 2, "hidden": 8, "max_tokens": 2, "node_size": 1, "device": "cpu"}
+    with tilemoe.LocalGroup(2, **settings) as ranks:
+        assert (torch.cat(ranks.each(step)) == 3).all()

@@ -75,6 +75,32 @@ def test_one_rank(name, invariant, device):
     assert_equal(gradients(layer(x, padding=padding), inputs), found)
 
 
+@pytest.mark.parametrize("name", ["deepseek", "latent"])
+def test_what_lies_in_the_padding_reaches_no_gradient(name, device):
+    layer = MoELayer.from_seed(CONFIGS[name], device=device).requires_grad_()
+    rows = torch.arange(9, device=device)
+    marks = {"padding": rows == 4, "num_tokens": rows[8:].int()}
+
+    def with_padding_of(value):
+        x, grad_y = (tokens(9, device, seed).detach() for seed in range(2))
+        x[4::4] = grad_y[4::4] = value
+        inputs = [x.requires_grad_(), *trained(layer).values()]
+        return torch.autograd.grad(layer(x, **marks), inputs, grad_y)
+
+    assert_equal(with_padding_of(torch.nan), with_padding_of(1))
+
+
+@pytest.mark.parametrize("convert", [lambda layer: layer, lambda layer: in_fp8(layer)])
+def test_weights_from_inference_mode_fail_in_the_backward_pass_alone(convert):
+    layer, x = convert(MoELayer.from_seed(PLAIN, device="cpu")), tokens(5)
+    with torch.inference_mode():
+        expected = layer(x)
+        layer.load_state_dict({k: v.clone() for k, v in layer.state_dict().items()}, assign=True)
+    assert_equal(y := layer(x), expected)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="made in inference_mode"):
+        y.sum().backward()
+
+
 def test_no_tokens_give_zeros(device):
     layer = MoELayer.from_seed(CONFIGS["deepseek"], device=device).requires_grad_()
     found = gradients(layer(tokens(0, device)), trained(layer).values())
@@ -117,6 +143,16 @@ def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on():
         gradients(y, [x, layer.router]), gradients(reference, [exact, held["router"]]), strict=True
     )
     assert max(error(*pair) for pair in pairs) < 0.05  # The reference has tokens of 16 bits, not 8.
+
+
+def test_compiled_8_bit_experts_keep_their_bits_too():
+    torch._dynamo.reset()
+    layer = in_fp8(MoELayer.from_seed(dataclasses.replace(PLAIN, hidden=144), device="cpu"))
+    x, padding = tokens(9, hidden=144), torch.arange(9) == 4
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    y, expected = compiled(x, padding=padding), layer(x, padding=padding)
+    assert_equal(y, expected)
+    assert_equal(gradients(y, [x]), gradients(expected, [x]))
 
 
 MODES = {"plain": (False, None), "invariant": (True, None), "low latency": (False, 20)}
@@ -195,6 +231,13 @@ def test_a_frozen_layer_on_a_group(mode, ranks, device):
     assert error(torch.cat(ranks.each(step)), torch.cat(expected)) < 0.01
 
 
+def test_ranks_of_a_frozen_layer_that_weights_its_input_need_not_agree(ranks, device):
+    layers = [MoELayer.from_seed(CONFIGS["on the input"], 0, group) for group in ranks]
+    x = tokens(5, device)
+    first, *others = ranks.each(lambda g: layers[g.rank](x.detach() if g.rank else x))
+    assert_equal(others, [first, first])
+
+
 @pytest.mark.parametrize("mode", ["plain", pytest.param("invariant", marks=pytest.mark.slow)])
 def test_between_nodes(mode):
     with group_of(4, node_size=2, device="cpu") as ranks:
@@ -237,13 +280,24 @@ def test_engines(engine, grouped, invariant, quick_inductor):
             assert_close(found, expected_of(layer, x, layer.route(x)[1]), ["x", *trained(layer)])
 
 
+def test_a_group_for_decoding_alone_runs_compiled_on_tokens_that_want_a_gradient():
+    torch._dynamo.reset()
+    settings = {"num_experts": 4, "hidden": 24, "max_tokens": 2, "ll_max_tokens": 8}
+    with tilemoe.LocalGroup(1, device="cpu", **settings) as (group,):
+        layer, x = MoELayer.from_seed(PLAIN, 0, group), tokens(7)
+        y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, 8)
+        assert_equal(y, layer(x.detach(), 8))
+        with pytest.raises(tilemoe.InvalidArgumentError, match="has no gradient"):
+            y.sum().backward()
+
+
 def test_a_balance_loss_reaches_the_router():
     layer, x = MoELayer.from_seed(PLAIN, device="cpu").requires_grad_(), tokens(12).detach()
     _, routes = layer(x.view(3, 4, 24), num_tokens=torch.tensor([11]).int(), return_routes=True)
     assert_equal(routes.counts.long(), routes.ids[:11].flatten().bincount(minlength=4))
 
     router = leaf(layer.router)
-    for logits in routes.logits, leaf(x) @ router.T:
+    for logits in routes.logits, leaf(x).index_fill(0, torch.tensor(11), 0) @ router.T:
         (logits.softmax(1).mean(0) * routes.counts).sum().backward()
     assert error(layer.router.grad, router.grad) < 0.01
     assert layer.w1.grad is None
@@ -276,6 +330,7 @@ def test_ids_that_cannot_be_replayed_are_refused():
     for ids, message in (
         (torch.zeros(5, 2).int(), r"torch.int32 \[5, 2\], but must be .* ids \[5, 3\]"),
         (torch.zeros(5, 3), "routing is a tensor of torch.float32"),
+        (torch.zeros(5, 3).cfloat(), "routing is a tensor of torch.complex64"),
         (torch.zeros(5, 3).char(), "torch.int8, which cannot name all of 130 experts"),
     ):
         with pytest.raises(tilemoe.InvalidArgumentError, match=message):

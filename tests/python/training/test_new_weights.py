@@ -61,6 +61,14 @@ def test_a_rank_takes_a_whole_models_tensors_as_it_would_load_them(family, sourc
     assert not any(".experts.0." in name for name in taken)
 
 
+def test_a_quantised_copy_knows_its_place_in_the_checkpoint(tmp_path):
+    model = make("mixtral", hidden_size=64, intermediate_size=32)
+    model.save_pretrained(tmp_path)
+    layer = MoELayer.from_pretrained(tmp_path, 1, device="cpu")
+    taken = layer.quantized("nvfp4").load_weights(model.state_dict())
+    assert taken == layer.load_weights(model.state_dict()) != []
+
+
 @pytest.mark.parametrize("packing", [("mxfp4",), ("nvfp4",), ("uint4", 32)], ids=str)
 def test_packed_experts_are_quantised_again_a_tensor_at_a_time(packing, device):
     old, new = (MoELayer.from_seed(CONFIG, seed, device=device) for seed in range(2))
@@ -115,6 +123,12 @@ def test_8_bit_experts_get_new_scales(dtype, grids, tolerance):
         (f"{BLOCK}experts.0.up_proj.weight_scale_inv", torch.ones(1, 1), "is no tensor of this"),
         (f"{BLOCK}experts.gate_up_proj", torch.ones(3, 64, 64), "say whether they are transposed"),
         (f"base_model.model.{BLOCK}gate.weight", torch.ones(3, 64), "a wrapper's base_model"),
+        ("model.layers.2._orig_mod.mlp.gate.weight", torch.ones(3, 64), "a wrapper's _orig_mod"),
+        ("model.layers.2._checkpoint_wrapped_module.mlp.gate.weight", torch.ones(3, 64), "wrapper"),
+        ("model.layers.2.moe.experts.0.up_proj.weight", torch.ones(32, 64), "is no tensor of this"),
+        ("experts.0.up_proj.weight", torch.ones(32, 64), "needs its whole name"),
+        ("mlp.gate.weight", torch.ones(3, 64), "needs its whole name"),
+        ("w1_bias", torch.ones(3, 64), "this layer does not have"),
         (f"{BLOCK}gate.weight", [1.0], "must be a torch.Tensor"),
     ],
 )

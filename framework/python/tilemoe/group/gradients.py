@@ -42,7 +42,9 @@ def dispatch(
     def run() -> dict[str, Any]:
         got = exchange.dispatch(tokens, identity, handle, capacity, True, blocks, exact)
         delivered.append(got)
-        return dict(zip(_RESULTS, got, strict=False)) | _named(got.handle, "_out")
+        # Autograd forbids writing to a result that is a slice.
+        rows = (t.detach() if isinstance(t, Tensor) else t for t in got)
+        return dict(zip(_RESULTS, rows, strict=False)) | _named(got.handle, "_out")
 
     delivered: list[Received] = []
     arguments = dict(zip(_ARGUMENTS, tokens, strict=True)) | _named(handle)

@@ -180,7 +180,7 @@ class MoELayer(Parameters):
             packed = (rounded(w.detach(), w.shape, packing, w.dtype, w.device) for w in stack[:2])
             changed: Any = {name: Experts(*packed)}
             weights = weights._replace(**changed)
-        return MoELayer(
+        made = MoELayer(
             config,
             weights,
             self.group,
@@ -189,6 +189,8 @@ class MoELayer(Parameters):
             dtype=self.dtype,
             max_workspace=self.max_workspace,
         )
+        made._origin = self._origin
+        return made
 
     def route(
         self,
@@ -201,6 +203,8 @@ class MoELayer(Parameters):
         """Each token's weights and expert ids, as [tokens, top-k], from float32 logits."""
         rows = self._rows(x)
         marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        if training.wants_gradient(rows, *self._parameters.values()):
+            rows = router.blanked(rows, marks)
         return router.top_k(self._router_logits(rows), self._choice(**marks))
 
     def forward(
@@ -235,12 +239,12 @@ class MoELayer(Parameters):
             require_tensor("layer", "layer_id", layer_id)
             layer_id = layer_id.detach()
         logits = None
+        by_steps = return_routes or training.wants_gradient(rows, *self._parameters.values())
+        if by_steps:
+            rows = router.blanked(rows, marks)
         if self._replaces("route"):
             routing = self.route(rows, **marks) if routing is None else routing
-        elif isinstance(routing, torch.Tensor) or (
-            routing is None
-            and (return_routes or training.wants_gradient(rows, *self._parameters.values()))
-        ):
+        elif isinstance(routing, torch.Tensor) or (routing is None and by_steps):
             ids = None if routing is None else replay.given_ids(self.config, x, routing)
             logits = self._router_logits(rows)
             routing = router.top_k(logits, self._choice(replayed=ids, **marks))

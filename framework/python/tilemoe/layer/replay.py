@@ -32,7 +32,8 @@ def routes_of(config: LayerConfig, logits: Tensor | None, named: dict[str, Any])
 def given_ids(config: LayerConfig, x: Tensor, ids: Tensor) -> Tensor:
     """A record of any width, as `topk_route` takes it."""
     shapes = (*x.shape[:-1], config.topk), (x.shape[:-1].numel(), config.topk)
-    if ids.is_floating_point() or ids.dtype == torch.bool or tuple(ids.shape) not in shapes:
+    integers = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)
+    if not integers or tuple(ids.shape) not in shapes:
         raise InvalidArgumentError(
             f"layer: routing is a tensor of {ids.dtype} {list(ids.shape)}, "
             f"but must be (weights, ids), or integer ids {list(shapes[0])}"

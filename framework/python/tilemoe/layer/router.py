@@ -46,6 +46,16 @@ def unpadded(ids: Tensor, padding: Tensor | None, num_tokens: Tensor | None) -> 
     return ids | live  # 0 or -1
 
 
+def blanked(rows: Tensor, marks: dict[str, Any]) -> Tensor:
+    """With zeros in the rows of padding, and in those of the gradient. A dense weight's gradient
+    is a sum over all rows, which one NaN would spoil."""
+    padding, num_tokens = marks.get("padding"), marks.get("num_tokens")
+    if padding is None and num_tokens is None:
+        return rows
+    ids = unpadded(rows.new_zeros(rows.shape[0], 1, dtype=torch.int32), padding, num_tokens)
+    return rows.masked_fill(ids < 0, 0)
+
+
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     y: Tensor = torch.nn.functional.rms_norm(x.float(), [x.shape[1]], scale.float(), epsilon)
     return y.to(x.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilemoe import ops
+from tilemoe._autograd import save, saved_in
 from tilemoe.group import Group
 from tilemoe.layer import routed, router
 
@@ -50,13 +51,32 @@ def call_layer(group: Group | None, **named: Any) -> Tensor:
     # makes the collectives of inference, as a peer's tokens may want no gradient.
     quantises = any(named.get(name) is not None for name in ("w1_scale", "shared_w1_scale"))
     frozen = all(name in _OF_TOKENS for name in wanted)
-    differs = layer.returns_routes or (group is not None and group.nodes > 1)
+    in_parts = layer.returns_routes or named.get("weight_on_input") or named.get("max_workspace")
+    differs = group is not None and (in_parts or group.nodes > 1)
     if (quantises or (frozen and differs)) and not torch.compiler.is_compiling():
         tensors = [named[name] for name in wanted]
         y: Tensor = _Recomputed.apply(named, group, wanted, *tensors)
+    elif frozen and group is not None and named["token_bound"] > group.settings.max_tokens:
+        y = _infer(group, named)  # The normal mode cannot hold the batch, so there is no gradient.
+    elif quantises:  # A tracer cannot follow a backward pass that runs autograd itself.
+        with torch.no_grad():
+            served = _infer(group, named)
+        y = _Replaced.apply(layer.run(), served)
     else:
         y = layer.run()
     return y
+
+
+class _Replaced(torch.autograd.Function):
+    """The values of `served`, with the gradient of the other tensor."""
+
+    @staticmethod
+    def forward(_ctx: Any, _trained: Tensor, served: Tensor) -> Tensor:
+        return served.clone()
+
+    @staticmethod
+    def backward(_ctx: Any, grad_y: Tensor) -> Any:
+        return grad_y, None
 
 
 class _Recomputed(torch.autograd.Function):
@@ -67,14 +87,14 @@ class _Recomputed(torch.autograd.Function):
         tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in named.items() if name not in tensors}
         ctx.call = attributes, list(tensors), group, wanted
-        ctx.save_for_backward(*tensors.values())
+        save(ctx, list(tensors.values()))
         return _infer(group, named)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         attributes, names, group, wanted = ctx.call
-        saved = zip(names, ctx.saved_tensors, strict=True)
+        saved = zip(names, saved_in(ctx), strict=True)
         tensors = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in saved}
         with torch.enable_grad():
             y = _Layer(attributes | tensors, group).run()
@@ -128,7 +148,7 @@ class _Layer:
         y = self._routed(self._linear(x, "latent_down"), weights, ids)
         if "latent_scale" in self._named:
             y = ops.rms_norm(y, self._named["latent_scale"], self._named.get("latent_norm", 0.0))
-        return self._linear(y, "latent_up")
+        return router.blanked(self._linear(y, "latent_up"), self._named)
 
     def _routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
         """One rank's op weights its input and adds identity experts. Otherwise both are done

@@ -15,15 +15,15 @@ from tilemoe.layer import state
 from tilemoe.layer.checkpoint import LAYER_PREFIX, bias_of
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.family import Layout, Names
-from tilemoe.layer.weights import BLOCK_SIDES
+from tilemoe.layer.weights import BLOCK_SIDES, Extras
 from tilemoe.quantization import PLAIN, round_to_nearest
 
 Write = Callable[[], object]
 
 _STACKS = "w1", "w2", "w1_bias", "w2_bias", "shared_w1", "shared_w2"
-# What peft, torch.compile and DistributedDataParallel put before a model's names. Skipping those
-# as another module's would leave the old weights in place.
-_WRAPPER = re.compile(r"^(base_model|_orig_mod|module)\.")
+# What peft, DistributedDataParallel, torch.compile, checkpointing and FSDP add to a model's names.
+# Skipping those as another module's would leave the old weights in place.
+_WRAPPER = re.compile(r"^(base_model|module)\.|\b(_orig_mod|_\w+_wrapped_module)\.")
 
 
 class _Target(NamedTuple):
@@ -54,6 +54,10 @@ def _targets(names: Names) -> Iterator[tuple[str, _Target]]:
                 yield spelling, _Target(field)
 
 
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".{}.", name, count=1)
+
+
 def _refuse(name: str, cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"load_weights: {name} {cause}")
 
@@ -74,6 +78,7 @@ class Update:
         dtype: torch.dtype,
     ) -> None:
         self._held = {name: tensor for name, tensor in held.items() if tensor is not None}
+        self._absent = {*held, *Extras._fields} - self._held.keys()
         self._config, self._local, self._dtype = config, local, dtype
 
     def apply(
@@ -103,6 +108,7 @@ class Update:
                     name = spelling[1:] if spelling[0] == "/" else f"{block}.{spelling}".lstrip(".")
                     spelled.setdefault(name, target)
         modules = {name.split(".")[0] for name in spelled}
+        unprefixed = {*spelled, *(name.partition(".")[2] for name in spelled)}
 
         for name, tensor in tensors.items():
             require_tensor("load_weights", name, tensor)
@@ -110,17 +116,23 @@ class Update:
                 state.check_experts(name, tensor, self._local)
             elif name in self._held:
                 yield _Found(name, tensor, _Target(name, own=True), None)
+            elif name in self._absent:
+                raise _refuse(name, "is a tensor that this layer does not have")
+            elif wrapper := _WRAPPER.search(name):
+                raise _refuse(name, f"has a wrapper's {wrapper[0]}, which no checkpoint has")
             elif (prefix := LAYER_PREFIX.match(name)) is None:
-                if wrapper := _WRAPPER.search(name):
-                    raise _refuse(name, f"has a wrapper's {wrapper[0]}, which no checkpoint has")
+                if "." in name and _unnumbered(name) in unprefixed:
+                    raise _refuse(
+                        name, "needs its whole name, as in model.layers.0.mlp.gate.weight"
+                    )
             elif layer is None:
                 raise _refuse(name, "is a checkpoint's name, so it needs the number of the layer")
             elif int(prefix[1]) == layer:
                 rest = name[prefix.end() :]
                 number = re.search(r"(?<=\.)\d+(?=\.)", rest)
-                if (spelling := re.sub(r"\.\d+\.", ".{}.", rest, count=1)) in spelled:
+                if (spelling := _unnumbered(rest)) in spelled:
                     yield _Found(name, tensor, spelled[spelling], number and int(number[0]))
-                elif rest.split(".")[0] in modules and tensor.numel():
+                elif (rest.split(".")[0] in modules or "experts." in rest) and tensor.numel():
                     raise _refuse(name, "is no tensor of this layer's in 16 bits or more")
 
     def _shape(self, target: _Target) -> list[int]:
