@@ -12,7 +12,7 @@ class Callees final : public Definitions {
 
   Value argument(int32_t tensor) const override;
   Plan::Appended itself() const override;
-  Planned plan(std::string_view op, const NamedValues& tensors, const NamedAttrs& attrs,
+  Planned plan(std::string_view name, const NamedValues& tensors, const NamedAttrs& attrs,
                int32_t key, const Plan& caller, Arena& workspace) const override;
 
  private:

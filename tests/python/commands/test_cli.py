@@ -196,10 +196,10 @@ def test_bench_times_the_layer(run):
     rows = run(
         "bench", "layer", "--device", "cpu", "--filter", "v3-(16|8x4)|transformers", "--json"
     )
-    assert len(rows) == 12
+    assert len(rows) == 14
     assert all(row["us"] > 0 and row["floor_us"] > 0 for row in rows)
     assert set(rows[0]["notes"]) == {"router_us", "experts_us", "rest_us"}
-    assert all(row["peers"]["transformers"] > 0 for row in rows[4:])
+    assert all(row["peers"]["transformers"] > 0 for row in rows[6:])
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback():

@@ -335,7 +335,16 @@ def test_no_misplaced_value_gives_a_traceback(write):
     assert verdicts == {"passed", "failed", "refused"}
 
 
-@pytest.mark.parametrize("op", DEFINITIONS)
+# A draft of the experts takes ten seconds, so fused_experts stands for its other forms.
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(
+            op, marks=[pytest.mark.slow] * (op.startswith("fused_") and op != "fused_experts")
+        )
+        for op in DEFINITIONS
+    ],
+)
 def test_a_draft_runs_and_names_every_key(run, write, op):
     cases = st.load(write(run("st", "--create", op)))
     assert {case.keys[0] for case in cases if case.keys} == {k["key"] for k in DEFINITIONS[op].keys}

@@ -31,7 +31,7 @@ def first_error(folder, model, switches, optimise=False):
     ("model", "switches"),
     [
         ("exchange", "RANKS=2 BLOCKS=2"),
-        ("exchange", "RANKS=2 BLOCKS=2 APART"),
+        pytest.param("exchange", "RANKS=2 BLOCKS=2 APART", marks=pytest.mark.slow),
         ("exchange", "RANKS=3 BLOCKS=1"),
         ("rendezvous", "RANKS=3 ROUNDS=2"),
         ("rendezvous", "RANKS=2 ROUNDS=4"),

@@ -171,7 +171,11 @@ class Service:
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TILEMOE_KILLS", "4")) // 4))
-@pytest.mark.parametrize("kind", [Trip, layer_trips.LayerTrip], ids=["exchanges", "layers"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(Trip, marks=pytest.mark.slow), layer_trips.LayerTrip],
+    ids=["exchanges", "layers"],
+)
 def test_ranks_killed_at_random_moments(kind, seed, tmp_path):
     rng, service = random.Random(seed), Service(6, kind)
     with running(service.work, 6, torch.device("cpu"), tmp_path) as processes:
