@@ -34,11 +34,12 @@ class _PeerError(Exception):
 
 
 class _Process:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, module: str) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
+            arguments = str(theirs.fileno()), str(device), module
             self._child = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.worker", str(theirs.fileno()), str(device)],
+                [sys.executable, "-m", f"{__package__}.worker", *arguments],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a peer prints must stay out of the JSON.
@@ -109,7 +110,7 @@ class Peers(contextlib.AbstractContextManager["Peers"]):
     def __enter__(self) -> "Peers":
         try:
             for name in self._peers:
-                self._process(name)  # All import PyTorch at the same time.
+                self._process(name, name)  # All import their libraries at the same time.
             self._warm()
         except BaseException:
             self.__exit__()
@@ -139,9 +140,9 @@ class Peers(contextlib.AbstractContextManager["Peers"]):
     def turn(self, name: str) -> Turn:
         return lambda seconds: self._call(name, name, self._case, TURN_SECONDS, ("turn", seconds))
 
-    def _process(self, key: str | int) -> _Process:
+    def _process(self, key: str | int, name: str) -> _Process:
         if key not in self._processes or self._processes[key].ended:
-            self._processes[key] = _Process(self._device)
+            self._processes[key] = _Process(self._device, self._peers[name].module)
         return self._processes[key]
 
     def _call(
@@ -149,7 +150,8 @@ class Peers(contextlib.AbstractContextManager["Peers"]):
     ) -> Any:
         """None if the peer fails."""
         try:
-            return None if name in self._hung else self._process(key).call(seconds, *request)
+            if name not in self._hung:
+                return self._process(key, name).call(seconds, *request)
         except TimeoutError:
             self._hung.add(name)
             _report(name, case, f"no answer in {seconds:g} s, so it is left out from here on")

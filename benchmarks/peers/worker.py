@@ -1,4 +1,4 @@
-"""A peer's process: `python -m tilemoe.benchmarks.peers.worker SOCKET DEVICE`."""
+"""A peer's process: `python -m tilemoe.benchmarks.peers.worker SOCKET DEVICE MODULE`."""
 
 import contextlib
 import importlib
@@ -91,6 +91,8 @@ def main() -> None:
     connection.set_inheritable(False)  # Or a compiler would hold it open after this process died.
     if device.type != "cpu":
         torch.cuda.set_device(device)
+    with contextlib.suppress(Exception):  # `prepare` meets a failure again, and reports it.
+        importlib.import_module(sys.argv[3])
     _serve(connection, device)
 
 
