@@ -82,6 +82,15 @@ def _refuse_partly_meta(op: str, overload: OpOverload, arguments: Sequence[Any])
             raise InvalidArgumentError(f"{op}: {empty[0]} is on meta, but {name} is on {device}")
 
 
+def define(schema: str, function: Any, fake: Any) -> Any:
+    """An op of LIBRARY that runs Python. It may make collectives, and so keeps its order."""
+    overload = getattr(torch.ops.tilemoe_graph, LIBRARY.define(schema)).default
+    LIBRARY.impl(overload, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, fake, lib=LIBRARY)
+    keep_in_order(overload)
+    return overload
+
+
 def keep_in_order(overload: OpOverload) -> None:
     """Graphs thread one token through all such calls, so that none is moved or dropped."""
     torch.fx.node.has_side_effect(overload)

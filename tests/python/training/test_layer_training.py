@@ -231,6 +231,35 @@ def test_a_frozen_layer_on_a_group(mode, ranks, device):
     assert error(torch.cat(ranks.each(step)), torch.cat(expected)) < 0.01
 
 
+@pytest.mark.parametrize(
+    ("mode", "backend"),
+    [
+        ("low latency", "aot_eager"),
+        pytest.param("invariant", "inductor", marks=pytest.mark.slow),
+        pytest.param("plain", "aot_eager", marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_of_a_compiled_frozen_layer_need_not_agree(mode, backend, quick_inductor):
+    torch._dynamo.reset()
+    invariant, bound = MODES[mode]
+    with group_of(2, device="cpu") as ranks:
+        layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
+        batches = [tokens(5), tokens(3, seed=1)]
+        compiled = torch.compile(layers[0], backend=backend, fullgraph=True)
+
+        def steps(first):
+            @on_own_thread
+            def step(group):
+                layer, x = layers[1] if group.rank else first, batches[group.rank]
+                mixed, y = layer(x.detach() if group.rank else x, bound), layer(x, bound)
+                return mixed, y, gradients(y, [x], group.rank)
+
+            return ranks.each(step)
+
+        assert_equal(steps(compiled), steps(layers[0]))
+        ranks.check()
+
+
 def test_ranks_of_a_frozen_layer_that_weights_its_input_need_not_agree(ranks, device):
     layers = [MoELayer.from_seed(CONFIGS["on the input"], 0, group) for group in ranks]
     x = tokens(5, device)
@@ -287,7 +316,7 @@ def test_a_group_for_decoding_alone_runs_compiled_on_tokens_that_want_a_gradient
         layer, x = MoELayer.from_seed(PLAIN, 0, group), tokens(7)
         y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, 8)
         assert_equal(y, layer(x.detach(), 8))
-        with pytest.raises(tilemoe.InvalidArgumentError, match="has no gradient"):
+        with pytest.raises(tilemoe.InvalidArgumentError, match="max_tokens"):
             y.sum().backward()
 
 

@@ -130,17 +130,16 @@ def _on_a_group(*arguments: Any) -> torch.Tensor:
 
 def _define(name: str, parameters: str, function: Any) -> Any:
     """An op for graphs that runs Python, and so raises a group's faults as tilemoe's own errors."""
-    _graphs.LIBRARY.define(f"{name}({parameters}")
-    overload = getattr(torch.ops.tilemoe_graph, name).default
-    _graphs.LIBRARY.impl(overload, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, lambda x, *_: x.new_empty(x.shape), lib=_graphs.LIBRARY)
+    overload = _graphs.define(
+        f"{name}({parameters}) -> Tensor", function, lambda x, *_: x.new_empty(x.shape)
+    )
     _graphs.refuse_gradient(overload, "MoELayer", _graphs.LIBRARY)
-    _graphs.keep_in_order(overload)
     return overload
 
 
-_PARAMETERS = str(torch.ops.tilemoe.moe_layer.default._schema).partition("(")[2]
-_ON_A_GROUP = _define("moe_layer", _PARAMETERS, _on_a_group)
+_SCHEMA = str(torch.ops.tilemoe.moe_layer.default._schema)
+PARAMETERS = _SCHEMA.partition("(")[2].rpartition(") -> ")[0]  # Those of moe_layer.
+_ON_A_GROUP = _define("moe_layer", PARAMETERS, _on_a_group)
 
 
 def _as_op(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -155,7 +154,7 @@ _define(
     "routed_experts",
     "Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w1, Tensor w2, "
     "Tensor? w1_scale, Tensor? w2_scale, str activation, bool invariant, str group, "
-    "SymInt max_tokens) -> Tensor",
+    "SymInt max_tokens",
     _as_op,
 )
 

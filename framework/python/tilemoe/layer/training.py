@@ -2,14 +2,16 @@
 and rounds where that does, so the two give the same bits."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilemoe import ops
+from tilemoe import _graphs, onnx, ops
 from tilemoe._autograd import save, saved_in
-from tilemoe.group import Group
+from tilemoe.definitions import DEFINITIONS
+from tilemoe.group import Group, find_group
 from tilemoe.layer import routed, router
 
 Named = dict[str, Any]  # Those of moe_layer's arguments that are in use.
@@ -53,53 +55,79 @@ def call_layer(group: Group | None, **named: Any) -> Tensor:
     frozen = all(name in _OF_TOKENS for name in wanted)
     in_parts = layer.returns_routes or named.get("weight_on_input") or named.get("max_workspace")
     differs = group is not None and (in_parts or group.nodes > 1)
-    if (quantises or (frozen and differs)) and not torch.compiler.is_compiling():
-        tensors = [named[name] for name in wanted]
-        y: Tensor = _Recomputed.apply(named, group, wanted, *tensors)
-    elif frozen and group is not None and named["token_bound"] > group.settings.max_tokens:
-        y = _infer(group, named)  # The normal mode cannot hold the batch, so there is no gradient.
-    elif quantises:  # A tracer cannot follow a backward pass that runs autograd itself.
-        with torch.no_grad():
-            served = _infer(group, named)
-        y = _Replaced.apply(layer.run(), served)
+    if not (quantises or (frozen and differs)):
+        y: Tensor = layer.run()
+    elif onnx.is_exporting():
+        y = _infer(group, named)
     else:
-        y = layer.run()
+        y = _RECOMPUTED(**named, group="" if group is None else group.name)
     return y
 
 
-class _Replaced(torch.autograd.Function):
-    """The values of `served`, with the gradient of the other tensor."""
+def _named(arguments: Sequence[Any]) -> Named:
+    """The dispatcher leaves out trailing arguments that have their default."""
+    return dict(zip(DEFINITIONS["moe_layer"].parameters, arguments, strict=False))
 
-    @staticmethod
-    def forward(_ctx: Any, _trained: Tensor, served: Tensor) -> Tensor:
-        return served.clone()
 
-    @staticmethod
-    def backward(_ctx: Any, grad_y: Tensor) -> Any:
-        return grad_y, None
+def _without_group(named: Named) -> tuple[Group | None, Named]:
+    name = named.pop("group", None)
+    return (find_group(name), {"token_bound": 0} | named) if name else (None, named)
+
+
+def _served(*arguments: Any) -> Tensor:
+    with torch.no_grad():
+        return _infer(*_without_group(_named(arguments)))
+
+
+def _gradients(grad_y: Tensor, wanted: list[int], *arguments: Any) -> list[Tensor]:
+    """Those of the arguments at the `wanted` places, from the forward pass of training."""
+    keys, not_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        not_excluded(keys.AutogradFunctionality, False),  # An op's kernel runs below autograd.
+        not_excluded(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        given = [
+            value.detach().requires_grad_(i in wanted) if isinstance(value, Tensor) else value
+            for i, value in enumerate(arguments)
+        ]
+        group, named = _without_group(_named(given))
+        found = torch.autograd.grad(_Layer(named, group).run(), [given[i] for i in wanted], grad_y)
+    return [gradient.contiguous() for gradient in found]
 
 
 class _Recomputed(torch.autograd.Function):
-    """The forward pass is that of inference, and the backward pass begins with that of training."""
+    """The forward pass is that of inference, and the backward pass begins with that of training.
+    Both are ops, as a tracer cannot follow a backward pass that runs autograd itself."""
 
     @staticmethod
-    def forward(ctx: Any, named: Named, group: Any, wanted: list[str], *_: Tensor) -> Any:
-        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-        attributes = {name: value for name, value in named.items() if name not in tensors}
-        ctx.call = attributes, list(tensors), group, wanted
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, Tensor)}
+        ctx.call = [None if i in tensors else a for i, a in enumerate(arguments)], list(tensors)
         save(ctx, list(tensors.values()))
-        return _infer(group, named)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _RECOMPUTED(*arguments)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> Any:
-        attributes, names, group, wanted = ctx.call
-        saved = zip(names, saved_in(ctx), strict=True)
-        tensors = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in saved}
-        with torch.enable_grad():
-            y = _Layer(attributes | tensors, group).run()
-        inputs = [tensors[name] for name in wanted]
-        return None, None, None, *torch.autograd.grad(y, inputs, grad_y)
+        attributes, places = ctx.call
+        tensors = dict(zip(places, saved_in(ctx), strict=True))
+        arguments = [tensors.get(i, value) for i, value in enumerate(attributes)]
+        wanted = [i for i in places if ctx.needs_input_grad[i]]
+        found = dict(zip(wanted, _GRADIENTS(grad_y, wanted, *arguments), strict=True))
+        return tuple(found.get(i) for i in range(len(arguments)))
+
+
+_RECOMPUTED = _graphs.define(
+    f"recomputed_layer({routed.PARAMETERS}) -> Tensor", _served, lambda x, *_: x.new_empty(x.shape)
+)
+_graphs.LIBRARY.impl(_RECOMPUTED, _Recomputed.apply, "Autograd")
+_GRADIENTS = _graphs.define(
+    f"layer_gradients(Tensor grad_y, int[] wanted, {routed.PARAMETERS}) -> Tensor[]",
+    _gradients,
+    lambda _grad_y, wanted, *given: [given[i].new_empty(given[i].shape) for i in wanted],
+)
 
 
 class _Layer:
