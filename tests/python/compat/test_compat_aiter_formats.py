@@ -1,11 +1,14 @@
 """AITER's per_1x32 calls. Each element is put in its place by a formula, one at a time."""
 
+import functools
+import warnings
+
 import pytest
 import torch
 from experts_support import Experts
 
 from tilemoe import InvalidArgumentError
-from tilemoe.compat.aiter import QuantType, fused_moe, shuffle_weight
+from tilemoe.compat.aiter import QuantType, fused_moe, pack_per_1x32, shuffle_weight
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -101,7 +104,17 @@ def test_fused_moe_reads_each_layout(device, kind, detail):
         "w2_scale": scale2,
         "gate_mode": None if kind == "int4" else detail,
     }
-    e.check(fused_moe(e.x, w1, w2, e.weights, e.ids, quant_type=QuantType.per_1x32, **options))
+    run = functools.partial(
+        fused_moe, e.x, topk_weight=e.weights, topk_ids=e.ids, quant_type=QuantType.per_1x32
+    )
+    with pytest.warns(UserWarning, match="anew in each call"):
+        e.check(y := run(w1, w2, **options))
+
+    packed = [torch.nn.Parameter(w, False) for w in pack_per_1x32(w1, w2, **options)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(run(*packed, **options), y)
+        assert torch.equal(run(*packed), y)
 
 
 def test_layouts_that_are_not_certain_are_refused():

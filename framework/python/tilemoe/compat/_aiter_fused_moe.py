@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tilemoe import ops
 from tilemoe._arguments import takes_tensors
-from tilemoe.compat import _aiter_shuffle
 from tilemoe.compat._aiter_arguments import refuse
 from tilemoe.compat._aiter_experts import (
     BY_BLOCKS,
@@ -17,15 +16,10 @@ from tilemoe.compat._aiter_experts import (
     blocks_of,
     name_of,
 )
+from tilemoe.compat._aiter_packed import packed_weights
 
 _OUT_DTYPES = {None: "auto", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _BY_ROWS = QuantType.No, QuantType.per_Tensor, QuantType.per_Token
-_PACKED_FORMATS = {
-    torch.float4_e2m1fn_x2: "mxfp4",
-    torch.uint8: "mxfp4",
-    torch.float8_e4m3fn: "mxfp8",
-    _aiter_shuffle.INT4: "int4",
-}
 _SWIGLU_LIMIT = 7.0  # AITER's, where a call gives none.
 
 
@@ -87,7 +81,8 @@ def fused_moe(
 
     options = _gate_function(call, activation, swiglu_limit, beta, linear_beta)
     if quant_type == QuantType.per_1x32:
-        options |= _packed_weights(call, w1, w2, w1_scale, w2_scale, paired)
+        hidden = hidden_states.shape[-1]
+        options |= packed_weights(call, hidden, w1, w2, w1_scale, w2_scale, paired)
     else:
         options |= _plain_weights(call, w1, w2, w1_scale, w2_scale, quant_type)
     if hidden_states.itemsize == 1 and a1_scale is not None and quant_type != QuantType.per_1x32:
@@ -164,42 +159,6 @@ def _plain_weights(
         "w2_scale": shaped("w2_scale", scale2, call.hidden, w2.shape[-1]),
         "shuffled": True,
     }
-
-
-def _packed_weights(
-    call: Call, w1: Tensor, w2: Tensor, scale1: Tensor | None, scale2: Tensor | None, paired: bool
-) -> dict[str, Any]:
-    """They are packed anew in each call: a kept copy would miss their updates in place."""
-    weight_format = _PACKED_FORMATS.get(w1.dtype)
-    if weight_format is None or w2.dtype != w1.dtype or w2.dim() != 3:
-        raise call.refusal(
-            f"per_1x32 takes MXFP4, MXFP8 or int4, but the weights are {w1.dtype} and "
-            f"{w2.dtype}{list(w2.shape)}"
-        )
-    if scale1 is None or scale2 is None:
-        raise call.refusal("per_1x32 needs w1_scale and w2_scale")
-    is_int4 = weight_format == "int4"
-    if is_int4 and paired:
-        raise call.refusal("gate_mode is 'interleave', but int4 weights must be 'separated'")
-    # Some of AITER's MXFP4 kernels take plain rows if the mark is missing, and others do not.
-    marked = any(getattr(w, "is_shuffled", False) for w in (w1, w2))
-    if weight_format == "mxfp4" and not (marked or paired):
-        raise call.refusal("MXFP4 weights must come from shuffle_weight, and keep its is_shuffled")
-
-    form = {"weight_format": weight_format, "group_size": _aiter_shuffle.GROUP}
-    packed = {}
-    for name, w, scale in ("w1", w1, scale1), ("w2", w2, scale2):
-        columns = w.shape[2] * (1 if weight_format == "mxfp8" else 2)
-        if w.shape[1] % 32 or columns % 32:
-            raise call.refusal(f"{name} has {w.shape[1]} × {columns}, not multiples of 32")
-        given = f"{name}_scale", w, scale, columns
-        if is_int4:
-            codes, scales = _aiter_shuffle.int4_parts(*given)
-        else:
-            codes, scales = _aiter_shuffle.mx_parts(*given, paired and name == "w1")
-        codes = codes.view(w.dtype) if weight_format == "mxfp8" else codes
-        packed[name] = ops.pack_weights(codes, scales, **form)
-    return packed | form
 
 
 def _x_scale(call: Call, scale: Tensor, tokens: int, kind: int) -> Tensor | None:

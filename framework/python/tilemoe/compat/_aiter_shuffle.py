@@ -54,7 +54,7 @@ def mx_parts(name: str, w: Tensor, scale: Tensor, columns: int, paired: bool) ->
     heights = experts * rows, -(-experts * rows // _SCALE_PADDING) * _SCALE_PADDING
     if scale.itemsize != 1 or scale.numel() not in [height * width for height in heights]:
         raise InvalidArgumentError(
-            f"fused_moe: {name} is {scale.dtype}{list(scale.shape)}, "
+            f"{name} is {scale.dtype}{list(scale.shape)}, "
             f"but must be shuffled E8M0 bytes, [{heights[1]}, {width}]"
         )
     # A tile is [4 columns, 16 rows, 2 halves of the columns, 2 halves of the rows].
@@ -71,7 +71,7 @@ def int4_parts(name: str, w: Tensor, scale: Tensor, columns: int) -> tuple[Tenso
     is_scale = scale.dtype in (torch.bfloat16, torch.float32) and groups % together == 0
     if not is_scale or scale.numel() != experts * rows * groups:
         raise InvalidArgumentError(
-            f"fused_moe: {name} is {scale.dtype}{list(scale.shape)}, but must be "
+            f"{name} is {scale.dtype}{list(scale.shape)}, but must be "
             f"{experts} × {groups} × {rows} shuffled scales, in bfloat16 or float32"
         )
     words = _bytes(w).view(-1, 4) ^ 0x88  # From two's complement to a zero point of 8.

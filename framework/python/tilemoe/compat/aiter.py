@@ -2,6 +2,7 @@
 
 They write into the tensors that they are given, except `moe_sorting`, `fused_moe` and
 `shuffle_weight`, which return their own. The expert functions take shuffled weights.
+`pack_per_1x32` is our own.
 """
 
 import torch
@@ -24,6 +25,7 @@ from tilemoe.compat._aiter_experts import (
 )
 from tilemoe.compat._aiter_fused_moe import first_tokens as _first_tokens
 from tilemoe.compat._aiter_fused_moe import fused_moe
+from tilemoe.compat._aiter_packed import pack_per_1x32
 from tilemoe.compat._aiter_shuffle import shuffle_weight
 from tilemoe.errors import InvalidArgumentError
 
@@ -44,6 +46,7 @@ __all__ = [
     "moe_sorting",
     "moe_stage1_g1u1",
     "moe_sum",
+    "pack_per_1x32",
     "shuffle_weight",
     "topk_softmax",
 ]

@@ -1,6 +1,7 @@
 """`experts_implementation="tilemoe"` for transformers."""
 
 import ctypes
+import warnings
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -13,8 +14,13 @@ from tilemoe.integrations.after_import import after_import
 from tilemoe.integrations.probing import origin, settings_of
 from tilemoe.integrations.transformers_gates import probe_gate
 from tilemoe.layer.weights import BLOCK_SIDES, DTYPES
+from tilemoe.quantization import layouts
 
 _KINDS: dict[str, Any] = {"activation": str, "interleaved": bool}
+_REPACKED = (
+    "tilemoe packs these fp4 experts anew in each call, which is slow; that is done only once if "
+    'they are loaded whole with experts_implementation="tilemoe"'
+)
 
 
 def _decline(module: Any, cause: str) -> NoReturn:
@@ -69,8 +75,8 @@ def _activation(module: Any) -> dict[str, Any]:
     return attributes
 
 
-def _first(module: Any) -> str:
-    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+def matrices_of(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
 def _normed_routes(module: Any, run: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -97,7 +103,7 @@ def dtype_in_use(weight: Tensor) -> torch.dtype:
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    first = _first(module)
+    first, _ = matrices_of(module)
     w1, w2 = getattr(module, first), module.down_proj
     packed, dtype = hasattr(module, "weight_format"), dtype_in_use(w1)
     if packed:
@@ -131,26 +137,43 @@ def _fp8_scale(module: Any, name: str) -> Tensor:
     return scale
 
 
+def _check_blocks(module: Any) -> None:
+    if (block := module.block_size) is not None:
+        if any(side not in BLOCK_SIDES for side in block):
+            _decline(module, f"its scales are for blocks of {list(block)}, not of 128, 64 or 32")
+        if getattr(module, "has_gate", True) and module.down_proj.shape[2] % block[0]:
+            _decline(module, f"a block of {block[0]} rows has both gate rows and up rows")
+
+
+def packed_fp4(module: Any, name: str) -> Tensor:
+    """One of FP8Experts' matrices in fp4. Its scales are E8M0, which it may hold in float32."""
+    scales = given = getattr(module, f"{name}_scale_inv").detach()
+    if given.itemsize > 1:
+        scales = given.to(torch.float8_e8m0fnu)
+        if len(others := given[scales.float() != given]):
+            _decline(module, f"{name}_scale_inv holds {others[0]:g}, which is no power of two")
+    return layouts.mxfp4(getattr(module, name), scales).packed()
+
+
 def fp8_experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Tokens are scaled as they come, also where the checkpoint has static scales for them."""
-    first = _first(module)
+    first, _ = matrices_of(module)
     w1, w2 = getattr(module, first), module.down_proj
-    if w1.itemsize > 1:
+    if w1.itemsize > 1 or hasattr(module, "weight_format"):
         return experts_forward(module, hidden_states, top_k_index, top_k_weights)
-    if not w1.is_floating_point():
-        _decline(module, "its weights are packed in 4 bits")
-    if (block := module.block_size) is not None:
-        if any(side not in BLOCK_SIDES for side in block):
-            _decline(module, f"its scales are for blocks of {list(block)}, not of 128, 64 or 32")
-        if first == "gate_up_proj" and w2.shape[2] % block[0]:
-            _decline(module, f"a block of {block[0]} rows has both gate rows and up rows")
+    options = _activation(module)
+    if w1.dtype == torch.int8:
+        if not torch.compiler.is_compiling():
+            warnings.warn(_REPACKED, stacklevel=1)
+        w1, w2 = (packed_fp4(module, name) for name in matrices_of(module))
+        options["weight_format"] = "mxfp4"
+    else:
+        _check_blocks(module)
+        options.update(w1_scale=_fp8_scale(module, first), w2_scale=_fp8_scale(module, "down_proj"))
     x = hidden_states if hidden_states.dtype in DTYPES else hidden_states.bfloat16()
-    scales = _fp8_scale(module, first), _fp8_scale(module, "down_proj")
-    y: Tensor = ops.fused_experts(
-        x, w1, w2, top_k_index, top_k_weights, *scales, **_activation(module)
-    )
+    y: Tensor = ops.fused_experts(x, w1, w2, top_k_index, top_k_weights, **options)
     return y.to(hidden_states.dtype)
 
 

@@ -115,7 +115,7 @@ def _refuse_leaving(model: Any) -> None:
         )
 
 
-def _with_mxfp4(choose: Any) -> Any:
+def _with_four_bits(choose: Any) -> Any:
     @functools.wraps(choose)
     def get_hf_quantizer(config: Any, given: Any, device_map: Any, *rest: Any, **named: Any) -> Any:
         stored = getattr(config, "quantization_config", None)
@@ -126,7 +126,12 @@ def _with_mxfp4(choose: Any) -> Any:
 
             if (quantizer := quantizer_for(config, given)) is not None:
                 return quantizer, config, device_map
-        return choose(config, given, device_map, *rest, **named)
+        quantizer, *others = choose(config, given, device_map, *rest, **named)
+        if wanted and type(quantizer).__name__ == "FineGrainedFP8HfQuantizer":
+            from tilemoe.integrations.transformers_fp4 import Fp4Quantizer
+
+            quantizer = Fp4Quantizer.in_place_of(quantizer, config)
+        return quantizer, *others
 
     return get_hf_quantizer
 
@@ -155,7 +160,7 @@ def _wrap(module: ModuleType) -> None:
 
     after_init.for_tilemoe = True  # type: ignore[attr-defined]
     base.post_init, base.set_experts_implementation = after_init, after_choice
-    vars(module)["get_hf_quantizer"] = _with_mxfp4(module.get_hf_quantizer)
+    vars(module)["get_hf_quantizer"] = _with_four_bits(module.get_hf_quantizer)
 
 
 def install() -> None:
