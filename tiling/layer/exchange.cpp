@@ -13,8 +13,10 @@ namespace {
 // peers wait.
 constexpr int64_t kMostRounds = 64;
 
-// Between nodes, what the rows that arrive and their sums may take, unless max_workspace is set.
+// Between nodes, what a pass's rows may take, unless max_workspace is set. The normal mode's
+// experts have scratch besides.
 constexpr int64_t kPassBytes = int64_t{1} << 30;
+constexpr int64_t kLowLatencyPassBytes = 2 * kPassBytes;
 
 int64_t checked_bound(const Call& call) {
   const int64_t bound = call.token_bound == 0 ? call.max_tokens : call.token_bound;
@@ -82,8 +84,8 @@ NamedAttrs Exchange::agreed() const {
 }
 
 void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) const {
-  if (is_low_latency()) return by_expert(tokens, routes, y);
-  if (!one_node()) return by_rank_in_passes(tokens, routes, y);
+  if (!one_node()) return between_nodes(tokens, routes, y);
+  if (is_low_latency()) return by_expert(tokens, routes, bound_, y);
   if (!returns_routes(routes.topk())) return by_rank(tokens, routes, bound_, y);
   const int64_t each = pass_tokens();
   for (int64_t first = 0; first < bound_; first += each) {
@@ -96,12 +98,12 @@ void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) c
 }
 
 // A row returns for each route, and the origin sums them as one rank alone would.
-void Exchange::by_expert(const Tokens& tokens, const Routes& routes, const Value& y) const {
-  const int64_t own_routes = bound_ * routes.topk();
+void Exchange::by_expert(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const {
+  const int64_t own_routes = bound * routes.topk();
   const int64_t rows = call_.rank_size * own_routes;
   const Buffer<std::byte> buffer = LowLatencyWindow::of(group_).combine_x;
   if (one_node() && rows * row_bytes() > buffer.bytes) {
-    refuse(call_.rank_size, " ranks × ", bound_, " tokens × top-", routes.topk(), " need ", rows,
+    refuse(call_.rank_size, " ranks × ", bound, " tokens × top-", routes.topk(), " need ", rows,
            " rows, but the group's ll_combine_rows is ", group_.ll_combine_rows);
   }
   const Outputs got = c_.call("ll_dispatch_by_expert", sent(tokens, routes),
@@ -232,20 +234,27 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound
 // Between nodes the rows that arrive lie in the workspace, with room for all ranks' tokens. So the
 // tokens go in passes, each as if on a group of fewer, whose frames are as much smaller. Ranks that
 // differ in max_workspace may then differ in their frames, and are told so.
-void Exchange::by_rank_in_passes(const Tokens& tokens, const Routes& routes, const Value& y) const {
-  const int64_t budget = call_.max_workspace > 0 ? call_.max_workspace / 2 : kPassBytes;
-  const int64_t token_bytes = 2 * call_.rank_size * std::max<int64_t>(row_bytes(), 1);
-  const int64_t passes = std::min(ceil_div(bound_, std::max<int64_t>(budget / token_bytes, 1)),
-                                  std::max(kMostRounds, call_.rank_size));
+void Exchange::between_nodes(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  // By rank, a token has a row and a sum. By expert, each route has those and its activations.
+  const bool few = is_low_latency();
+  const int64_t token_bytes =
+      few ? routes.topk() * (2 * row_bytes() + call_.N * itemsize(call_.Row)) : 2 * row_bytes();
+  const int64_t budget = call_.max_workspace > 0 ? call_.max_workspace / 2
+                         : few                   ? kLowLatencyPassBytes
+                                                 : kPassBytes;
+  const int64_t fit = budget / std::max<int64_t>(call_.rank_size * token_bytes, 1);
+  const int64_t passes =
+      std::min(ceil_div(bound_, std::max<int64_t>(fit, 1)), std::max(kMostRounds, call_.rank_size));
   const int64_t each = ceil_div(bound_, passes);
   GroupShape fewer = group_;
-  fewer.max_tokens = static_cast<int32_t>(each);
+  (few ? fewer.ll_max_tokens : fewer.max_tokens) = static_cast<int32_t>(each);
   const GroupShape* const whole = std::exchange(c_.plan().group, &fewer);
+  const auto pass = few ? &Exchange::by_expert : &Exchange::by_rank;
   for (int64_t first = 0; first < bound_; first += each) {
     const int64_t count = std::clamp<int64_t>(call_.T - first, 0, each);
     c_.scope([&] {
-      by_rank({tokens.x.narrow(0, first, count), tokens.scales.narrow(0, first, count)},
-              routes.of_tokens(first, count), each, y.narrow(0, first, count));
+      (this->*pass)({tokens.x.narrow(0, first, count), tokens.scales.narrow(0, first, count)},
+                    routes.of_tokens(first, count), each, y.narrow(0, first, count));
     });
   }
   c_.plan().group = whole;

@@ -56,9 +56,9 @@ class Exchange {
     return one_node() ? Composer::in_window(buffer, dtype, shape) : c_.scratch(dtype, shape);
   }
 
-  void by_expert(const Tokens& tokens, const Routes& routes, const Value& y) const;
+  void by_expert(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
   void by_rank(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
-  void by_rank_in_passes(const Tokens& tokens, const Routes& routes, const Value& y) const;
+  void between_nodes(const Tokens& tokens, const Routes& routes, const Value& y) const;
   void by_route(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
   Received dispatch(const Tokens& tokens, const Routes& routes, int64_t bound, bool weighted) const;
 
