@@ -1,6 +1,8 @@
 """Counts the exchange's memory, traffic and launches from 8 to 384 ranks, from its plans."""
 
+import argparse
 import math
+import warnings
 from typing import Any
 
 from tilemoe import platforms
@@ -75,5 +77,14 @@ def tables() -> str:
     return "\n\n".join(texts)
 
 
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for rate in "--network", "--link", "--agreement", "--round":  # The first release's.
+        parser.add_argument(rate, type=float, help=argparse.SUPPRESS)
+    return parser
+
+
 if __name__ == "__main__":
+    if any(rate is not None for rate in vars(parser().parse_args()).values()):
+        warnings.warn("rates are ignored: `tilemoe bench links` measures times", stacklevel=1)
     print(tables())

@@ -9,9 +9,10 @@ rows that are packed already. Between nodes, `network_bytes` is what a rank send
 
 import functools
 import os
+import statistics
 import sys
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from ..bench import Bench, Row, verify
 from ..rotation import EXPERTS, TOPK
 from ..traffic import Traffic, marked
 
-_OPS = ("dispatch", "combine", "combine-push", "ll-round-trip", "ll-round-trip-push")
+_OPS = ("dispatch", "combine", "combine-push", "ll-dispatch", "ll-round-trip", "ll-round-trip-push")
 _LL_MAX_TOKENS = 128
 
 
@@ -38,7 +39,7 @@ def _cases(tokens: int) -> dict[str, str]:
 
 
 def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
-    """Each but dispatch returns this rank's sums. Combine's input is in the window already."""
+    """Each but the dispatches returns this rank's sums. Combine's input is in the window already."""
     inputs = traffic.of_rank(group.rank)
     got = group.dispatch(*inputs, capacity=group.max_rows)
     rows = group.combine_buffer().copy_(marked(got.x, group.rank))
@@ -54,6 +55,7 @@ def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
         def round_trip(push: bool) -> torch.Tensor:
             return group.ll_combine(ll_rows, group.ll_dispatch(*inputs).handle, push=push)
 
+        calls["ll-dispatch"] = lambda: group.ll_dispatch(*inputs)
         calls["ll-round-trip"] = functools.partial(round_trip, False)
         calls["ll-round-trip-push"] = functools.partial(round_trip, True)
     return calls
@@ -81,7 +83,7 @@ def _all_to_all(group: Group, counts: torch.Tensor, op: str) -> Callable[[], Non
     def call() -> None:
         if not op.startswith("combine"):
             dist.all_to_all_single(received, sent, sizes[1], sizes[0])
-        if op != "dispatch":
+        if not op.endswith("dispatch"):
             dist.all_to_all_single(sent, received, *sizes)
 
     return call
@@ -117,12 +119,13 @@ def _measure(bench: Bench, device: torch.device, tokens: int) -> Iterator[_Resul
             call, result = calls[op], calls[op]()
             if op == "dispatch":
                 verify(case, torch.equal(result.x[: int(result.rows)], traffic.rows_of_rank(rank)))
+            elif op == "ll-dispatch":
+                verify(case, torch.equal(result.x[result.src >= 0], traffic.rows_of_rank(rank)))
             else:  # Between nodes each node's sum is rounded too.
                 sums, slack = traffic.sums().tensor_split(ranks)[rank], (group.nodes > 1) / 64
                 verify(case, torch.allclose(result, sums, rtol=slack, atol=0))
-            before, start = group.network_bytes, time.perf_counter()
-            _repeat(call, repeats)
-            enqueue_us = (time.perf_counter() - start) * 1e6 / repeats
+            before = group.network_bytes
+            enqueue_us = statistics.median(timeit.repeat(call, repeat=repeats, number=1)) * 1e6
             network_bytes = (group.network_bytes - before) // repeats
             us = time_of(call)
             group.check()

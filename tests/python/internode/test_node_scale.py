@@ -169,5 +169,5 @@ def test_run_under_torchrun():
 def test_bench_links_under_torchrun():
     bench = f"TILEMOE_NODE=$RANK exec {sys.executable} -m tilemoe bench links --device cpu --json"
     rows = _under_torchrun("--no-python", "sh", "-c", bench)
-    assert [row["notes"]["nodes"] for row in rows] == [2] * 5
+    assert [row["notes"]["nodes"] for row in rows] == [2] * 6
     assert all(row["notes"]["network_bytes"] and row["peers"]["all_to_all"] > 0 for row in rows)
