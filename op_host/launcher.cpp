@@ -78,17 +78,17 @@ void Launcher::launch_crossing(const Plan& plan, const TensorWords& tensors, Con
     return word == Crossing::kAbsent ? 0 : tensors[word];
   });
   const auto& tiling = plan.tiling<internode::Tiling>();
-  for (context.round = 0; context.round < plan.rounds; ++context.round) {
-    for (size_t i = context.round == 0 ? plan.crossing->launched : 0; i < plan.launches.size();
-         ++i) {
-      const Launch& launch = plan.launches[i];
-      std::array<void*, 3> arguments{words.data(), const_cast<void*>(plan.tiling_bytes(i)),
-                                     &context};
-      if (launch.stage == internode::kSwap) {
-        rail.swap(tiling.legs.at(launch.part), tiling.exact && !context.captured, stream);
-      } else {
-        device_->backend->launch(device_->id.index, *kernels_[i], launch, arguments.data(), stream);
-      }
+  if ((plan.steps & kFinish) != 0) rail.rejoin(stream);
+  for (size_t turn = plan.crossing->begin; turn < plan.crossing->end; ++turn) {
+    if (turn == plan.crossing->deferred) stream = rail.branch(stream);
+    context.round = static_cast<int32_t>(turn / plan.launches.size());
+    const size_t i = turn % plan.launches.size();
+    const Launch& launch = plan.launches[i];
+    std::array<void*, 3> arguments{words.data(), const_cast<void*>(plan.tiling_bytes(i)), &context};
+    if (launch.stage == internode::kSwap) {
+      rail.swap(tiling.legs.at(launch.part), tiling.exact && !context.captured, stream);
+    } else {
+      device_->backend->launch(device_->id.index, *kernels_[i], launch, arguments.data(), stream);
     }
   }
 }

@@ -39,7 +39,7 @@ def _cases(tokens: int) -> dict[str, str]:
 
 
 def _calls(group: Group, traffic: Traffic) -> dict[str, Callable[[], Any]]:
-    """Each but the dispatches returns this rank's sums. Combine's input is in the window already."""
+    """All but the dispatches give this rank's sums. Combine's input is in the window already."""
     inputs = traffic.of_rank(group.rank)
     got = group.dispatch(*inputs, capacity=group.max_rows)
     rows = group.combine_buffer().copy_(marked(got.x, group.rank))

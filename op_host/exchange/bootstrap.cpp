@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "op_host/exchange/internode/loopback.h"
+#include "op_host/exchange/internode/nccl.h"
 #include "op_host/exchange/rank_info.h"
 #include "op_host/exchange/topology.h"
 #include "tiling/error.h"
@@ -170,7 +171,9 @@ class Bootstrap {
   void connect_rail(std::span<const RankInfo> ranks) {
     if (loopback_) return group_->open_rail(loopback_->table(info_.rank), loopback_);
     if (table_ == nullptr) {
-      group_->open_rail(nccl_, ranks[info_.rank % node_size_].rail_id);
+      group_->open_rail(std::make_unique<internode::NcclTransport>(
+          nccl_, ranks[info_.rank % node_size_].rail_id, *device_,
+          dynamic_cast<Graphs&>(*device_->backend), group_->shape()));
     } else if (table_->connect == nullptr || table_->connect(node_size_, table_->user) == 0) {
       group_->open_rail(*table_, nullptr);
     } else {

@@ -14,10 +14,9 @@ namespace {
 constexpr std::array kKindNames{"",         "timeout",  "signature", "handle",   "count",
                                 "few_rows", "bad_row",  "left",      "aborted",  "overlap",
                                 "bad_id",   "bad_slot", "capacity",  "overflow", "inexact"};
-constexpr std::array kFieldNames{"op",        "variant", "dtype",   "width",    "experts",
-                                 "topk",      "id_type", "weights", "scales",   "scale_type",
-                                 "blocks",    "bound",   "layer",   "dispatch", "frame_tokens",
-                                 "invariant", "captured"};
+constexpr std::array kFieldNames{
+    "op",     "variant",    "dtype",  "width", "experts", "topk",     "id_type",      "weights",
+    "scales", "scale_type", "blocks", "bound", "layer",   "dispatch", "frame_tokens", "invariant"};
 static_assert(kKindNames.size() == static_cast<size_t>(FaultKind::kInexact) + 1);
 static_assert(kFieldNames.size() == internode::kTermCount);
 
@@ -45,8 +44,7 @@ std::string field_name(int64_t field, Collective op) {
       "the layer",
       "the handle",
       "the token bound, which sizes the frames",
-      "invariant",
-      "being captured in a graph"};
+      "invariant"};
   if (field == kFieldExperts && op == Collective::kLlCombine) return "the experts a rank";
   return field == kFieldWidth && op == Collective::kNotifyDispatch ? "send_count"
                                                                    : kNames.at(field);
@@ -79,7 +77,6 @@ std::string field_value(int64_t field, Collective op, int64_t value) {
     case kFieldDispatch:
       return concat("that of call ", static_cast<uint32_t>(value - 1));
     case internode::kTermInvariant:
-    case internode::kTermCaptured:
       return value != 0 ? "it" : "not";
     case kFieldWeights:
       return value != 0 ? "them" : "none";

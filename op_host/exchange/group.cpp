@@ -106,16 +106,11 @@ void Group::connect(std::vector<Memory> windows, Epoch first_epoch) {
 
 void Group::open_rail(const tilemoeTransport& table, std::shared_ptr<void> owner) {
   transport_owner_ = std::move(owner);
-  auto transport = std::make_unique<internode::PolledTransport>(table, shape_.node_size,
-                                                                &reports().awaited_node);
-  rail_ = std::make_unique<internode::Rail>(*device_, shape_, window(), reports(),
-                                            std::move(transport), timeout_s_);
+  open_rail(std::make_unique<internode::PolledTransport>(table, shape_.node_size,
+                                                         &reports().awaited_node));
 }
 
-void Group::open_rail(const internode::NcclApi& nccl, const internode::NcclApi::UniqueId& id) {
-  const int32_t size = shape_.node_size;
-  auto transport = std::make_unique<internode::NcclTransport>(
-      nccl, *device_, id, shape_.rank / size, shape_.rank_size / size, size);
+void Group::open_rail(std::unique_ptr<internode::Transport> transport) {
   rail_ = std::make_unique<internode::Rail>(*device_, shape_, window(), reports(),
                                             std::move(transport), timeout_s_);
 }

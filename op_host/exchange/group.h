@@ -12,7 +12,6 @@
 
 #include "op_host/device.h"
 #include "op_host/exchange/faults.h"
-#include "op_host/exchange/internode/nccl.h"
 #include "op_host/exchange/internode/rail.h"
 #include "op_host/exchange/lease.h"
 #include "op_host/exchange/trace.h"
@@ -44,10 +43,10 @@ class Group {
   // `first_epoch`. A rank that has no window has failed.
   void connect(std::vector<Memory> windows, Epoch first_epoch);
 
-  // Gives a group that spans nodes its rail: through the caller's table, or else through NCCL.
-  // `owner` is kept for as long as the table may be called.
+  // Gives a group that spans nodes its rail. `owner` is kept for as long as the caller's table may
+  // be called.
   void open_rail(const tilemoeTransport& table, std::shared_ptr<void> owner);
-  void open_rail(const internode::NcclApi& nccl, const internode::NcclApi::UniqueId& id);
+  void open_rail(std::unique_ptr<internode::Transport> transport);
   internode::Rail* rail() const { return rail_.get(); }  // Null on one node.
 
   const Device& device() const { return *device_; }

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "op_host/exchange/internode/nccl.h"
 #include "op_host/exchange/message.h"
 #include "op_host/exchange/settings.h"
 

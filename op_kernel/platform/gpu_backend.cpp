@@ -8,25 +8,13 @@
 #include <utility>
 
 #include "op_kernel/kernel_table.h"
+#include "op_kernel/platform/gpu_graphs.h"
+#include "op_kernel/platform/gpu_runtime.h"
 #include "tiling/error.h"
 #include "tiling/runtime/backend.h"
 
-#ifdef __HIP_PLATFORM_AMD__
-#include "op_kernel/platform/amd/runtime.h"
-#else
-#include "op_kernel/platform/nvidia/runtime.h"
-#endif
-
 namespace tilemoe {
 namespace {
-
-void check(hipError_t error, const char* doing, Status status = Status::kRuntime) {
-  if (error == hipSuccess) return;
-  static_cast<void>(hipGetLastError());  // Or the caller's next check of its own would find it.
-  fail(status, doing, " failed: ", hipGetErrorString(error));
-}
-
-using vendor::OnDevice;
 
 Memory own(int device, void* data, hipError_t (*release)(void*)) {
   return {static_cast<std::byte*>(data), [device, release](std::byte* owned) {
@@ -34,8 +22,6 @@ Memory own(int device, void* data, hipError_t (*release)(void*)) {
             static_cast<void>(release(owned));
           }};
 }
-
-hipStream_t native(void* stream) { return static_cast<hipStream_t>(stream); }
 
 // Orders what `later` is given from now on after all that `earlier` has been given.
 void order(hipStream_t earlier, hipStream_t later) {
@@ -73,7 +59,7 @@ bool load_kernels(const char* name, const Platform& platform) {
   return has_own && !lacks_own;
 }
 
-class GpuBackend final : public Backend {
+class GpuBackend final : public Backend, public GpuGraphs {
  public:
   std::span<const Kernel> kernels() const override { return kernel_table(); }
 

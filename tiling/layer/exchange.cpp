@@ -98,7 +98,8 @@ void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) c
 }
 
 // A row returns for each route, and the origin sums them as one rank alone would.
-void Exchange::by_expert(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const {
+void Exchange::by_expert(const Tokens& tokens, const Routes& routes, int64_t bound,
+                         const Value& y) const {
   const int64_t own_routes = bound * routes.topk();
   const int64_t rows = call_.rank_size * own_routes;
   const Buffer<std::byte> buffer = LowLatencyWindow::of(group_).combine_x;

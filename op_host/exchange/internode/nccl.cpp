@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <future>
 #include <mutex>
 #include <string>
@@ -81,7 +82,8 @@ struct NcclTransport::Communicator {
   const Device* device;
   std::mutex mutex;
   void* handle = nullptr;  // Null once it has been handed to ncclCommAbort or ncclCommDestroy.
-  std::atomic<bool> aborting = false;
+  Gate gate;               // Shut as soon as an abort is asked for.
+  std::atomic_flag ending;
 
   // A thread that has chosen no device would start a context on device 0.
   void on_device(const std::function<void()>& work) const {
@@ -96,7 +98,7 @@ struct NcclTransport::Communicator {
 
   // Under the lock, waits for NCCL's own thread to end the last call. Returns whether it succeeded.
   bool settles(Clock::time_point deadline = Clock::time_point::max()) const {
-    while (!aborting && Clock::now() < deadline) {
+    while (!gate.is_shut() && Clock::now() < deadline) {
       if (const int result = state(); result != NcclApi::kInProgress)
         return result == NcclApi::kSuccess;
       std::this_thread::yield();
@@ -104,17 +106,26 @@ struct NcclTransport::Communicator {
     return false;
   }
 
-  void end(bool flushes) {
+  // The life of the thread that ends it. That chooses its device at the start, since the caller may
+  // later be stuck in CUDA, behind the very kernel that the abort is to free.
+  void await_end() {
     on_device([&] {
+      ending.wait(false);
       std::unique_lock lock(mutex);
       if (handle == nullptr) return;
       const Clock::time_point deadline = Clock::now() + kFlushTime;
       const bool flushed =
-          flushes && settles(deadline) && accepted(api.comm_finalize(handle)) && settles(deadline);
+          settles(deadline) && accepted(api.comm_finalize(handle)) && settles(deadline);
       void* const last = std::exchange(handle, nullptr);
       lock.unlock();
+      gate.shut();
       (flushed ? api.comm_destroy : api.comm_abort)(last);
     });
+  }
+
+  void end() {
+    ending.test_and_set();
+    ending.notify_one();
   }
 
   static bool accepted(int result) {
@@ -122,15 +133,23 @@ struct NcclTransport::Communicator {
   }
 };
 
-NcclTransport::NcclTransport(const NcclApi& api, const Device& device, const NcclApi::UniqueId& id,
-                             int32_t node, int32_t nodes, int32_t node_size)
-    : shared_(std::make_shared<Communicator>(api, &device)), node_size_(node_size) {
+NcclTransport::NcclTransport(const NcclApi& api, const NcclApi::UniqueId& id, const Device& device,
+                             Graphs& graphs, const GroupShape& shape)
+    : shared_(std::make_shared<Communicator>(api, &device)),
+      node_size_(shape.node_size),
+      graphs_(std::in_place, device, graphs, shared_->gate,
+              std::bind_front(&NcclTransport::enqueue, this)) {
   if (const char* blocking = std::getenv("NCCL_COMM_BLOCKING"); blocking && *blocking == '1')
     refuse("NCCL_COMM_BLOCKING is 1, but a blocking communicator cannot be aborted; unset it");
   NcclApi::Config config;
   int result = NcclApi::kSuccess;
-  shared_->on_device(
-      [&] { result = api.comm_init_rank_config(&shared_->handle, nodes, id, node, &config); });
+  shared_->on_device([&] {
+    result = api.comm_init_rank_config(&shared_->handle, shape.rank_size / node_size_, id,
+                                       shape.rank / node_size_, &config);
+  });
+  std::packaged_task<void()> ender([shared = shared_] { shared->await_end(); });
+  ended_ = ender.get_future();
+  std::thread(std::move(ender)).detach();
   if (Communicator::accepted(result)) return;
   abort();
   fail(Status::kRuntime, "ncclCommInitRankConfig failed: ", api.get_error_string(result),
@@ -138,14 +157,26 @@ NcclTransport::NcclTransport(const NcclApi& api, const Device& device, const Ncc
 }
 
 NcclTransport::~NcclTransport() {
-  if (shared_->aborting) return;
-  std::packaged_task<void()> close([shared = shared_] { shared->end(true); });
-  const std::future<void> closed = close.get_future();
-  std::thread(std::move(close)).detach();
-  closed.wait_for(2 * kFlushTime);
+  graphs_.reset();
+  if (shared_->gate.is_shut()) return;
+  shared_->end();
+  ended_.wait_for(2 * kFlushTime);
 }
 
-bool NcclTransport::swap(Messages messages, void* stream) {
+bool NcclTransport::swap(Messages messages, Sizes sizes, void* stream) {
+  const Device& device = *shared_->device;
+  if (device.backend->captures(device.id.index, stream)) return graphs_->capture(messages, stream);
+  return sizes == Sizes::kRecurring ? graphs_->replay(messages, stream) : enqueue(messages, stream);
+}
+
+// An aborted kernel posts its remaining chunks without their data. The proxy has ended by then and
+// sends none of them, but a peer across NVLink or shared memory takes them straight from the
+// kernel.
+bool NcclTransport::may_deliver_stale(Messages messages) {
+  return !graphs_->need_the_proxy(messages);
+}
+
+bool NcclTransport::enqueue(Messages messages, void* stream) {
   Communicator& comm = *shared_;
   const NcclApi& api = comm.api;
   bool ok = false;
@@ -172,8 +203,8 @@ bool NcclTransport::failed() {
 }
 
 void NcclTransport::abort() {
-  if (!shared_->aborting.exchange(true))
-    std::thread([shared = shared_] { shared->end(false); }).detach();
+  shared_->gate.shut();
+  shared_->end();
 }
 
 }  // namespace tilemoe::internode

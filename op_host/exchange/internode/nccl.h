@@ -6,18 +6,20 @@
 // the kernels at once, but returns only when the graphs that hold the communicator have been
 // destroyed. It therefore has a thread of its own, which nobody waits for.
 //
-// A graph that is replayed after that returns at once, but not for ever. Each replayed message
-// takes a slot of NCCL's proxy, whose thread has ended and frees none, and its host node then
-// spins.
+// swap_graphs.h explains why those graphs can still be replayed.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <memory>
+#include <optional>
 
 #include "op_host/device.h"
+#include "op_host/exchange/internode/swap_graphs.h"
 #include "op_host/exchange/internode/transport.h"
+#include "tiling/exchange/window.h"
 
 namespace tilemoe::internode {
 
@@ -63,22 +65,27 @@ struct NcclApi {
 class NcclTransport final : public Transport {
  public:
   // Starts to join the rail that `id` names. The first swap waits for that, and connects the pairs.
-  NcclTransport(const NcclApi& api, const Device& device, const NcclApi::UniqueId& id, int32_t node,
-                int32_t nodes, int32_t node_size);
+  NcclTransport(const NcclApi& api, const NcclApi::UniqueId& id, const Device& device,
+                Graphs& graphs, const GroupShape& shape);
   NcclTransport(const NcclTransport&) = delete;
   NcclTransport& operator=(const NcclTransport&) = delete;
   ~NcclTransport() override;
 
-  bool swap(Messages messages, void* stream) override;
+  bool swap(Messages messages, Sizes sizes, void* stream) override;
   bool blocks() const override { return false; }
+  bool may_deliver_stale(Messages messages) override;
   bool failed() override;
   void abort() override;
 
  private:
   struct Communicator;
 
+  bool enqueue(Messages messages, void* stream);
+
   std::shared_ptr<Communicator> shared_;  // The thread that ends it may outlive this.
   int32_t node_size_;
+  std::optional<SwapGraphs> graphs_;  // Dropped first, since the communicator waits for its graphs.
+  std::future<void> ended_;
 };
 
 }  // namespace tilemoe::internode

@@ -30,7 +30,7 @@ Rail::Rail(const Device& device, const GroupShape& shape, std::byte* window, Gro
       status_(status),
       timeout_s_(timeout_s),
       headers_(2 * static_cast<size_t>(nodes_)),
-      first_stream_(device),
+      own_stream_(device),
       transport_(std::move(transport)),
       watchdog_(std::make_unique<Watchdog>(*transport_, status, timeout_s)) {
   messages_.reserve(4 * static_cast<size_t>(nodes_));
@@ -42,9 +42,16 @@ void Rail::connect() {
   const double wait_s = transport_->blocks() ? timeout_s_ : std::max(timeout_s_, kLeastConnectS);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, wait_s);
   std::atomic_ref(status_.swap_begun).store(1);
-  add_headers(FrameWindow::of(shape_).leg(kOutward, nodes_));
-  flush(first_stream_.get());
-  first_stream_.wait();
+  const Leg leg = FrameWindow::of(shape_).leg(kOutward, nodes_);
+  add_headers(leg);
+  flush(Sizes::kPassing, own_stream_.get());
+  own_stream_.wait();
+  for (int32_t node = 0; node < nodes_ && cut() == Cut::kNone; ++node) {
+    if (node == node_) continue;
+    add_header(leg, node);
+    if (transport_->may_deliver_stale(messages_)) doubted_.push_back(node);
+    messages_.clear();
+  }
   std::atomic_ref(status_.swap_ended).store(1);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, timeout_s_);
   bytes_sent_ = 0;
@@ -67,12 +74,27 @@ void Rail::swap(const Leg& leg, bool exact, void* stream) {
   const bool reads_headers = exact || transport_->blocks();
   add_headers(leg);
   if (reads_headers) {
-    flush(stream);
+    flush(Sizes::kRecurring, stream);
     device_.backend->copy(device_.id.index, headers_.data(), leg.headers_out.in(window_),
                           headers_.size() * sizeof(FrameHeader), stream);
+    add_bodies(leg, reads_headers, Sizes::kPassing);
+    flush(Sizes::kPassing, stream);
   }
-  add_bodies(leg, reads_headers);
-  flush(stream);
+  add_bodies(leg, reads_headers, Sizes::kRecurring);
+  flush(Sizes::kRecurring, stream);
+  add_verdicts(leg);
+  flush(Sizes::kRecurring, stream);
+}
+
+void* Rail::branch(void* stream) {
+  device_.backend->join(device_.id.index, stream, own_stream_.get());
+  branched_ = true;
+  return own_stream_.get();
+}
+
+void Rail::rejoin(void* stream) {
+  if (std::exchange(branched_, false))
+    device_.backend->join(device_.id.index, own_stream_.get(), stream);
 }
 
 // All ranks find a difference of terms at once, and their plans may have other swaps after it. A
@@ -88,20 +110,25 @@ void Rail::add_pair(int32_t node, void* out, int64_t out_bytes, void* in, int64_
     messages_.push_back({rank_on(node), true, out, static_cast<size_t>(out_bytes)});
 }
 
+void Rail::add_header(const Leg& leg, int32_t node) {
+  add_pair(node, leg.headers_out.in(window_) + node, sizeof(FrameHeader),
+           leg.headers_in.in(window_) + node, sizeof(FrameHeader));
+}
+
 void Rail::add_headers(const Leg& leg) {
   for (int32_t node = 0; node < nodes_; ++node) {
-    if (node == node_) continue;
-    add_pair(node, leg.headers_out.in(window_) + node, sizeof(FrameHeader),
-             leg.headers_in.in(window_) + node, sizeof(FrameHeader));
+    if (node != node_) add_header(leg, node);
   }
 }
 
-void Rail::add_bodies(const Leg& leg, bool has_headers) {
+// Those of exact sizes are passing, and whole ones recur.
+void Rail::add_bodies(const Leg& leg, bool has_headers, Sizes sizes) {
   for (int32_t node = 0; node < nodes_; ++node) {
     const FrameHeader& out = headers_[node];
     const FrameHeader& in = headers_[nodes_ + node];
     if (node == node_ || (has_headers && !same_terms(out, in))) continue;
     const bool exact = has_headers && out.exact != 0 && in.exact != 0;
+    if (exact != (sizes == Sizes::kPassing)) continue;
     const auto bytes = [&](const FrameHeader& header) {
       return exact ? std::min(header.used, leg.pitch) : leg.pitch;
     };
@@ -110,11 +137,18 @@ void Rail::add_bodies(const Leg& leg, bool has_headers) {
   }
 }
 
-void Rail::flush(void* stream) {
+void Rail::add_verdicts(const Leg& leg) {
+  for (const int32_t node : doubted_) {
+    uint32_t& theirs = leg.headers_in.in(window_)[node].cut;
+    add_pair(node, &status_.cut, sizeof(status_.cut), &theirs, sizeof(theirs));
+  }
+}
+
+void Rail::flush(Sizes sizes, void* stream) {
   if (cut() == Cut::kNone && !messages_.empty()) {
     for (const tilemoeMessage& message : messages_)
       bytes_sent_ += message.send ? static_cast<int64_t>(message.bytes) : 0;
-    if (!transport_->swap(messages_, stream)) watchdog_->cut(Cut::kLost);
+    if (!transport_->swap(messages_, sizes, stream)) watchdog_->cut(Cut::kLost);
   }
   messages_.clear();
 }

@@ -30,6 +30,11 @@ class Rail {
   // A failure is not thrown. It cuts the rail, which the next kernel reports.
   void swap(const Leg& leg, bool exact, void* stream);
 
+  // Gives a stream of the rail's that starts from where `stream` is, for a swap that is deferred.
+  void* branch(void* stream);
+  // Makes `stream` wait for that swap, if there is one.
+  void rejoin(void* stream);
+
   void abort() { watchdog_->cut(Cut::kAborted); }
 
   // The ranks on other nodes that a swap is waiting for, or was when it was given up.
@@ -45,9 +50,11 @@ class Rail {
   Cut cut() const { return static_cast<Cut>(std::atomic_ref(status_.cut).load()); }
   bool peers_have_stopped() const;
   void add_pair(int32_t node, void* out, int64_t out_bytes, void* in, int64_t in_bytes);
+  void add_header(const Leg& leg, int32_t node);
   void add_headers(const Leg& leg);
-  void add_bodies(const Leg& leg, bool has_headers);
-  void flush(void* stream);
+  void add_bodies(const Leg& leg, bool has_headers, Sizes sizes);
+  void add_verdicts(const Leg& leg);
+  void flush(Sizes sizes, void* stream);
 
   const Device& device_;
   GroupShape shape_;
@@ -59,7 +66,9 @@ class Rail {
   std::vector<tilemoeMessage> messages_;
   std::vector<FrameHeader> headers_;  // The host's copy: [2, nodes], those that left and that came.
   std::atomic<int64_t> bytes_sent_ = 0;
-  PrivateStream first_stream_;  // That of connect(), which RCCL remembers.
+  std::vector<int32_t> doubted_;  // The nodes with which each swap is followed by verdicts.
+  PrivateStream own_stream_;      // Also that of connect(), which RCCL remembers.
+  bool branched_ = false;
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<Watchdog> watchdog_;
 };

@@ -14,7 +14,7 @@ bool PolledTransport::goes_on() const {
   return !aborted_;
 }
 
-bool PolledTransport::swap(Messages messages, void* /*stream*/) {
+bool PolledTransport::swap(Messages messages, Sizes /*sizes*/, void* /*stream*/) {
   if (goes_on() && table_.start(messages.data(), messages.size(), table_.user) == 0 && await())
     return true;
   HostCall::check_interrupt();

@@ -12,16 +12,23 @@ namespace tilemoe::internode {
 
 using Messages = std::span<const tilemoeMessage>;
 
+// Whether later swaps are likely to have the same messages. Both ends of a pair must say the same.
+// Passing ones are given only when all earlier swaps have ended.
+enum class Sizes { kPassing, kRecurring };
+
 class Transport {
  public:
   virtual ~Transport() = default;
 
   // Moves all the messages together, in stream order. Those between two ranks match in the order in
   // which they are given. Returns false if it has failed, or was aborted.
-  virtual bool swap(Messages messages, void* stream) = 0;
+  virtual bool swap(Messages messages, Sizes sizes, void* stream) = 0;
 
   // Whether swap() returns only when the messages have arrived.
   virtual bool blocks() const = 0;
+
+  // Whether an abort in the midst of these messages can hand their peer stale bytes, with no sign.
+  virtual bool may_deliver_stale(Messages messages) = 0;
 
   // Any thread may call the rest at any time, and none of them waits.
 
@@ -39,8 +46,9 @@ class PolledTransport : public Transport {
   PolledTransport(const tilemoeTransport& table, int32_t node_size, int32_t* awaited_node)
       : table_(table), node_size_(node_size), awaited_node_(*awaited_node) {}
 
-  bool swap(Messages messages, void* stream) override;
+  bool swap(Messages messages, Sizes sizes, void* stream) override;
   bool blocks() const override { return true; }
+  bool may_deliver_stale(Messages /*messages*/) override { return false; }
   bool failed() override { return false; }
   void abort() override { aborted_ = true; }
 

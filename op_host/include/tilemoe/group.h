@@ -59,8 +59,8 @@ typedef struct {
  *   "node_size"    i  Default: the ranks that run under one boot of a kernel, have one value of
  *                     TILEMOE_NODE, and can map each other's windows.
  *   "frame_bytes"  i  Between nodes, the window's room for frames. A call that needs more takes
- *                     rounds. Default: 24 × max_tokens rows, or one low-latency round if that is
- * more. "transport"       A tilemoeTransport, which is copied. The twin needs it between nodes. */
+ *                     rounds. Default: 24 × max_tokens rows, or one low-latency round if larger.
+ *   "transport"       A tilemoeTransport, which is copied. The twin needs it between nodes. */
 typedef struct {
   const char* name;
   tilemoeAttr value;
@@ -190,7 +190,7 @@ TILEMOE_API tilemoeStatus tilemoeGroupCheck(tilemoeGroup* group);
  *
  * The fields are "op", "variant", "dtype", "width", "experts", "topk", "id_type", "weights",
  * "scales", "scale_type", "blocks", "bound", "layer" and "dispatch", and between nodes also
- * "frame_tokens", "invariant" and "captured". */
+ * "frame_tokens" and "invariant". */
 typedef struct {
   const char* kind;
   const char* op;

@@ -21,8 +21,11 @@ class LayOut {
           round_.tokens(), [&](int i) { return goes_to(node, round_.first_token() + i) ? 1 : 0; },
           [&](int i, int entry) { write_entry(node, round_.first_token() + i, entry); });
       if (wave::index() != 0) continue;
-      round_.write_header(kOutward, node, {tiling_.link, t_.layer_id, t_.dispatch_id, nullptr},
-                          entries, tiling_.table_bytes + entries * tiling_.entry.bytes);
+      const Identity identity(tiling_.link, t_.layer_id, t_.dispatch_id, t_.dispatch_id_out);
+      round_.write_header(kOutward, node, identity, entries,
+                          tiling_.table_bytes + entries * tiling_.entry.bytes);
+      if (round_.is_first() && node == 0 && wave::lane() == 0)
+        identity.name_call(round_.call().epoch);
     }
   }
 

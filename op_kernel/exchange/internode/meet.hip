@@ -15,10 +15,7 @@ class Meet {
     for (const int node : block::by_thread(tiling_.nodes))
       link_.own(tiling_.window.missing)[node] = 0;
     bool ok = round_.end_swap(kOutward);
-    if (ok) {
-      link_.post_headers({tiling_.link, t_.layer_id, t_.dispatch_id,
-                          round_.is_first() ? t_.dispatch_id_out : nullptr});
-    }
+    if (ok) link_.post_headers({tiling_.link, t_.layer_id, t_.dispatch_id, nullptr});
     ok = ok && link_.receive_headers() && read_headers();
     if (!round_.is_first() || tiling_.form == Form::kNoRows) return;
     if (ok) ok = read_counts();
@@ -133,7 +130,18 @@ void meet(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Conte
   Meet(tensors, tiling, context).process();
 }
 
-const RegisterKernels kMeetKernels(kKernels, {{kAnyDType, kernel_entry<meet>(), kMeet}});
+TILEMOE_KERNEL(kExchangeThreads)
+void end_deferred(TILEMOE_IN Tensors /*tensors*/, TILEMOE_IN Tiling /*tiling*/,
+                  TILEMOE_IN Context context) {
+  if (block::thread() == 0)
+    store_relaxed(&context.status->swap_ended, load_relaxed(&context.status->swap_begun));
+}
+
+const RegisterKernels kMeetKernels(kKernels,
+                                   {
+                                       {kAnyDType, kernel_entry<meet>(), kMeet},
+                                       {kAnyDType, kernel_entry<end_deferred>(), kEndDeferred},
+                                   });
 
 }  // namespace
 }  // namespace tilemoe::internode

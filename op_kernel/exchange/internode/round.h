@@ -6,20 +6,23 @@
 // A call is cut into rounds of as many tokens as the window has room for, and a round is one call,
 // with one epoch, of the node's Link. These are its launches:
 //
-//   dispatch      combine
-//   lay_out       lay_out         The origin writes the tables, the entries' routes and the
-//   headers. pack                          It adds the rows. swap          swap            The
-//   Transport moves the frames into the relays' windows. meet          meet            A header of
-//   the Link says that a rank's frames have come. With all
-//                                 of those it can read a frame of each of the R ranks, so all ranks
-//                                 check the same terms and reach one verdict.
-//   fetch                         An owner pulls the rows that name it into their final places.
-//                 return_rows     An owner pushes the rows that the entries name to their relays.
-//                 sum_on_node     A relay sums each entry's rows into a frame for the way back. In
-//                 an
-//                                 invariant combine the rows were pushed straight into that frame.
-//                 swap
-//                 sum_at_origin   The origin sums what came from a token's nodes.
+//   dispatch  combine
+//   lay_out   lay_out        The origin writes the tables, the entries' routes and the headers.
+//   pack                     It adds the rows.
+//   swap      swap           The Transport moves the frames into the relays' windows.
+//   meet      meet           A header of the Link says that a rank's frames have come. With all of
+//                            those it can read a frame of each of the R ranks, so all ranks check
+//                            the same terms and find the same faults.
+//   fetch                    An owner pulls the rows that name it into their final places.
+//             return_rows    An owner pushes the rows that the entries name to their relays.
+//             sum_on_node    A relay sums each entry's rows into a frame for the way back. In an
+//                            invariant combine the rows were pushed straight into that frame.
+//             swap
+//             sum_at_origin  The origin sums what came from a token's nodes.
+//
+// Deferring. A low-latency call's sending half ends with its last swap, which then runs on the
+// rail's own stream, and touches nothing of the caller's. The receiving half waits for that stream.
+// It may come long after, so end_deferred follows the swap there and ends its deadline.
 //
 // Reuse. Peers touch a rank's frames only between its header and their done flags, which fetch and
 // return_rows await. All else that touches them, the Transport too, is in the rank's stream order.
@@ -34,6 +37,10 @@
 // sends headers, with its fault in them, which their readers adopt. Whatever is read from a frame
 // is checked before it is used as an index, since a rank that was only slow may be reading one that
 // a poisoned peer has written again. As on one node, it then finds that peer's notice.
+//
+// Verdicts. Where a Transport's abort can hand a peer stale bytes, the swap is followed by a second
+// one of the sender's `cut`, into the header that it sent. By stream order that word is read after
+// the bodies have left, so if it is clear, none of them was cut short.
 //
 // Link and its faults number the ranks from the node's first, so other nodes' ranks may be
 // negative.
@@ -138,7 +145,7 @@ class Round {
     if (wave::lane() != 0) return;
     header.terms[kTermFrameTokens] = tiling_.frame_tokens;
     header.terms[kTermInvariant] = tiling_.invariant ? 1 : 0;
-    header.terms[kTermCaptured] = call_.context.captured ? 1 : 0;
+    header.cut = 0;
     header.stamp = stamp(direction);
     header.used = used;
     header.entries = entries;
@@ -175,15 +182,16 @@ class Round {
     return block::all(whole);
   }
 
-  // A thread poisons the rank if the header of `source` has a fault, or is an earlier swap's, as
-  // after a Transport that did not keep to the stream's order. Returns whether it did.
+  // A thread poisons the rank if the header of `source` has a fault or a bad verdict, or is an
+  // earlier swap's, as after a Transport that did not keep to the stream's order. Returns whether
+  // it did.
   __device__ bool distrusts(Direction direction, int source) const {
     const FrameHeader& header = header_from(direction, source);
     if (header.fault.kind != FaultKind::kNone) {
       faults::spread(call_, renumbered(header.fault, -first_rank()));
       return true;
     }
-    if (header.stamp == stamp(direction)) return false;
+    if (header.stamp == stamp(direction) && header.cut == 0) return false;
     faults::poison(call_, FaultKind::kTimeout, for_link(source), static_cast<int>(Cut::kLost),
                    node_of(source), 0);
     return true;

@@ -93,6 +93,10 @@ inline hipError_t launch(const void* kernel, const Launch& launch, bool /*early*
                          launch.shared_bytes, stream);
 }
 
+inline hipError_t add_edge(hipGraph_t graph, hipGraphNode_t from, hipGraphNode_t to) {
+  return hipGraphAddDependencies(graph, &from, &to, 1);
+}
+
 inline hipError_t allocate_host_visible(void** data, size_t bytes) {
   return hipHostMalloc(data, bytes,
                        hipHostMallocMapped | hipHostMallocPortable | hipHostMallocCoherent);

@@ -16,13 +16,14 @@
 #include "tiling/platform.h"
 
 #define hipDeviceEnablePeerAccess cudaDeviceEnablePeerAccess
-#define hipDevP2PAttrAccessSupported cudaDevP2PAttrAccessSupported
-#define hipDevP2PAttrNativeAtomicSupported cudaDevP2PAttrNativeAtomicSupported
 #define hipDeviceGetByPCIBusId cudaDeviceGetByPCIBusId
 #define hipDeviceGetP2PAttribute cudaDeviceGetP2PAttribute
-#define hipDeviceP2PAttr cudaDeviceP2PAttr
 #define hipDeviceGetPCIBusId cudaDeviceGetPCIBusId
+#define hipDeviceP2PAttr cudaDeviceP2PAttr
+#define hipDeviceProp_t cudaDeviceProp
 #define hipDeviceSynchronize cudaDeviceSynchronize
+#define hipDevP2PAttrAccessSupported cudaDevP2PAttrAccessSupported
+#define hipDevP2PAttrNativeAtomicSupported cudaDevP2PAttrNativeAtomicSupported
 #define hipError_t cudaError_t
 #define hipErrorPeerAccessAlreadyEnabled cudaErrorPeerAccessAlreadyEnabled
 #define hipEvent_t cudaEvent_t
@@ -35,6 +36,22 @@
 #define hipGetDeviceProperties cudaGetDeviceProperties
 #define hipGetErrorString cudaGetErrorString
 #define hipGetLastError cudaGetLastError
+#define hipGraph_t cudaGraph_t
+#define hipGraphDestroy cudaGraphDestroy
+#define hipGraphExec_t cudaGraphExec_t
+#define hipGraphExecDestroy cudaGraphExecDestroy
+#define hipGraphGetNodes cudaGraphGetNodes
+#define hipGraphHostNodeGetParams cudaGraphHostNodeGetParams
+#define hipGraphHostNodeSetParams cudaGraphHostNodeSetParams
+#define hipGraphInstantiateWithFlags cudaGraphInstantiateWithFlags
+#define hipGraphLaunch cudaGraphLaunch
+#define hipGraphNode_t cudaGraphNode_t
+#define hipGraphNodeGetType cudaGraphNodeGetType
+#define hipGraphNodeType cudaGraphNodeType
+#define hipGraphNodeTypeHost cudaGraphNodeTypeHost
+#define hipGraphNodeTypeKernel cudaGraphNodeTypeKernel
+#define hipHostFree cudaFreeHost
+#define hipHostNodeParams cudaHostNodeParams
 #define hipIpcCloseMemHandle cudaIpcCloseMemHandle
 #define hipIpcGetMemHandle cudaIpcGetMemHandle
 #define hipIpcMemHandle_t cudaIpcMemHandle_t
@@ -44,21 +61,20 @@
 #define hipMemcpyAsync cudaMemcpyAsync
 #define hipMemcpyDefault cudaMemcpyDefault
 #define hipStream_t cudaStream_t
+#define hipStreamBeginCapture cudaStreamBeginCapture
+#define hipStreamCaptureModeRelaxed cudaStreamCaptureModeRelaxed
 #define hipStreamCaptureStatus cudaStreamCaptureStatus
 #define hipStreamCaptureStatusActive cudaStreamCaptureStatusActive
 #define hipStreamCaptureStatusNone cudaStreamCaptureStatusNone
-#define hipStreamCaptureStatus cudaStreamCaptureStatus
-#define hipStreamCaptureStatusNone cudaStreamCaptureStatusNone
 #define hipStreamCreateWithFlags cudaStreamCreateWithFlags
 #define hipStreamDestroy cudaStreamDestroy
-#define hipStreamIsCapturing cudaStreamIsCapturing
+#define hipStreamEndCapture cudaStreamEndCapture
+#define hipStreamGetCaptureInfo_v2 cudaStreamGetCaptureInfo
 #define hipStreamIsCapturing cudaStreamIsCapturing
 #define hipStreamNonBlocking cudaStreamNonBlocking
 #define hipStreamSynchronize cudaStreamSynchronize
 #define hipStreamWaitEvent cudaStreamWaitEvent
 #define hipSuccess cudaSuccess
-#define hipDeviceProp_t cudaDeviceProp
-#define hipHostFree cudaFreeHost
 
 namespace tilemoe::vendor {
 
@@ -195,6 +211,14 @@ inline cudaError_t launch(const void* kernel, const Launch& launch, bool early, 
   if (count == 0) return cudaLaunchKernel(kernel, blocks, threads, arguments, shared, stream);
   const cudaLaunchConfig_t config{blocks, threads, shared, stream, attributes.data(), count};
   return cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+inline cudaError_t add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to) {
+#if CUDART_VERSION >= 13000
+  return cudaGraphAddDependencies(graph, &from, &to, nullptr, 1);
+#else
+  return cudaGraphAddDependencies(graph, &from, &to, 1);
+#endif
 }
 
 inline cudaError_t allocate_host_visible(void** data, size_t bytes) {

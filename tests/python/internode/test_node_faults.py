@@ -19,11 +19,17 @@ from tilemoe import LayerConfig, LocalGroup, MismatchError, MoELayer, RankTimeou
 from tilemoe.group import gloo
 
 TIMEOUT_S, SLACK_S = 4, 4
+LAYERS = 4
+PROXY_SLOTS = 2048  # NCCL's, of which each message in a replay would take one for good.
 CLONE_NEWNET = 0x40000000
 
 
-def _warm_group(device, mode):
-    group = group_in_nodes_of(2, **settings(device, ll_combine_rows=None, timeout_s=TIMEOUT_S))
+def _warm_group(device, mode, size=2, timeout_s=TIMEOUT_S):
+    if device.type != "cpu":  # Starting CUDA and loading kernels can take longer than the timeout.
+        with LocalGroup(1, **settings(device)) as alone:
+            Trip(alone[0], 1, mode).run()
+    dist.barrier()
+    group = group_in_nodes_of(size, **settings(device, ll_combine_rows=None, timeout_s=timeout_s))
     dist.barrier()
     assert Trip(group, 1, mode).run() == 0
     return group
@@ -140,7 +146,16 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(tmp_path):
     assert exit_codes(_ctrl_c, 2, torch.device("cpu"), tmp_path) == [0] * 2
 
 
-def _replays(rank, device):
+def _replay_in_time(graph, times=1):
+    """With NCCL's kernels to find the abort flag, but no deadline to wait for."""
+    start = time.monotonic()
+    for _ in range(times):
+        graph.replay()
+    torch.cuda.synchronize()
+    assert time.monotonic() - start < times * TIMEOUT_S / 2
+
+
+def _replays(how, rank, device):
     group = _warm_group(device, "packed")
     config = LayerConfig(hidden=HIDDEN, intermediate=16, num_experts=EXPERTS, topk=2)
     layer, alone = (
@@ -149,27 +164,73 @@ def _replays(rank, device):
     )
     x, graph = torch.randn(5, HIDDEN, device=device).bfloat16(), torch.cuda.CUDAGraph()
     with torch.no_grad():
-        layer(x)
+        alone(x)
+        dist.barrier()
+        layer(x, 5)
         with torch.cuda.graph(graph):
-            y = layer(x)
+            ys = [layer(x, 5) for _ in range(LAYERS)]
         for _ in range(3):  # Each time with new routing.
             x.normal_()
             graph.replay()
-            assert torch.equal(y, alone(x))
+            assert all(torch.equal(y, alone(x)) for y in ys)
+        if rank < 2:  # One node may capture what the other does not.
+            graph.replay()
+        else:
+            ys = [layer(x, 5) for _ in ys]
+        assert all(torch.equal(y, alone(x)) for y in ys)
     dist.barrier()
     if rank == 3:
-        os.kill(os.getpid(), signal.SIGKILL)
-    _fails_in_time(group, graph.replay, "rank")
+        before = group.status().epoch
+        graph.replay()
+        while group.status().epoch < before + 2:
+            time.sleep(0)
+        os.kill(os.getpid(), how)
+    # A stopped process's GPU goes on for as long as it needs no host node.
+    _fails_in_time(group, lambda: (graph.replay(), graph.replay()), "rank")
     time.sleep(0.1)  # The watchdog has now seen the poison.
-    start = time.monotonic()
-    graph.replay()
-    torch.cuda.synchronize()
-    assert time.monotonic() - start < 1
+    messages = LAYERS * 3 * 4  # A layer has three swaps.
+    _replay_in_time(graph, PROXY_SLOTS // messages + 2 if rank == 1 else 1)
 
 
-def test_a_graph_replays_and_outlives_a_peer(gpu, tmp_path):
-    with running(_replays, 4, gpu, tmp_path) as processes:
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_graph_replays_and_outlives_a_peer(how, gpu, tmp_path):
+    with running(functools.partial(_replays, how), 4, gpu, tmp_path) as processes:
         assert ends_of(processes[:3]) == [0] * 3
+
+
+def _deferred(rank, device):
+    timeout_s = 1 if device.type == "cpu" else TIMEOUT_S
+    group = _warm_group(device, "packed", 1, timeout_s)
+    trip = Trip(group, 5, "packed")
+
+    def round_trip(wait_s=0):
+        got = group.ll_dispatch(trip.x, trip.ids, layout="packed", defer=True)
+        time.sleep(wait_s)
+        group.receive()
+        y = group.ll_combine(got.x, got.handle, invariant=True, defer=True)
+        time.sleep(wait_s if rank == 1 else 0)
+        group.receive()
+        return y
+
+    def is_right(y):
+        return torch.equal(y, trip.x * (trip.ids >= 0).sum(1, keepdim=True))
+
+    dist.barrier()
+    assert is_right(round_trip(timeout_s + 0.2))
+    if device.type != "cpu":
+        dist.barrier()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = round_trip()
+        trip.x.neg_()
+        dist.barrier()
+        graph.replay()
+        assert is_right(y)
+    group.check()
+    dist.barrier()
+
+
+def test_a_deferred_call_has_no_deadline_once_its_frames_have_come(device, tmp_path):
+    assert exit_codes(_deferred, 2, device, tmp_path) == [0] * 2
 
 
 def ip(*words):

@@ -18,6 +18,7 @@ import tilemoe
 from tilemoe import InvalidArgumentError, MismatchError, ops
 from tilemoe.compat import deep_ep
 from tilemoe.compat.deep_ep import _config
+from tilemoe.definitions import DEFINITIONS
 
 MOST, HIDDEN = 9, 264
 
@@ -150,6 +151,21 @@ def _regrouped(far, near, tokens):
         assert same_bytes(*(g.combine_by_expert(got.x, h, push=push) for g, h in pairs))
 
 
+def _torch_ops(far, tokens):
+    """The first node's ranks ask for exact sizes, which the others do not."""
+    x, ids, _ = tokens.of(far.rank, far.device)
+    exact = far.rank < far.local_rank_size
+    outputs = torch.ops.tilemoe.dispatch(
+        x, ids, None, None, None, None, far.name, tokens.experts, exact=exact
+    )
+    got = dict(zip((o["name"] for o in DEFINITIONS["dispatch"].outputs), outputs, strict=False))
+    rows = got["recv_x"][: int(got["recv_rows"])]
+    assert same_bytes(rows.cpu(), tokens.x[tokens.sent_to(far.rank)])
+    handle = got["token_slots_out"], got["rank_counts_out"]
+    y = torch.ops.tilemoe.combine(rows, *handle, None, far.name, exact=exact)
+    assert torch.equal(y.cpu(), tokens.sums(far.rank))
+
+
 def _buffers(size, tokens, rank, device):
     """DeepEP's interface, with a batch that takes two rounds."""
     x, ids, weights = tokens.of(rank, device)
@@ -199,6 +215,7 @@ def _every_mode(far, near):
     _slots(far, near, batch(ranks, 1, experts))
     _by_expert(far, near, batch(ranks, 2, experts, noisy=True))
     _regrouped(far, near, batch(ranks, 3, experts))
+    _torch_ops(far, batch(ranks, 0, experts))
     far.check()
 
 
@@ -256,6 +273,22 @@ def test_a_layer_keeps_under_its_cap_by_passes(invariant):
             assert last_call + 1 == 2 * 3 * (config.topk if invariant else 1)  # Three passes.
             if len(mine):
                 assert same_bytes(y, alone(mine)) if invariant else distance(y, alone(mine)) < 0.01
+
+
+@pytest.mark.parametrize("invariant", [True, False])
+def test_so_it_does_in_decoding_with_the_same_bits(invariant):
+    config = tilemoe.LayerConfig(hidden=256, intermediate=16, num_experts=8, topk=2)
+    x = test_layer.tokens(60, config, "cpu").split([30, 0, 7, 23])
+    with tilemoe.LocalGroup(4, **sizes_of("cpu", 8) | {"ll_max_tokens": 30}, node_size=2) as ranks:
+
+        def run(group):
+            layer = test_layer.make(config, group, invariant=invariant)
+            wanted = layer(x[group.rank], 30)
+            layer.max_workspace = 200_000  # Less than the rows and results of the worst routing.
+            assert same_bytes(layer(x[group.rank], 30), wanted)
+            return group.status().epoch + 1
+
+        assert ranks.each(run) == [2 + 2 * 3] * 4  # One pass, and then three.
 
 
 def _everything(size, experts, rank, device):

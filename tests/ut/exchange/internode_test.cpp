@@ -1,6 +1,9 @@
 // Groups on several nodes: frames against the goldens, and NCCL's contract against a stand-in.
 #include <atomic>
+#include <functional>
+#include <memory>
 #include <mutex>
+#include <utility>
 
 #include "op_host/api/guard.h"
 #include "op_host/exchange/internode/loopback.h"
@@ -123,10 +126,10 @@ TEST(Nodes, TheyShrinkUntilAllTheirRanksMapEachOther) {
   }
 }
 
-// A non-blocking NCCL over a Loopback. A group of calls is in progress until its messages have
-// come. It counts each breach of NCCL's rules, and its ncclCommAbort never returns while `graph`
-// lives.
-class FakeNccl {
+// A non-blocking NCCL over a Loopback, with graphs. A group of calls is in progress until its
+// messages have come. It counts each breach of NCCL's rules, and its ncclCommAbort never returns
+// while `graph` lives.
+class FakeNccl final : public Graphs {
  public:
   explicit FakeNccl(int ranks, int node_size) : network_(ranks), comms_(ranks) {
     instance_ = this;
@@ -138,14 +141,46 @@ class FakeNccl {
   }
 
   // The id holds the local rank.
-  void connect(const World& world) const {
+  void connect(const World& world) {
     world.each([&](int rank) {
       Group& group = *world[rank]->member->group();
-      group.open_rail(kApi, {{static_cast<char>(comms_[rank].local_rank)}});
+      const NcclApi::UniqueId id{{static_cast<char>(comms_[rank].local_rank)}};
+      group.open_rail(std::make_unique<internode::NcclTransport>(kApi, id, group.device(), *this,
+                                                                 group.shape()));
       group.rail()->connect();
     });
   }
 
+  Executable record(int /*device*/, void* /*stream*/, const Enqueue& enqueue) override {
+    const auto swap = recording_ = std::make_shared<Swap>();
+    const bool ok = enqueue();
+    recording_.reset();
+    return ok ? swap : nullptr;
+  }
+
+  Kernels intercept(int /*device*/, void* /*stream*/, const std::function<void()>& enqueue,
+                    const std::function<Callback(Callback)>& replace,
+                    const Kernels& /*earlier*/) override {
+    enqueue();
+    recording_->host_node = {post, recording_.get()};
+    if (has_proxy) recording_->host_node = replace(recording_->host_node);
+    return {};
+  }
+
+  void replay(int /*device*/, const Executable& executable, void* /*stream*/) override {
+    const Swap& swap = *static_cast<Swap*>(executable.get());
+    Comm& comm = *swap.comm;
+    comm.last_graph = executable;
+    if (before_replay) before_replay(static_cast<int>(&comm - comms_.data()));
+    swap.host_node.function(swap.host_node.data);
+    while (!comm.gone && !comm.is_done()) sleep_ms(0.1);
+  }
+
+  void replay_again(int rank) { replay(0, Executable(comms_[rank].last_graph), nullptr); }
+
+  bool has_proxy = true;
+  std::function<void(int rank)> before_replay;
+  std::atomic<int> posts = 0;
   std::atomic<int> breaches = 0;
   std::atomic<int> groups = 0;
   std::atomic<int> aborted = 0;
@@ -160,9 +195,28 @@ class FakeNccl {
     std::mutex in_call;
     int starting = 3;  // Polls before it has joined.
     bool in_progress = true;
-    bool gone = false;
+    std::atomic<bool> gone = false;
     std::vector<tilemoeMessage> messages;
+    Executable last_graph;
+
+    // As in NCCL, messages of unequal sizes and absent peers hang.
+    bool is_done() const {
+      int32_t awaited = -1;
+      return table.poll(&awaited, table.user) == 0 && awaited < 0;
+    }
   };
+
+  struct Swap {
+    Comm* comm;
+    std::vector<tilemoeMessage> messages;
+    Callback host_node;
+  };
+
+  static void post(void* data) {
+    const Swap& swap = *static_cast<Swap*>(data);
+    ++instance_->posts;
+    swap.comm->table.start(swap.messages.data(), swap.messages.size(), swap.comm->table.user);
+  }
 
   template <class Work>
   static int on(void* handle, bool must_be_idle, Work work) {
@@ -181,12 +235,9 @@ class FakeNccl {
     });
   }
 
-  // As in NCCL, messages of unequal sizes and absent peers hang.
   static int state(void* handle, int* result) {
     return on(handle, false, [&](Comm& comm) {
-      int32_t awaited = -1;
-      if (comm.starting-- <= 0 && comm.table.poll(&awaited, comm.table.user) == 0 && awaited < 0)
-        comm.in_progress = false;
+      if (comm.starting-- <= 0 && comm.is_done()) comm.in_progress = false;
       if (comm.in_progress) sleep_ms(0.1);
       *result = comm.in_progress ? NcclApi::kInProgress : NcclApi::kSuccess;
       return NcclApi::kSuccess;
@@ -204,6 +255,7 @@ class FakeNccl {
   static const NcclApi kApi;
   static inline FakeNccl* instance_ = nullptr;
   static inline thread_local Comm* grouped_ = nullptr;
+  static inline thread_local std::shared_ptr<Swap> recording_;
 
   internode::Loopback network_;
   std::vector<Comm> comms_;
@@ -228,8 +280,12 @@ const NcclApi FakeNccl::kApi{
         [] {
           ++instance_->groups;
           return on(grouped_, true, [](Comm& comm) {
-            comm.table.start(comm.messages.data(), comm.messages.size(), comm.table.user);
-            comm.messages.clear();
+            Swap swap{&comm, std::exchange(comm.messages, {})};
+            if (recording_) {
+              *recording_ = std::move(swap);
+            } else {
+              post(&swap);
+            }
             comm.in_progress = true;
             return NcclApi::kInProgress;
           });
@@ -246,16 +302,18 @@ void await_ends(const FakeNccl& nccl, int count) {
   EXPECT_EQ(nccl.breaches, 0);
 }
 
-TEST(Nccl, ASwapIsOneGroupOfCallsAndAHealthyRailIsDestroyed) {
+TEST(Nccl, ASwapIsOneGroupOfCallsThatIsMadeOnceAndAHealthyRailIsDestroyed) {
   SKIP_ON_GPU();
   const Scenario scenario(tokens_that_keep_to_a_node(3, 2, 3));
   FakeNccl nccl(6, 2);
   {
     const World world = in_nodes_of(2, scenario.spec());
     nccl.connect(world);
-    nccl.groups = 0;
+    nccl.groups = nccl.posts = 0;
+    round_trip(world, scenario);
     round_trip(world, scenario);
     EXPECT_EQ(nccl.groups, 6 * 3);
+    EXPECT_EQ(nccl.posts, 2 * 6 * 3);
     const Call sent = scenario.dispatch(world, 0, Form::kCopies);
     EXPECT_THAT([&] { sent.launch(reinterpret_cast<tilemoeStream>(2)); },
                 IsRefused("per-thread default stream"));
@@ -280,6 +338,9 @@ TEST(Nccl, AnOverdueSwapIsAbortedAndNobodyWaitsForTheAbort) {
                   Fails(Status::kTimeout, "timed out after 0.3 s waiting for rank 1 on node 1"));
       EXPECT_THAT(sent[rank]["recv_rows"].numbers(), testing::ElementsAre(0));
     });
+    const int posts = nccl.posts;
+    nccl.replay_again(0);
+    EXPECT_EQ(nccl.posts, posts) << "a replay reached the proxy after the abort";
     EXPECT_EQ(nccl.ended, 0);
     nccl.graph = false;
   }
@@ -299,6 +360,27 @@ TEST(Nccl, BodiesOfUnequalSizesHangAndTheHeadersNameTheCause) {
         world, {wide.dispatch(world, 0, Form::kCopies), narrow.dispatch(world, 1, Form::kCopies)});
     for (const int rank : {0, 1})
       EXPECT_THAT([&] { world.check(rank); }, Fails(Status::kMismatch, "disagree on hidden"));
+  }
+  await_ends(nccl, 2);
+}
+
+TEST(Nccl, WithNoProxyAPeerLearnsOfAnAbortInTheSameCall) {
+  SKIP_ON_GPU();
+  const Scenario scenario(tokens_that_keep_to_a_node(2, 1, 0));
+  FakeNccl nccl(2, 1);
+  nccl.has_proxy = false;
+  {
+    const World world = in_nodes_of(1, scenario.spec());
+    nccl.connect(world);
+    round_trip(world, scenario);
+    int swaps = 0;  // Its frames leave, and then it is aborted.
+    nccl.before_replay = [&](int rank) {
+      if (rank == 1 && ++swaps == 2) world[1]->member->group()->abort();
+    };
+    const Calls sent = scenario.dispatches(world, Form::kCopies);
+    run_together(world, sent);
+    EXPECT_THAT([&] { world.check(0); }, Fails(Status::kTimeout, "lost its link to rank 1"));
+    EXPECT_THAT(sent[0]["recv_rows"].numbers(), testing::ElementsAre(0));
   }
   await_ends(nccl, 2);
 }

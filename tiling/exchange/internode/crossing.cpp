@@ -1,7 +1,9 @@
 #include "tiling/exchange/internode/crossing.h"
 
 #include <algorithm>
+#include <bit>
 #include <memory>
+#include <ranges>
 #include <vector>
 
 namespace tilemoe::internode {
@@ -63,7 +65,29 @@ std::vector<Stop> round_of(const Tiling& tiling) {
 int32_t blocks_of(Stage stage, const Tiling& tiling) {
   const int32_t blocks = tiling.link.signature[kFieldBlocks];
   if (stage == kLayOut) return std::min(blocks, tiling.nodes);
-  return stage == kSwap || stage == kMeet || stage == kPackCounts ? 1 : blocks;
+  const bool alone =
+      stage == kSwap || stage == kMeet || stage == kPackCounts || stage == kEndDeferred;
+  return alone ? 1 : blocks;
+}
+
+// The announce step ends with the first round's kMeet, when the counts are known. The transfer step
+// is all the rest, but in the low-latency mode, where the finish step has what follows the last
+// swap.
+void divide_into_steps(uint32_t steps, const Tiling& tiling, std::vector<Stop>& stops,
+                       Crossing& crossing) {
+  const bool low_latency = tiling.form != Form::kNoRows && tiling.form != Form::kRows;
+  const bool defers = low_latency && (steps & kFinish) == 0;
+  const auto last_swap = std::ranges::find(stops | std::views::reverse, kSwap, &Stop::stage);
+  const size_t after_swap = stops.end() - last_swap.base();
+  if (defers) stops.insert(last_swap.base(), {kEndDeferred});
+
+  const size_t all = stops.size() * tiling.rounds;
+  const size_t sent = low_latency ? all - after_swap : all;
+  const size_t met = std::ranges::find(stops, kMeet, &Stop::stage) - stops.begin() + 1;
+  const std::array<size_t, 4> starts{0, std::min(met, sent), sent, all};
+  crossing.begin = starts.at(std::countr_zero(steps));
+  crossing.end = starts.at(std::bit_width(steps));
+  crossing.deferred = defers ? sent - 2 : all;
 }
 
 }  // namespace
@@ -82,8 +106,6 @@ Tiling& start_tiling(Plan& plan, Collective op, uint32_t steps, int64_t blocks) 
   return tiling;
 }
 
-// The announce step ends with the first round's kMeet, when the counts are known. The transfer step
-// is all the rest, and leaves nothing to the finish step.
 void finish_plan(Plan& plan, Tiling& tiling, Crossing crossing) {
   cut_into_rounds(tiling);
   if (tiling.combines && !tiling.dense_x && tiling.rounds > 1)
@@ -91,12 +113,8 @@ void finish_plan(Plan& plan, Tiling& tiling, Crossing crossing) {
         plan.workspace.add<std::byte>(int64_t{tiling.tokens} * tiling.sum_pieces.row_bytes);
 
   std::vector<Stop> stops = round_of(tiling);
-  const size_t announced = std::ranges::find(stops, kMeet, &Stop::stage) - stops.begin() + 1;
-  const bool announces = (plan.steps & kAnnounce) != 0;
-  const bool transfers = (plan.steps & kTransfer) != 0;
-  if (!transfers) stops.resize(announces ? announced : 0);
-  crossing.launched = transfers && !announces ? announced : 0;
-  plan.rounds = transfers ? tiling.rounds : 1;
+  divide_into_steps(plan.steps, tiling, stops, crossing);
+  plan.rounds = tiling.rounds;
   plan.crossing = std::make_shared<Crossing>(crossing);
 
   const int32_t threads = exchange_threads(plan.platform);

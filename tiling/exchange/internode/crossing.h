@@ -28,6 +28,7 @@ enum Stage : int32_t {
   kSumAtOrigin,
   kPackCounts,
   kFetchCounts,
+  kEndDeferred,
 };
 
 // The 16-byte words that a lane holds while it copies a row, and the rows in flight in a sum.
@@ -134,7 +135,12 @@ struct Crossing {
   static constexpr int16_t kAbsent = -1;
 
   std::array<int16_t, kWords> words;  // Where each word of Tensors is in the op's own, or kAbsent.
-  size_t launched;                    // The first round's launches that an earlier phase has made.
+
+  // The launches of all rounds in a row: this phase makes [begin, end), and from `deferred` on it
+  // does so on the rail's own stream.
+  size_t begin;
+  size_t deferred;
+  size_t end;
 };
 
 // Starts the tiling of `op`. The caller describes the call in it, and then finishes the plan.

@@ -19,7 +19,7 @@ constexpr bool spans_nodes(const GroupShape& group) { return group.node_size < g
 GroupShape node_of(const GroupShape& group);
 
 // What ranks must agree on besides the signature, numbered on from its fields.
-enum Term : int32_t { kTermFrameTokens = kFieldCount, kTermInvariant, kTermCaptured, kTermCount };
+enum Term : int32_t { kTermFrameTokens = kFieldCount, kTermInvariant, kTermCount };
 
 constexpr bool is_identity(int32_t term) { return term >= kFieldBound && term < kFieldCount; }
 
@@ -29,6 +29,7 @@ struct alignas(kFrameAlignment) FrameHeader {
   uint64_t stamp;  // Numbers the swap.
   int64_t used;    // The bytes of the body that hold something.
   std::array<int32_t, kTermCount> terms;
+  uint32_t cut;  // Sent as 0. A verdict overwrites it with the sender's Cut.
   int32_t entries;
   int32_t tokens;     // The sender's, over all rounds.
   uint16_t exact;     // Whether the sender's host reads `used`.
