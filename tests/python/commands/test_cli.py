@@ -181,7 +181,7 @@ def test_bench_times_the_low_latency_mode_and_the_links(run):
         "ll-combine-by-expert",
     ]
     rows += run("bench", "links", "--device", "cpu", "--json")
-    assert [row["notes"]["ranks"] for row in rows[4:]] == [2] * 5
+    assert [row["notes"]["ranks"] for row in rows[4:]] == [2] * 6
     assert all(row["us"] > 0 and row["floor_us"] > 0 for row in rows)
 
 
