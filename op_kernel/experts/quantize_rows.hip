@@ -15,6 +15,7 @@ class RowList {
  public:
   struct Row {
     Route route;
+    Route place;  // In the result.
     int expert;
     bool exists;
   };
@@ -28,18 +29,25 @@ class RowList {
   }
 
   __device__ Row operator[](int i) const {
-    if (!tiling_.per_route) return {{0, i, 0}, 0, true};
-    if (!tiling_.by_tile) return {args_.route(i), 0, true};
+    const Route own = tiling_.per_route ? args_.route(i) : Route{0, i, 0};
+    if (!tiling_.by_tile) return {own, own, 0, true};
     const RowTile tile = args_.tile(tiling_.schedule.tile_rows.quotient(i));
     const int row = tiling_.schedule.tile_rows.remainder(i);
-    if (row >= tile.rows) return {{}, 0, false};
-    return {args_.route(tile, row), tile.expert, true};
+    if (row >= tile.rows) return {};
+    const Route route = args_.route(tile, row);
+    const bool sorted = tiling_.out.values.sorted;
+    return {route, sorted ? args_.route(tile.first + row) : route, tile.expert, true};
   }
 
  private:
   const KernelArgs& args_;
   const QuantizeTiling& tiling_;
 };
+
+// The schedule's launch has waited for the caller's kernel, and so beside it x can be read at once.
+__device__ inline void await_input(const QuantizeTiling& tiling) {
+  tiling.beside_sort ? grid::acquire_earlier() : grid::take_turn();
+}
 
 // The fast path, for aligned rows with a scale for each group: a wave converts a piece of a row.
 template <class In, class Out>
@@ -49,29 +57,33 @@ __device__ void quantize_pieces(const KernelArgs& args, const QuantizeTiling& ti
   const View in = args.rows(tiling.in);
   const View out = args.rows(tiling.out.values);
   const View scales = args.rows(tiling.out.scales);
-  grid::take_turn();
+  await_input(tiling);
   for (const int i :
        Stride<int>{streaming::wave_index(), rows.count() * tiling.pieces.value, grid::waves()}) {
     const RowList::Row row = rows[tiling.pieces.quotient(i)];
     if (!row.exists) continue;
     const Route route = row.route;
+    const Route place = row.place;
     const int column = (tiling.pieces.remainder(i) * wave::kSize + wave::lane()) * Pair::kColumns;
-    Pair::template convert<Out>(in.at(route.token, route.choice), out.at(route.token, route.choice),
-                                column, tiling.columns, [&](int group, float scale) {
-                                  scales.at<float>(route.token, route.choice)[group] = scale;
-                                });
+    std::byte* first_scale = scales.at(place.token, place.choice);
+    Pair::template convert<Out>(
+        in.at(route.token, route.choice), out.at(place.token, place.choice), column, tiling.columns,
+        [&](int group, float scale) {
+          *reinterpret_cast<float*>(first_scale + group * scales.strides.column) = scale;
+        });
   }
 }
 
 // The general path: a block converts one row. For a scale by row it reads the row twice.
-__device__ void quantize_row(const KernelArgs& args, const QuantizeTiling& tiling, Route route,
-                             int expert) {
+__device__ void quantize_row(const KernelArgs& args, const QuantizeTiling& tiling,
+                             const RowList::Row& row) {
+  const Route route = row.route;
   const std::byte* in = args.rows(tiling.in).at(route.token, route.choice);
   const View smooth = args.view(tiling.smooth);
   const auto read = [&](int column) {
     Float32x8 vector = read_floats(tiling.in.dtype, in, column, tiling.columns);
     if (!smooth) return vector;
-    const Float32x8 factors = read_as<float>(smooth.at(expert), column, tiling.columns);
+    const Float32x8 factors = read_as<float>(smooth.at(row.expert), column, tiling.columns);
     TILEMOE_UNROLL
     for (int i = 0; i < kVector; ++i) vector.values[i] *= factors.values[i];
     return vector;
@@ -91,12 +103,14 @@ __device__ void quantize_row(const KernelArgs& args, const QuantizeTiling& tilin
     peak = wave_peak(wave::lane() < wave::count() ? peaks[wave::lane()] : 0.0F);
     block::sync();
   }
-  std::byte* out = args.rows(tiling.out.values).at(route.token, route.choice);
-  auto* scales = args.rows(tiling.out.scales).at<float>(route.token, route.choice);
+  std::byte* out = args.rows(tiling.out.values).at(row.place.token, row.place.choice);
+  auto* scales = args.rows(tiling.out.scales).at<float>(row.place.token, row.place.choice);
   for (const int column : columns) {
     const Float32x8 vector = read(column);
     if (per_group) peak = team_peak<kGroupLanes>(vector.peak());
-    float* scale = per_group || column == 0 ? scales + column / kGroupColumns : nullptr;
+    float* scale = per_group || column == 0
+                       ? scales + column / kGroupColumns * tiling.out.scales.strides.column
+                       : nullptr;
     write_scaled(tiling.out.format.dtype, out, scale, column, tiling.columns, vector, peak);
   }
 }
@@ -104,9 +118,9 @@ __device__ void quantize_row(const KernelArgs& args, const QuantizeTiling& tilin
 TILEMOE_KERNEL(kHelperThreads)
 void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN QuantizeTiling tiling,
               TILEMOE_IN Context context) {
-  // Lets the second GEMM start before this kernel's own PDL wait, beside the first: what it
-  // prefetches is nothing that the first GEMM writes.
-  if (tiling.between_gemms) grid::admit_next();
+  // Lets the next GEMM start before this kernel's own PDL wait: what it prefetches is nothing that
+  // the launch before this one writes.
+  if (tiling.between_gemms || tiling.beside_sort) grid::admit_next();
   const KernelArgs args(arguments, tiling.schedule, context);
   const RowList rows(args, tiling);
   const uint64_t alignment =
@@ -117,13 +131,14 @@ void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN QuantizeTiling tiling,
         quantize_pieces<decltype(in), decltype(out)>(args, tiling, rows);
       });
     });
-    return;
+  } else {
+    await_input(tiling);
+    for (const int i : Stride<int>{block::index(), rows.count(), block::count()}) {
+      if (const RowList::Row row = rows[i]; row.exists) quantize_row(args, tiling, row);
+    }
   }
-  grid::take_turn();
-  for (const int i : Stride<int>{block::index(), rows.count(), block::count()}) {
-    if (const RowList::Row row = rows[i]; row.exists)
-      quantize_row(args, tiling, row.route, row.expert);
-  }
+  // The GEMM waits only for this launch, which therefore must not end before the sort.
+  if (tiling.beside_sort) grid::await_previous();
 }
 
 const RegisterForEveryKey kQuantizeKernel({{kQuantize, kernel_entry<quantize>()}});

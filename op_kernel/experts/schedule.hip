@@ -32,27 +32,29 @@ void scan(TILEMOE_IN Arguments /*arguments*/, TILEMOE_IN ScheduleTiling tiling,
   sorting::scan_table(tiling.sort, context.workspace);
 }
 
-// The sort's last stage. Each expert's run starts at a multiple of a tile's rows, and the thread
-// that places a tile's first route lists the tile.
+// The sort's last stage. The last block lists the row tiles.
 __device__ inline void place_routes(const KernelArgs& args, const ScheduleTiling& tiling,
                                     const Context& context) {
   const Schedule& schedule = tiling.schedule;
-  const Divisor& tile_rows = schedule.tile_rows;
   const sorting::Sort sort(tiling.sort, routes_of(args, schedule.routing), context.workspace);
   sort.place(
       [&](int32_t index, int expert, int32_t rank) {
-        const Route route = args.route(index);
-        const auto [start, count] = sort.run(expert);
-        const int32_t position = start + rank;
+        args.scratch(schedule.order)[sort.run(expert).start + rank] = index;
         const bool here = expert < schedule.experts;  // A map may name an expert past the last.
-        args.scratch(schedule.order)[position] = index;
-        args.route_weight(index) = {args.topk_weight(route), here};
-        if (tile_rows.remainder(rank) != 0) return;
-        args.list(tile_rows.quotient(position),
-                  {expert, start, here ? count : 0, tile_rows.quotient(start)});
+        args.route_weight(index) = {args.topk_weight(args.route(index)), here};
       },
       [&](int32_t index) { args.route_weight(index) = {0, false}; });
-  if (grid::thread() == 0) args.close_list(tile_rows.quotient(sort.size()));
+  if (block::index() + 1 < block::count()) return;
+  const auto tiles_of = [&](int expert) {
+    return schedule.tile_rows.quotient(sort.run(expert).count + schedule.tile_rows.value - 1);
+  };
+  const int32_t tiles =
+      sorting::prefix_sums(tiling.sort, schedule.experts, tiles_of, [&](int expert, int32_t first) {
+        const auto [start, count] = sort.run(expert);
+        for (const int i : one_by_one(tiles_of(expert)))
+          args.list(first + i, {expert, start, count, first});
+      });
+  if (block::thread() == 0) args.close_list(tiles);
 }
 
 TILEMOE_KERNEL(sorting::kThreads)

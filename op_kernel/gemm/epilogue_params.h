@@ -29,7 +29,7 @@ class EpilogueParams {
   // Loads those of row i and of B row i, if the tile has so many. The B row's go to `place`.
   __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
                        int i, int place) const {
-    load(args, params, work, i, place, [&] { return args.route(work.tile, i); });
+    load<false>(args, params, work, i, place, [&] { return args.route(work.tile, i); });
   }
 
   // Loads all of them with one wave, whose lookups of the kRows routes are in flight together.
@@ -40,7 +40,7 @@ class EpilogueParams {
         wave::by_lane(work.tile.rows), [&](int i) { return args.route(work.tile, i).index; },
         [&](int i, int32_t route) { row(i).route = route; });
     for (const int i : wave::by_lane(count()))
-      load(args, params, work, i, i, [&] { return args.route(row(i).route); });
+      load<true>(args, params, work, i, i, [&] { return args.route(row(i).route); });
   }
 
   __device__ OutputRow& row(int i) const { return block::shared(layout_.rows)[slot_ * rows_ + i]; }
@@ -56,7 +56,8 @@ class EpilogueParams {
   __device__ float* smooth() const { return block::shared(layout_.smooth) + slot_ * b_rows_; }
 
  private:
-  template <class RouteOfRow>
+  // Only Hopper's kernels are given a D that is sorted.
+  template <bool kMayBeSorted, class RouteOfRow>
   __device__ void load(const KernelArgs& args, const GemmParams& params, const WorkTile& work,
                        int i, int place, RouteOfRow route_of_row) const {
     const GemmDesc& desc = params.desc;
@@ -64,10 +65,13 @@ class EpilogueParams {
       OutputRow out{};
       if (i < work.tile.rows) {
         const Route route = route_of_row();
-        out.values = args.rows(params.d.values).at(route.token, route.choice) +
-                     int64_t{work.split} * desc.n * sizeof(float);
-        if (const View scales = args.rows(params.d.scales))
-          out.scales = scales.at<float>(route.token, route.choice);
+        const auto row_of = [&](const Operand& operand) {
+          const Route at = kMayBeSorted && operand.sorted ? args.route(work.tile.first + i) : route;
+          return args.rows(operand).at(at.token, at.choice);
+        };
+        out.values = row_of(params.d.values) + int64_t{work.split} * desc.n * sizeof(float);
+        if (args.view(params.d.scales))
+          out.scales = reinterpret_cast<float*>(row_of(params.d.scales));
         if (desc.weighted) out.weight = args.route_weight(route.index).weight;
       }
       row(i) = out;

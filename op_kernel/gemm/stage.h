@@ -15,6 +15,11 @@ constexpr unsigned swizzled(unsigned row, unsigned word) {
   return row * kKBlockWords + (word ^ (row % 8));
 }
 
+// The same without a swizzle, where the same word of eight rows is one of wgmma's core matrices.
+constexpr unsigned in_core_matrix(unsigned row, unsigned word) {
+  return row / 8 * 8 * kKBlockWords + word * 8 + row % 8;
+}
+
 // Transposes 8 × 8 elements of 16 bits: calls `use(i, word)` with element i of all eight words.
 template <class Use>
 __device__ void transpose_block(const NativeWord (&words)[8], Use use) {

@@ -5,7 +5,7 @@
 //   shared_address(p)
 //   keep_registers<kCount, kAtLaunch>()   setmaxnreg: the registers of a warpgroup's threads
 //   Barrier                        an mbarrier. A phase ends when all arrivals and bytes are in.
-//     init(arrivals), arrive(), arrive_expecting(bytes)
+//     init(arrivals), arrive(), expect(bytes), arrive_expecting(bytes)
 //     arrive_after_copies()          once the thread's cp.async copies so far are complete
 //     wait(parity)                   until the latest phase of that parity is complete
 //     sleep(parity)                  the same, and it takes no issue slots meanwhile
@@ -13,10 +13,11 @@
 //     send(rank, to, value)          st.async: four bytes to that block, counted by its mbarrier
 //   cluster_sync()                 a barrier of all threads in the cluster
 //   publish_barriers()             after init, and before the block's barrier
-//   fence_async_proxy()            orders ordinary writes of shared memory before wgmma reads it
-//   write_tensor_map(to, scratch, blank, rows)   a warp writes a TMA descriptor of Rows, which its
-//                                  block may use after a barrier. Each lane brings a word of
-//                                  `blank`.
+//   fence_async_proxy()            orders the thread's stores to shared memory before wgmma's reads
+//   acquire_for_wgmma()            after a wait at a Barrier, lets wgmma read what cp.async wrote
+//   write_tensor_map<kSwizzle>(to, scratch, blank, data, dimensions)   a warp writes a TMA
+//                                  descriptor, which its block may use after a barrier. Each lane
+//                                  brings a word of `blank`.
 //   word_at(from, index)           from + index for gather_word, computed here and no sooner
 //   gather_word(to, from, wanted)  cp.async of a word, or of zeros, to a shared address
 //   fresh_thread()                 block::thread(), read again. What is computed from it is not
@@ -24,11 +25,12 @@
 //   keep_here(value)               what is computed from it stays in this branch
 //   add_release(at, value), load_acquire(at)   of an int32_t in global memory, on this device
 //   elected()                      true in one lane of the warp, always the same
-//   tma_load(to, map, byte, row, barrier, evict_first)   128 bytes of each of the box's rows,
-//                                  swizzled; zeros where the tensor has none
-//   tma_multicast(to, map, byte, row, barrier)   the same, to both blocks of a cluster of two. Each
+//   tma_load(to, map, corner, barrier, evict_first)   the box at those coordinates; zeros where
+//                                  the tensor has none
+//   tma_multicast(to, map, corner, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.
 //   bulk_load(to, from, bytes, barrier, evict_first)   a run of whole aligned words, by TMA
+//   prefetch_to_l2(from, bytes)    a run of whole aligned words
 //   Swizzled                       rows in shared memory, as wgmma takes them
 //   Wgmma<T, kTransposedA, kTransposedB>   a warpgroup's asynchronous MMAs
 //     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a

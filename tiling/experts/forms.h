@@ -53,7 +53,8 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .shuffled = shuffled,
               .transposed = call.w1_transposed,
               .packing = packing,
-              .bias = argument(&Tensors::w1_bias, call.Bias, {call.N, 1}),
+              .bias = call.has_w1_bias ? argument(&Tensors::w1_bias, call.Bias, {call.N, 1})
+                                       : Operand{},
               .gate = call.N == call.I ? Gate::kNone : gated,
               .activation = activation_of(call, plan),
           },
@@ -65,7 +66,8 @@ Problem two_gemms(const Call& call, bool shuffled, Plan& plan) {
               .shuffled = shuffled,
               .transposed = call.w2_transposed,
               .packing = packing,
-              .bias = argument(&Tensors::w2_bias, call.Bias, {call.D, 1}),
+              .bias = call.has_w2_bias ? argument(&Tensors::w2_bias, call.Bias, {call.D, 1})
+                                       : Operand{},
           },
       .fits_hopper = call.fits_hopper != 0,
       .max_cores = call.max_cores,

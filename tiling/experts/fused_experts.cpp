@@ -102,7 +102,7 @@ void ops::linear::tile(const Call& call, Plan& plan) {
                   .b = Matrix::plain(argument(&Tensors::w, call.Row, {0, kRowStride})),
                   .n = static_cast<int32_t>(call.N),
                   .k = static_cast<int32_t>(call.D),
-                  .bias = argument(&Tensors::bias, call.Bias, {0, 1}),
+                  .bias = call.has_bias ? argument(&Tensors::bias, call.Bias, {0, 1}) : Operand{},
               },
           .out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken)),
       },

@@ -62,13 +62,10 @@ class Chunk {
     const bool two_gemms = workload_.gemms.size() == 2;
     const Format float32 = Format::of(DType::kFloat32);
 
-    // A GEMM that quantises its A by groups as it loads it saves a launch.
-    const auto quantizes_a = [&](const GemmDesc& desc) {
-      return config_.quantizes_a && schedule_.single_token && desc.a.scaled_along_row();
-    };
-    const Matrix h =
-        two_gemms ? by_route(plan_.workspace, quantizes_a(second) ? float32 : second.a, second.k)
-                  : problem_.out;
+    const Matrix h = !two_gemms            ? problem_.out
+                     : config_.a_by_tma    ? in_order(plan_.workspace, second.a, second.k)
+                     : quantizes_a(second) ? by_route(plan_.workspace, float32, second.k)
+                                           : by_route(plan_.workspace, second.a, second.k);
 
     // What only the first GEMM needs shares its place in the workspace with y.
     Arena before_y = plan_.workspace;
@@ -107,6 +104,27 @@ class Chunk {
   }
 
  private:
+  bool is_single_token() const {
+    // The first GEMM then writes the route weights, so it cannot also read them.
+    return tokens_ == 1 && has_ids(problem_.routing.source) && !problem_.first.weighted &&
+           plan_.platform.abilities().spare_scalar_registers;
+  }
+
+  // A GEMM that quantises its A by groups as it loads it saves a launch. But each tile of columns
+  // repeats the work, so that pays only for a few short rows.
+  bool quantizes_a(const GemmDesc& desc) const {
+    constexpr int32_t kMostKBlocks = 16;
+    const bool few = tokens_ <= kQuantisedRows && has_ids(problem_.routing.source) &&
+                     k_blocks_in(desc.b_row_bytes()) <= kMostKBlocks;
+    return config_.quantizes_a && desc.a.scaled_along_row() && (is_single_token() || few);
+  }
+
+  int32_t tile_rows() const {
+    const bool quantizes = std::ranges::any_of(
+        workload_.gemms, [&](const GemmDesc& desc) { return quantizes_a(desc); });
+    return quantizes ? kQuantisedRows : config_.tile.rows;
+  }
+
   // A matrix in the workspace, with a row for each route or else for each token.
   Matrix in_workspace(Arena& workspace, const Format& format, int64_t columns,
                       bool per_route) const {
@@ -128,16 +146,22 @@ class Chunk {
     return in_workspace(workspace, format, columns, true);
   }
 
+  // A matrix in which a tile's rows are neighbours, and so are their scales for a k-block.
+  Matrix in_order(Arena& workspace, const Format& format, int64_t columns) const {
+    Matrix matrix = by_route(workspace, format, columns);
+    if (format.scaled_along_row()) matrix.scales.strides = {problem_.choices, 1, routes_};
+    matrix.values.sorted = matrix.scales.sorted = true;
+    return matrix;
+  }
+
   void make_schedule() {
     const Platform& platform = plan_.platform;
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
     const ScheduleShape shape{
         .tokens = tokens_,
-        .tile_rows = config_.tile.rows,
+        .tile_rows = tile_rows(),
         .gemms = gemms,
-        // For a single token the first GEMM writes the route weights, so it cannot also read them.
-        .single_token = tokens_ == 1 && has_ids(problem_.routing.source) &&
-                        !problem_.first.weighted && platform.abilities().spare_scalar_registers,
+        .single_token = is_single_token(),
         // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
         .chains = config_.chains && gemms == 2 && workload_.cores == platform.cores,
         .marks_routes = problem_.second.weighted,
@@ -150,14 +174,21 @@ class Chunk {
 
   Matrix quantize_x(Arena& workspace) {
     const GemmDesc& first = gemms_[0];
-    const bool per_route = problem_.x_smooth.present() || !has_ids(problem_.routing.source);
-    const Matrix x = in_workspace(workspace, first.a, first.k, per_route);
+    // A copy for each route lets TMA load x, and so speeds the GEMM up by a few percent.
+    constexpr int32_t kBRowsForACopy = 16384;
+    const bool sorts = config_.a_by_tma && first.b_rows() >= kBRowsForACopy;
+    const bool per_route =
+        sorts || problem_.x_smooth.present() || !has_ids(problem_.routing.source);
+    const Matrix x = per_route && config_.a_by_tma
+                         ? in_order(workspace, first.a, first.k)
+                         : in_workspace(workspace, first.a, first.k, per_route);
     quantize({.in = problem_.x.values,
               .smooth = problem_.x_smooth,
               .out = x,
               .columns = first.k,
               .per_route = per_route,
-              .by_tile = per_route});
+              .by_tile = per_route,
+              .beside_sort = !per_route && prefetch_ == PdlPrefetch::kTensorMaps});
     return x;
   }
 
@@ -165,7 +196,7 @@ class Chunk {
   void quantize(const QuantizeTiling& given) {
     const int32_t wave = plan_.platform.wave;
     QuantizeTiling& tiling = plan_.make_tiling<QuantizeTiling>() = given;
-    const int64_t rows = tiling.by_tile     ? row_tiles_ * config_.tile.rows
+    const int64_t rows = tiling.by_tile     ? row_tiles_ * tile_rows()
                          : tiling.per_route ? routes_
                                             : tokens_;
     tiling.schedule = schedule_;
@@ -179,7 +210,7 @@ class Chunk {
         plan_.platform.blocks_for(tiling.by_pieces ? ceil_div(pieces, threads / wave) : rows,
                                   kHelperThreads / threads * (tiling.by_pieces ? 1 : 4));
     plan_.launches.push_back({kQuantize, blocks, threads, threads / wave * int64_t{sizeof(float)}});
-    prefetch_ = PdlPrefetch::kWeights;
+    if (!tiling.beside_sort) prefetch_ = PdlPrefetch::kWeights;
   }
 
   void activate(const Operand& exact, const Operand& h) {

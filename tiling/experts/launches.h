@@ -92,6 +92,7 @@ struct QuantizeTiling {
   bool per_route;      // Otherwise there is a row for each token.
   bool by_tile;        // Whether the row tiles say which routes there are, and their experts.
   bool between_gemms;  // Whether it quantises h, and not x.
+  bool beside_sort;    // Whether it quantises x while the launch before makes the schedule.
   bool by_pieces;      // Whether a wave may take a piece of a row, and not a block the whole.
   Divisor pieces;      // Of a row.
 };

@@ -42,7 +42,7 @@ class Scheduling {
         .tile_counters = workspace.add<int32_t>(listed ? shape_.gemms : 0),
         .runs = workspace.add<Run>(listed ? row_tiles : 0),
         .finished = workspace.add<int32_t>(chained ? row_tiles : 0),
-        .order = workspace.add<int32_t>(sorted ? row_tiles * tile_rows : 0),
+        .order = workspace.add<int32_t>(sorted ? routes_ : 0),
         .route_weights = workspace.add<RouteWeight>(has_ids(source) || marked ? routes_ : 0),
     };
     const bool makes_ids = source == Source::kLogits || source == Source::kLists;
@@ -108,7 +108,7 @@ class Scheduling {
             .columns = problem_.choices,
             .experts = named_experts(),
             .wide_ids = schedule_.routing.ids.dtype == DType::kInt64,
-            .block_size = shape_.tile_rows};
+            .spare_block = true};
   }
 
   void sort(ScheduleTiling& tiling) {

@@ -42,6 +42,7 @@ enum Stage : int32_t {
   kFirstFp8,
   kFirstFp8Swiglu,
   kSecondFp8,
+  kSecondFp8Plain,
   kFirstInt8,
   kSecondInt8,
 
@@ -82,6 +83,8 @@ inline constexpr int32_t kBRowsPerScale = 16;
 inline constexpr int32_t kScaleSlices = 4;
 inline constexpr int32_t kSliceBytes = kKBlockBytes / kScaleSlices;
 
+inline constexpr int32_t kQuantisedRows = 8;  // See Config::quantizes_a.
+
 struct TileShape {
   int32_t rows;    // Of A: routes.
   int32_t b_rows;  // A column of D takes one, or two with a gate.
@@ -115,7 +118,8 @@ struct Config {
   bool takes_scaled = true;
   bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
-  bool quantizes_a = false;        // Whether its producers can quantise a single token's row.
+  bool quantizes_a = false;        // Whether its producers can quantise up to kQuantisedRows.
+  bool a_by_tma = false;           // Whether it gains from an A whose rows are in order.
   bool clusters = false;           // Whether its blocks can work in clusters of two.
   bool chains = false;             // Whether the second GEMM can overlap the end of the first.
   CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
@@ -165,7 +169,7 @@ struct Config {
     if (!kernel_per_format) return kGemm;
     if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
     if (b.dtype == DType::kInt8) return d.scaled() ? kFirstInt8 : kSecondInt8;
-    if (!d.scaled()) return kSecondFp8;
+    if (!d.scaled()) return desc.is_plain_swiglu() ? kSecondFp8Plain : kSecondFp8;
     return desc.is_plain_swiglu() ? kFirstFp8Swiglu : kFirstFp8;
   }
 
@@ -209,7 +213,7 @@ inline constexpr Config kConfigs[] = {
 
     {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
      .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
-     .clusters = true, .rates = kWgmmaRates},
+     .a_by_tma = true, .clusters = true, .rates = kWgmmaRates},
 
     {.key = kPackedNarrow, .chip = Chip::kAny, .tile = {16, 128}, .wave_tile = {16, kPanelRows},
      .max_stages = 2, .register_stages = 4, .blocks_per_core = 16, .min_blocks = 2, .packed = true,

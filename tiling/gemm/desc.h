@@ -59,10 +59,10 @@ struct GemmDesc {
   // operands, a float32 D, and no bias or activation.
   int32_t split_bits = 0;
 
-  // Whether the epilogue is SiLU with a gate, or nothing without one.
+  // Whether the epilogue is SiLU with a gate, or nothing without one, and B is in order.
   constexpr bool is_plain_swiglu() const {
     const bool scaled_by_row = b.format.scaled() && !b.format.scaled_along_row();
-    return !scaled_by_row && !bias.present() && !weighted && !smooth.present() &&
+    return !scaled_by_row && !bias.present() && !weighted && !smooth.present() && !shuffled &&
            activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
   }
 

@@ -18,7 +18,7 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
   Arena shared(16);
   const int32_t staged_rows = transposed ? rows + b_rows : config.staged_rows(platform.abilities());
   const int32_t staged = stages * staged_rows * kKBlockBytes;
-  shared.add<std::byte>(specialized ? staged + kStageAlignment + kTensorMapBytes
+  shared.add<std::byte>(specialized ? staged + kStageAlignment + 2 * kTensorMapBytes
                                     : std::max(staged, config.pass_bytes()));
   const SharedLayout layout{
       .stages = stages,
@@ -216,12 +216,12 @@ int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_bloc
   return std::min(blocks, config.blocks_per_core);
 }
 
-// Only two row tiles of one expert share B. And a cluster's blocks wait for each other between work
-// tiles, which short ones do not repay.
+// Only two row tiles of one expert share B, so half the experts should have two. And a cluster's
+// blocks wait for each other between work tiles, which short ones do not repay.
 bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload) {
   constexpr int32_t kFewestKBlocks = 16;
   return config.clusters && k_blocks_in(desc.b_row_bytes()) >= kFewestKBlocks &&
-         2 * workload.expected_routes >= 3 * workload.experts * config.tile.rows;
+         workload.expected_routes >= workload.experts * config.tile.rows;
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and

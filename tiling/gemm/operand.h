@@ -39,6 +39,7 @@ struct Operand {
   int32_t itemsize = 4;
   int64_t offset = 0;  // In bytes: of its pointer in the arguments, or of itself in the workspace.
   Strides strides{};
+  bool sorted = false;  // Whether a route's row lies at its position in the schedule's order.
 
   constexpr bool present() const { return space != Space::kNowhere; }
 };

@@ -13,7 +13,7 @@ namespace tilemoe::gemm {
 // What a GEMM may do before its PDL wait, while the previous launch still runs.
 enum class PdlPrefetch : int32_t {
   kNothing,     // The previous launch is the caller's, which may still use the workspace.
-  kTensorMaps,  // It writes the schedule. The GEMM may write its TMA descriptors.
+  kTensorMaps,  // The schedule is not yet written. The GEMM may write its TMA descriptors.
   kWeights,     // It writes only A. The GEMM may also read the schedule, and fetch B.
 };
 
@@ -27,7 +27,9 @@ struct GemmParams {
   int32_t work_per_row_tile;  // The tiles of columns, times the splits; or if paired, their pairs.
   int32_t first_gemm_tiles;   // Those of the schedule's first GEMM.
   PdlPrefetch prefetch;
-  bool paired;  // Whether the blocks are in clusters of two, which share B.
+  bool paired;         // Whether the blocks are in clusters of two, which share B.
+  bool a_in_order;     // Whether a tile's rows of A have consecutive numbers, and a map is free.
+  int32_t warm_bytes;  // Of B, that a block fetches to L2 while the routes are still sorted.
 };
 
 // A block's unit of work: a row tile by a tile of columns, over one split of k.
@@ -64,7 +66,7 @@ inline constexpr int32_t kLargestRecordBytes = Packing{WeightFormat::kFp8, 32}.r
 
 // A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
 // and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
-// which it builds a tensor map. If its B is packed, its stages hold only A, and B is in `panels`.
+// which it builds tensor maps. If its B is packed, its stages hold only A, and B is in `panels`.
 struct SharedLayout {
   int32_t stages;
   Region<float> scales;              // [stages, Config::stage_scales()]
@@ -86,7 +88,8 @@ struct SharedLayout {
   Region<std::byte> realigned;  // [waves, kLargestRecordBytes]
 };
 
-// The size and the alignment of a tensor map, and how many a block has: for gates and for ups.
+// The size and the alignment of a tensor map, and how many a block has. The first is for B, and the
+// second for its ups if those are interleaved, or else for A.
 inline constexpr int32_t kTensorMapBytes = sizeof(TensorMap);
 inline constexpr int32_t kTensorMapsPerBlock = 2;
 

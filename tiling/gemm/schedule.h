@@ -1,7 +1,8 @@
 // How a grouped GEMM's m is cut into row tiles, each of one expert.
 //
-// Route r is choice r % K of token r / K. The rows of A and D lie by route, so nothing is permuted
-// or padded in memory: a GEMM gathers and scatters them by the schedule's sorted order.
+// Route r is choice r % K of token r / K. The caller's rows lie by route, so nothing is permuted
+// or padded in memory: a GEMM gathers and scatters them by the schedule's sorted order. Only rows
+// in the workspace may lie in that order.
 #pragma once
 
 #include <cstdint>

@@ -105,8 +105,10 @@ Tiling add_launches(const Problem& problem, Way way, Plan& plan, Arena shared) {
     plan.launches.push_back(
         {kScan, ceil_div(tiling.pitch, platform.wave), threads, tiling.starts.offset});
   }
-  plan.launches.push_back(
-      {kPlace, std::max(routes.blocks(), static_cast<int32_t>(fillers)), threads, shared.size()});
+  const int32_t blocks = problem.spare_block
+                             ? routes.blocks() + 1
+                             : std::max(routes.blocks(), static_cast<int32_t>(fillers));
+  plan.launches.push_back({kPlace, blocks, threads, shared.size()});
   return tiling;
 }
 

@@ -31,8 +31,9 @@ struct Problem {
   int64_t columns;
   int64_t experts;
   bool wide_ids;
-  int64_t block_size = 1;  // Each expert's run starts at a multiple of this.
-  int64_t fill_bytes = 0;  // What else the placing launch writes, and may want more blocks for.
+  int64_t block_size = 1;    // Each expert's run starts at a multiple of this.
+  int64_t fill_bytes = 0;    // What else the placing launch writes, and may want more blocks for.
+  bool spare_block = false;  // Whether that launch fills nothing, but has one block for other work.
 
   // For an op that does more with a block's share if it sorts in one launch: its shares are then
   // whole rows, however short.

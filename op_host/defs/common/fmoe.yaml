@@ -1,6 +1,6 @@
 # What AITER's fmoe ops share. An op that includes this defines fits_hopper.
 let:
-  hopper_takes_sizes: not shuffled and D % 16 == 0 and I % 16 == 0 and E * max(2 * I, D) < 2147483648
+  hopper_takes_sizes: D % 16 == 0 and I % 16 == 0 and E * max(2 * I, D) < 2147483648
 
 require:
   - that: 1 <= E <= 65536 and 1 <= D <= 1048576 and 1 <= I <= 1048576

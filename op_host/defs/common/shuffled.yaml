@@ -6,4 +6,4 @@ require:
     else: "shuffled weights need sizes that are multiples of 32, but they are {D} and {I}"
 
 let:
-  fits_hopper: hopper_takes_weights and not shuffled
+  fits_hopper: hopper_takes_weights and not (shuffled and interleaved)

@@ -58,10 +58,17 @@ class BoxLoader {
           const std::byte* map = box == 0 ? first_map_ : second_map_;
           const int byte = boxes.bytes[box] + (kTransposed ? 0 : k_block * kKBlockBytes);
           const int row = boxes.rows[box] + (kTransposed ? k_block * kBoxRows : 0);
-          if (!boxes.multicast) {
-            hopper::tma_load(to + box * kBoxBytes, map, byte, row, full, evict_first_);
-          } else if (box % 2 == cluster.rank()) {
-            hopper::tma_multicast(to + box * kBoxBytes, map, byte, row, full);
+          const auto load_at = [&]<int kRank>(const int(&corner)[kRank]) {
+            if (!boxes.multicast) {
+              hopper::tma_load(to + box * kBoxBytes, map, corner, full, evict_first_);
+            } else if (box % 2 == cluster.rank()) {
+              hopper::tma_multicast(to + box * kBoxBytes, map, corner, full);
+            }
+          };
+          if (!kTransposed && desc().shuffled) {
+            load_at({0, k_block * kKBlockWords, 0, row / kShuffledRows});
+          } else {
+            load_at({byte, row});
           }
         }
       }

@@ -83,11 +83,12 @@ class NarrowConsumer {
     hopper::Wgmma<T, kTransposed> wgmma;
     for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
       pipeline_.full(stage.index).wait(stage.phase);
-      hopper::fence_async_proxy();
+      hopper::acquire_for_wgmma();
       TILEMOE_UNROLL
       for (int m = 0; m < kM; ++m) {
-        wgmma.start(acc[m], Pipe::template operand<kTransposed>(stage.index, Pipe::kRows + 64 * m),
-                    Pipe::operand(stage.index), add);
+        const auto b = Pipe::template operand<kTransposed>(stage.index, Pipe::kRows + 64 * m);
+        wgmma.start(acc[m], b.or_core_matrices(params_.desc.shuffled), Pipe::operand(stage.index),
+                    add);
       }
       TILEMOE_UNROLL
       for (auto& part : acc) wgmma.template wait<0>(part);

@@ -9,7 +9,7 @@ namespace tilemoe::gemm {
 
 // `Scaled` is the operands' 8-bit type, or void for both 16-bit types. In 8 bits the mainloop
 // leaves so few registers that each GEMM has kernels of its own: the first activates and quantises
-// h, and the second, with Extras::kScales, does neither.
+// h, and the second, whose Extras have no activation, does neither.
 template <class Scaled, Extras kExtras, bool kTransposedB = false>
 class WideConsumer : WideLayout {
  public:
@@ -48,11 +48,20 @@ class WideConsumer : WideLayout {
 
  private:
   static constexpr bool kScaled = !std::is_void_v<Scaled>;
-  static constexpr bool kQuantises = kScaled && kExtras != Extras::kScales;
+  static constexpr bool kQuantises = kScaled && activates(kExtras);
 
   // In 8 bits only the first k-block leaves registers for rows, and it hides the stores of a half.
   using Deferred = DeferredRows<kScaled ? 1 : 2>;
   using Accumulators = float[2][kAccumulators];
+
+  __device__ void await(const PipelineState& stage) const {
+    pipeline_.full(stage.index).wait(stage.phase);
+    hopper::acquire_for_wgmma();
+  }
+
+  __device__ hopper::Swizzled<kTransposed> as_b(hopper::Swizzled<kTransposed> rows) const {
+    return rows.or_core_matrices(!is_plain(kExtras) && params_.desc.shuffled);
+  }
 
   // The epilogue. Returns what it has yet to store.
   __device__ Deferred finish(Accumulators& acc, int slot) const {
@@ -81,10 +90,9 @@ class WideConsumer : WideLayout {
     hopper::Wgmma<T, false, kTransposed> wgmma;
     int in_flight = 0;
     for (const int k_block : one_by_one(uniform(params_.k_blocks))) {
-      pipeline_.full(stage.index).wait(stage.phase);
-      hopper::fence_async_proxy();
+      await(stage);
       wgmma.start(acc, Pipe::operand(stage.index, warpgroup_row_),
-                  Pipe::operand<kTransposed>(stage.index, Pipe::kRows), true);
+                  as_b(Pipe::operand<kTransposed>(stage.index, Pipe::kRows)), true);
       wgmma.template wait<1>(acc);
       if (k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(in_flight));
       if (k_block < Deferred::kPieces) deferred_.store(k_block);
@@ -119,10 +127,9 @@ class WideConsumer : WideLayout {
   __device__ void first_scaled_k_block(Accumulators& acc, PipelineState& stage) {
     hopper::Wgmma<Scaled> wgmma;
     matrix::AccumulatorOf<Scaled> first[2][kAccumulators] = {};
-    pipeline_.full(stage.index).wait(stage.phase);
-    hopper::fence_async_proxy();
+    await(stage);
     wgmma.start(first, Pipe::operand(stage.index, warpgroup_row_),
-                Pipe::operand(stage.index, Pipe::kRows), false);
+                as_b(Pipe::operand(stage.index, Pipe::kRows)), false);
     TILEMOE_UNROLL
     for (int piece = 0; piece < Deferred::kPieces; ++piece) deferred_.store(piece);
     const Scales scales[] = {scales_of(stage.index, row(0), 0), scales_of(stage.index, row(0), 1)};
@@ -151,19 +158,18 @@ class WideConsumer : WideLayout {
     matrix::AccumulatorOf<Scaled> partial[1][kAccumulators] = {};
     Scales next;
     const auto await_stage = [&] {
-      pipeline_.full(stage.index).wait(stage.phase);
-      hopper::fence_async_proxy();
+      await(stage);
       next = scales_of(stage.index, own_row, 0);
     };
     await_stage();
-    const hopper::Swizzled<> first_stage = uniform(Pipe::operand(0));
+    const hopper::Swizzled<> first_stage{uniform(Pipe::operand(0).start)};
     hopper::Swizzled<> operands = first_stage.from_row(stage.index * Pipe::kStageRows);
     for (const int k_block : Stride<int>{1, k_blocks, 1}) {
       const int current = stage.index;
       TILEMOE_UNROLL
       for (int half = 0; half < 2; ++half) {
         wgmma.start(partial, operands.from_row(warpgroup_row_),
-                    operands.from_row(Pipe::kRows + half * kHalf), false);
+                    as_b(operands.from_row(Pipe::kRows + half * kHalf)), false);
         float factors[2][2];  // By span of B rows, and by row.
         TILEMOE_UNROLL
         for (int i = 0; i < 4; ++i)

@@ -11,11 +11,17 @@ namespace tilemoe::gemm {
 // What a kernel's epilogue can do. It is unrolled, and the jumps over options that a call does not
 // use miss the instruction cache in every tile. So the usual case has kernels of its own.
 enum class Extras {
+  kNone,
   kSwiglu,  // SiLU if there is a gate, and nothing else.
-  kScales,  // B's scales by row, biases and the route's weight.
+  kScales,  // B's scales by row, biases and the route's weight. The weights may be shuffled.
   kAll,     // Those, any activation, and smoothing.
   kSaving,  // All but smoothing, and it saves z.
 };
+
+constexpr bool is_plain(Extras extras) { return extras <= Extras::kSwiglu; }
+constexpr bool activates(Extras extras) {
+  return extras != Extras::kNone && extras != Extras::kScales;
+}
 
 class WideEpilogue : WideLayout {
  public:
@@ -54,9 +60,9 @@ class WideEpilogue : WideLayout {
   __device__ void apply(Use use) {
     const GemmDesc& desc = params_.desc;
     constexpr bool kAnyActivation = kExtras == Extras::kAll || kExtras == Extras::kSaving;
-    if constexpr (kExtras != Extras::kSwiglu) scale();
+    if constexpr (!is_plain(kExtras)) scale();
     if constexpr (kExtras == Extras::kSaving) save_z();
-    if constexpr (kExtras != Extras::kSwiglu) weigh();
+    if constexpr (!is_plain(kExtras)) weigh();
     const auto smooth_and_use = [&](int half) {
       if (kExtras == Extras::kAll && loaded_.smoothed()) [[unlikely]] {
         TILEMOE_UNROLL
@@ -65,7 +71,7 @@ class WideEpilogue : WideLayout {
       }
       use(half, acc_[half]);
     };
-    if (kExtras != Extras::kScales && desc.gate != Gate::kNone) {
+    if (activates(kExtras) && desc.gate != Gate::kNone) {
       activate(kAnyActivation ? desc.activation : Activation{Function::kSilu}, acc_[0], acc_[1]);
       return smooth_and_use(0);
     }
@@ -100,7 +106,7 @@ class WideEpilogue : WideLayout {
       }
       const OutputRow& out = loaded_.row(row(second));
       if (out.values != nullptr && wave::lane() % 4 == 0)
-        as_global(out.scales)[first / kGroupColumns] = scale;
+        as_global(out.scales)[first / kGroupColumns * params_.d.scales.strides.column] = scale;
     }
 
     // One transpose serves both rows: each of its parts has two bytes of the first and of the

@@ -34,6 +34,7 @@ const RegisterForKey kHopperWideKernels(kHopperWide,
                                             {kFirstFp8, wide<Float8Fn, Extras::kAll>()},
                                             {kFirstFp8Swiglu, wide<Float8Fn, Extras::kSwiglu>()},
                                             {kSecondFp8, wide<Float8Fn, Extras::kScales>()},
+                                            {kSecondFp8Plain, wide<Float8Fn, Extras::kNone>()},
                                             {kFirstInt8, wide<int8_t, Extras::kAll>()},
                                             {kSecondInt8, wide<int8_t, Extras::kScales>()},
                                         });

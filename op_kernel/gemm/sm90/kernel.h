@@ -33,9 +33,9 @@ __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
 }
 
 template <int32_t kKey, class Producer>
-__device__ void run_row_producer(const KernelArgs& args, const GemmParams& params,
+__device__ void run_row_producer(const KernelArgs& args, const Tiling& tiling,
                                  const Pipeline<kKey>& pipeline) {
-  Producer producer(args, params, pipeline);
+  Producer producer(args, tiling, pipeline);
   PipelineState stage{pipeline.stages()};
   for (PipelineState slot{kTileSlots};; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
@@ -90,7 +90,7 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
       hopper::keep_registers<kRegisters.producer, kRegisters.at_launch>();
     if (tiling.gemm.prefetch == PdlPrefetch::kWeights) grid::acquire_earlier();
     if (producer < kRowProducerWarps) {
-      run_row_producer<kKey, Rows>(args, tiling.gemm, pipeline);
+      run_row_producer<kKey, Rows>(args, tiling, pipeline);
     } else if (producer == kRowProducerWarps) {
       WeightProducer<kKey, Loader>(args, tiling.gemm, tiling.tma, pipeline).run();
     } else {

@@ -111,7 +111,7 @@ class PackedMainloop : PackedLayout<kKey> {
 
   __device__ void await(const PipelineState& stage) const {
     pipeline_.full(stage.index).wait(stage.phase);
-    hopper::fence_async_proxy();
+    hopper::acquire_for_wgmma();
   }
 
   __device__ hopper::Swizzled<> rows(int stage, int index) const {
@@ -130,7 +130,7 @@ class PackedMainloop : PackedLayout<kKey> {
   const Pipe& pipeline_;
   const RecordOffsets (&offsets_)[kM];
   const int n_;
-  const hopper::Swizzled<> first_rows_ = uniform(Pipe::operand(0));
+  const hopper::Swizzled<> first_rows_{uniform(Pipe::operand(0).start)};
   hopper::WgmmaFromRegisters<T> wgmma_;
   Word fragments_[kSets][hopper::kMmasPerRow];
   int last_stage_ = 0;

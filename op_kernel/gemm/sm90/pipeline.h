@@ -5,7 +5,8 @@
 // A warp issues few instructions in a k-block's time, so each producer has one job:
 //
 //   weight producer     one warp, which chooses the work tiles and loads B by TMA
-//   row producers       two warps, which gather A's rows and the scales by cp.async
+//   row producers       two warps, which gather A's rows and the scales by cp.async. Rows that
+//                       are neighbours in memory come by TMA; see row_boxes.h.
 //   setup warp          writes the tensor maps, and then loads each work tile's EpilogueParams
 //
 //   mbarrier         Completes when                             So that
@@ -177,7 +178,9 @@ class Pipeline {
     return static_cast<unsigned>(layout_.panel_pitch - kTrailerBytes) / kStageKBlocks;
   }
 
-  __device__ std::byte* tensor_map_scratch() const { return row(stages()); }
+  __device__ std::byte* tensor_map_scratch(int writer) const {
+    return row(stages()) + writer * kTensorMapBytes;
+  }
 
   // A stage's scales: of each row of A, then of each span. Without block scales the spans' stay 1.
   __device__ float* scales(int stage) const {

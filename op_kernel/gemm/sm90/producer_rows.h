@@ -2,17 +2,21 @@
 #pragma once
 
 #include "op_kernel/gemm/sm90/pipeline.h"
-#include "op_kernel/gemm/sm90/producer_single_token.h"
-#include "op_kernel/gemm/sm90/tma.h"
+#include "op_kernel/gemm/sm90/quantised_rows.h"
+#include "op_kernel/gemm/sm90/row_boxes.h"
 
 namespace tilemoe::gemm {
 
 template <int32_t kKey, bool kTransposed>
 class RowProducer {
  public:
-  __device__ RowProducer(const KernelArgs& args, const GemmParams& params,
+  __device__ RowProducer(const KernelArgs& args, const Tiling& tiling,
                          const Pipeline<kKey>& pipeline)
-      : args_(args), params_(params), pipeline_(pipeline), aligned_(is_aligned(args, params)) {}
+      : args_(args),
+        params_(tiling.gemm),
+        pipeline_(pipeline),
+        aligned_(is_aligned(args, params_)),
+        boxes_(args, params_, tiling.tma, pipeline) {}
 
   __device__ void produce(const WorkTile& work, int rows, PipelineState& stage) {
     quantises_ ? quantise(work, stage) : copy(work, rows, stage);
@@ -43,9 +47,11 @@ class RowProducer {
     const unsigned own = hopper::fresh_thread() % kRowProducerThreads;
     Route routes[kLookups];
     TILEMOE_UNROLL
-    for (int i = 0; i < kLookups; ++i)
-      routes[i] = args_.route(work.tile,
-                              row_to_look_up(i, own) < work.tile.rows ? row_to_look_up(i, own) : 0);
+    for (int i = 0; i < kLookups; ++i) {
+      const int row = row_to_look_up(i, own) < work.tile.rows ? row_to_look_up(i, own) : 0;
+      routes[i] = params_.a.values.sorted ? args_.route(work.tile.first + row)
+                                          : args_.route(work.tile, row);
+    }
     const View values = args_.rows(params_.a.values);
     const View scales = args_.rows(params_.a.scales);
     wave::sync();
@@ -76,7 +82,14 @@ class RowProducer {
         stage.advance();
       }
     };
-    if (aligned_) [[likely]] {
+    if (boxes_) {
+      const int end = uniform(work.tile.first) + rows;
+      each_k_block([&](int k_block) {
+        const hopper::Barrier full = pipeline_.full(stage.index);
+        boxes_.load(k_block, rows, end, Pipeline<kKey>::row(stage.index), full);
+        full.arrive_after_copies();
+      });
+    } else if (aligned_) [[likely]] {
       const Offsets own = offsets();
       each_k_block([&](int k_block) { gather(own, k_block, stage.index, rows); });
     } else {
@@ -85,12 +98,12 @@ class RowProducer {
   }
 
   __device__ void quantise(const WorkTile& work, PipelineState& stage) const {
-    SingleTokenRow<kKey> row(args_, params_, work);
+    QuantisedRows<kKey> rows(args_, params_, work);
     grid::take_turn();
     for (const int k_block : one_by_one(params_.k_blocks)) {
-      if (k_block % row.kKBlocks == 0) row.load(k_block);
+      if ((k_block & (rows.k_blocks() - 1)) == 0) rows.load(k_block);
       pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      row.store(pipeline_, k_block, stage.index);
+      rows.store(pipeline_, k_block, stage.index);
       if (aligned_) {
         pipeline_.full(stage.index).arrive();
       } else {
@@ -168,11 +181,16 @@ class RowProducer {
         words(stage)[swizzled(row, word)] = read_transposed(k_block, work, row - kRows, word);
         continue;
       }
-      const std::byte* from =
-          row < kRows
-              ? sources()[row]
-              : args_.view(b().values).at(work.tile.expert, weight_row(params_, work, row - kRows));
-      words(stage)[swizzled(row, word)] = read_bytes(from + offset, params_.row_bytes - offset);
+      const int left = params_.row_bytes - offset;
+      if (row < kRows) {
+        words(stage)[swizzled(row, word)] = read_bytes(sources()[row] + offset, left);
+        continue;
+      }
+      const GemmDesc& desc = params_.desc;
+      const std::byte* from = weights_at(args_.view(b().values), desc, work.tile.expert,
+                                         weight_row(params_, work, row - kRows));
+      words(stage)[desc.shuffled ? in_core_matrix(row, word) : swizzled(row, word)] =
+          read_bytes(from + offset * (desc.shuffled ? kShuffledRows : 1), left);
     }
     commit_copies();
     await_copies(0);
@@ -196,6 +214,7 @@ class RowProducer {
   const GemmParams& params_;
   const Pipeline<kKey>& pipeline_;
   const bool aligned_;
+  const RowBoxes<kKey> boxes_;
   const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
   const bool quantises_ = kCanQuantise && scaled_ && !params_.a.format.scaled();
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);

@@ -9,9 +9,12 @@ namespace tilemoe::gemm {
 template <int32_t kKey>
 class PackedRowProducer {
  public:
-  __device__ PackedRowProducer(const KernelArgs& args, const GemmParams& params,
+  __device__ PackedRowProducer(const KernelArgs& args, const Tiling& tiling,
                                const Pipeline<kKey>& pipeline)
-      : args_(args), params_(params), pipeline_(pipeline), aligned_(is_aligned(args, params)) {}
+      : args_(args),
+        params_(tiling.gemm),
+        pipeline_(pipeline),
+        aligned_(is_aligned(args, params_)) {}
 
   __device__ void produce(const WorkTile& work, int rows, PipelineState& stage) const {
     aligned_ ? gather(work, rows, stage) : copy_by_bytes(work, stage);

@@ -1,4 +1,4 @@
-// The TMA descriptors of B. Each block writes its own, on the device, so planning needs no address.
+// The TMA descriptors. Each block writes its own, on the device, so planning needs no address.
 #pragma once
 
 #include "op_kernel/gemm/sm90/pipeline.h"
@@ -14,8 +14,19 @@ __device__ inline int box_start(const GemmParams& params, const WorkTile& work, 
   return work.column + b_row + up * (params.desc.n - params.tile_columns);
 }
 
+// The block's tensor map of that number. The maps lie in the workspace, which the caller's previous
+// kernel may still be using, so an op's first launch makes the PDL wait before it writes them.
+__device__ inline std::byte* tensor_map(const KernelArgs& args, const TmaParams& tma, int index) {
+  std::byte* maps = args.scratch(tma.maps);
+  const auto slack = -reinterpret_cast<uintptr_t>(maps) % kTensorMapBytes;
+  return maps + slack + (kTensorMapsPerBlock * block::index() + index) * kTensorMapBytes;
+}
+
 // To TMA, B is one 2D tensor of all experts' rows. With interleaved gates it is two: map 0 has the
 // gates and map 1 the ups. A transposed B is always one, with a row for each expert and k.
+//
+// A shuffled B already consists of wgmma's core matrices, and TMA only reorders those. Its tensor
+// is [group of kShuffledRows, half of the group, word of a row, 128 bytes].
 template <int32_t kKey, bool kTransposed>
 class TensorMaps {
  public:
@@ -34,28 +45,31 @@ class TensorMaps {
     return params_.desc.n * (params_.desc.gate == Gate::kHalves ? 2 : 1);
   }
 
-  __device__ std::byte* operator[](int index) const {
-    std::byte* maps = args_.scratch(tma_.maps);
-    const auto slack = -reinterpret_cast<uintptr_t>(maps) % kTensorMapBytes;
-    return maps + slack + (kTensorMapsPerBlock * block::index() + index) * kTensorMapBytes;
-  }
+  __device__ std::byte* operator[](int index) const { return tensor_map(args_, tma_, index); }
 
-  // The setup warp writes them. They lie in the workspace, which the caller's previous kernel may
-  // still be using, so an op's first launch makes the PDL wait first.
+  // The setup warp writes them.
   __device__ void write(const Pipeline<kKey>& pipeline) const {
     const View b = args_.view(params_.desc.b.values);
+    const auto rows = static_cast<uint32_t>(args_.experts() * rows_per_expert());
+    const auto pitch =
+        static_cast<uint64_t>(kTransposed ? b.strides.column : b.strides.inner * count());
+    const auto bytes = static_cast<uint32_t>(kTransposed ? b.strides.column : params_.row_bytes);
+    std::byte* scratch = pipeline.tensor_map_scratch(0);
     for (const int index : one_by_one(is_aligned(args_, params_) ? count() : 0)) {
-      std::byte* to = (*this)[index];
       const uint32_t blank = tma_.blank[wave::lane()];
-      const hopper::Rows rows{
-          .data = b.at(0, index),
-          .pitch =
-              static_cast<uint64_t>(kTransposed ? b.strides.column : b.strides.inner * count()),
-          .bytes = static_cast<uint32_t>(kTransposed ? b.strides.column : params_.row_bytes),
-          .count = static_cast<uint32_t>(args_.experts() * rows_per_expert()),
-          .box_rows = kBoxRows};
       if (params_.prefetch == PdlPrefetch::kNothing) grid::await_previous();
-      hopper::write_tensor_map(to, pipeline.tensor_map_scratch(), blank, rows);
+      if (!kTransposed && params_.desc.shuffled) {
+        hopper::write_tensor_map<hopper::Swizzle::kNone, 4>(
+            (*this)[index], scratch, blank, b.at(0),
+            {{kKBlockBytes, kKBlockBytes},
+             {bytes / uint32_t{sizeof(Word)}, kKBlockWords, kShuffledRows * sizeof(Word)},
+             {2, 2, kKBlockBytes},
+             {rows / kShuffledRows, kBoxRows / kShuffledRows, kShuffledRows * pitch}});
+      } else {
+        hopper::write_tensor_map<hopper::Swizzle::k128, 2>(
+            (*this)[index], scratch, blank, b.at(0, index),
+            {{bytes, kKBlockBytes}, {rows, kBoxRows, pitch}});
+      }
     }
     pipeline.arrive_as_warp(pipeline.mapped());
   }

@@ -4,6 +4,7 @@
 
 #include <cassert>
 #include <cstring>
+#include <span>
 
 #include "op_kernel/platform/descriptors.h"
 #include "op_kernel/platform/matrix.h"
@@ -22,12 +23,14 @@ template <int kCount, int kAtLaunch>
 void keep_registers() {}
 
 inline void fence_async_proxy() {}
+inline void acquire_for_wgmma() {}
 inline void publish_barriers() {}
 
-// The 128-byte swizzle of an address: bits 4 to 6 are flipped by bits 7 to 9.
-inline std::byte* swizzled_byte(uint32_t address) {
+// The 128-byte swizzle flips bits 4 to 6 of an address by bits 7 to 9.
+inline std::byte* shared_byte(uint32_t address, Swizzle swizzle) {
   auto* base = static_cast<std::byte*>(block::shared_base());
-  return base + ((address ^ (address >> 3 & 0x70)) - shared_address(base));
+  if (swizzle == Swizzle::k128) address ^= address >> 3 & 0x70;
+  return base + (address - shared_address(base));
 }
 
 // The same place in the shared memory of that block of the cluster.
@@ -45,6 +48,7 @@ class Barrier {
 
   void init(int arrivals) const { *state_ = {arrivals, arrivals, 0, 0}; }
   void arrive() const { count(1, 0); }
+  void expect(int bytes) const { count(0, bytes); }
   void arrive_expecting(int bytes) const { count(1, bytes); }
   void receive(int bytes) const { count(0, -bytes); }
 
@@ -91,12 +95,26 @@ class Barrier {
   State* state_;
 };
 
-inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/,
-                             const Rows& rows) {
-  assert((reinterpret_cast<uintptr_t>(rows.data) | rows.pitch) % 16 == 0 && rows.box_rows <= 256);
+struct MappedTensor {
+  const std::byte* data;
+  Dimension dimensions[4];
+  int rank;
+  Swizzle swizzle;
+};
+
+template <Swizzle kSwizzle, int kRank>
+void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t /*blank*/, const std::byte* data,
+                      const Dimension (&dimensions)[kRank]) {
+  assert(reinterpret_cast<uintptr_t>(data) % 16 == 0 && dimensions[0].box == kRowBytes);
   assert((reinterpret_cast<uintptr_t>(to) | shared_address(scratch)) % 128 == 0);
+  MappedTensor tensor{.data = data, .rank = kRank, .swizzle = kSwizzle};
+  for (int i = 0; i < kRank; ++i) {
+    tensor.dimensions[i] = dimensions[i];
+    assert(dimensions[i].size > 0 && dimensions[i].box <= 256);
+    assert(i == 0 || (dimensions[i].stride % 16 == 0 && dimensions[i].stride >> 40 == 0));
+  }
   std::memset(scratch, 0xff, 128);
-  std::memcpy(to, &rows, sizeof(rows));
+  std::memcpy(to, &tensor, sizeof(tensor));
   wave::sync();
 }
 
@@ -115,28 +133,41 @@ inline void add_release(int32_t* at, int32_t value) {
 inline int32_t load_acquire(const int32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 inline bool elected() { return wave::lane() == 0; }
 
-inline void load_box(int rank, std::byte* to, const std::byte* map, int byte, int row,
+inline void load_box(int block, std::byte* to, const std::byte* map, std::span<const int> corner,
                      Barrier barrier) {
-  Rows rows;
-  std::memcpy(&rows, map, sizeof(rows));
-  for (uint32_t at = 0; at < rows.box_rows * kRowBytes; at += sizeof(Word)) {
-    const uint32_t from_row = row + at / kRowBytes;
-    const uint32_t from_byte = byte + at % kRowBytes;
+  MappedTensor tensor;
+  std::memcpy(&tensor, map, sizeof(tensor));
+  assert(std::ssize(corner) == tensor.rank);
+  uint32_t bytes = 1;
+  for (int i = 0; i < tensor.rank; ++i) bytes *= tensor.dimensions[i].box;
+  for (uint32_t at = 0; at < bytes; at += sizeof(Word)) {
+    bool inside = true;
+    uint64_t offset = 0;
+    for (uint32_t i = 0, rest = at; i < corner.size(); ++i) {
+      const Dimension& dimension = tensor.dimensions[i];
+      const uint32_t coordinate = corner[i] + rest % dimension.box;
+      inside &= coordinate < dimension.size;
+      offset += coordinate * dimension.stride;
+      rest /= dimension.box;
+    }
     Word word{};
-    if (from_row < rows.count && from_byte < rows.bytes)
-      std::memcpy(&word, rows.data + from_row * rows.pitch + from_byte, sizeof(word));
-    std::memcpy(in_block(rank, swizzled_byte(shared_address(to) + at)), &word, sizeof(word));
+    if (inside) std::memcpy(&word, tensor.data + offset, sizeof(word));
+    std::memcpy(in_block(block, shared_byte(shared_address(to) + at, tensor.swizzle)), &word,
+                sizeof(word));
   }
-  barrier.of_block(rank).receive(static_cast<int>(rows.box_rows) * kRowBytes);
+  barrier.of_block(block).receive(static_cast<int>(bytes));
 }
 
-inline void tma_load(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier,
-                     bool /*evict_first*/) {
-  load_box(twin::cluster_rank(), to, map, byte, row, barrier);
+template <int kRank>
+void tma_load(std::byte* to, const std::byte* map, const int (&corner)[kRank], Barrier barrier,
+              bool /*evict_first*/) {
+  load_box(twin::cluster_rank(), to, map, corner, barrier);
 }
 
-inline void tma_multicast(std::byte* to, const std::byte* map, int byte, int row, Barrier barrier) {
-  for (const int rank : {0, 1}) load_box(rank, to, map, byte, row, barrier);
+template <int kRank>
+void tma_multicast(std::byte* to, const std::byte* map, const int (&corner)[kRank],
+                   Barrier barrier) {
+  for (const int block : {0, 1}) load_box(block, to, map, corner, barrier);
 }
 
 inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier barrier,
@@ -144,6 +175,13 @@ inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier b
   assert((reinterpret_cast<uintptr_t>(from) | shared_address(to) | bytes) % sizeof(Word) == 0);
   std::memcpy(to, from, bytes);
   barrier.receive(bytes);
+}
+
+// It reads the ends, so that a sanitizer sees them.
+inline void prefetch_to_l2(const std::byte* from, int bytes) {
+  assert((reinterpret_cast<uintptr_t>(from) | bytes) % sizeof(Word) == 0);
+  const volatile std::byte* run = from;
+  [[maybe_unused]] const std::byte ends[] = {run[0], run[bytes - 1]};
 }
 
 }  // namespace hopper

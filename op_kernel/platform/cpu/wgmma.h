@@ -60,13 +60,16 @@ class Wgmma {
       const uint64_t descriptor = rows.describe(k / kPerMma);
       const uint32_t start = (descriptor & 0x3fff) << 4;
       const uint32_t between_eights = (descriptor >> 32 & 0x3fff) << 4;
-      const uint32_t between_boxes = (descriptor >> 16 & 0x3fff) << 4;
+      const uint32_t leading = (descriptor >> 16 & 0x3fff) << 4;
+      const Swizzle swizzle = descriptor >> 62 == 1 ? Swizzle::k128 : Swizzle::kNone;
+      const int line_bytes = swizzle == Swizzle::k128 ? kRowBytes : sizeof(Word);
       for (int row = first; row < first + count; ++row) {
         const int line = kTransposed ? k % kPerMma : row;
-        const int along = kTransposed ? row : k % kPerMma;
-        const uint32_t at = start + line / 8 * between_eights + line % 8 * kRowBytes +
-                            along / kK * between_boxes + along % kK * sizeof(T);
-        values[k][row - first] = to_float(*reinterpret_cast<const T*>(swizzled_byte(at)));
+        const int along = (kTransposed ? row : k % kPerMma) * static_cast<int>(sizeof(T));
+        const uint32_t at = start + line / 8 * between_eights + line % 8 * line_bytes +
+                            (along >> lowest_bit(uint32_t(line_bytes))) * leading +
+                            (along & (line_bytes - 1));
+        values[k][row - first] = to_float(*reinterpret_cast<const T*>(shared_byte(at, swizzle)));
       }
     }
   }

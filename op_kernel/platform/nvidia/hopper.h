@@ -29,6 +29,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at_) : "memory");
   }
 
+  __device__ void expect(int bytes) const {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(at_), "r"(bytes)
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at_), "r"(bytes)
                  : "memory");
@@ -88,40 +93,57 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// The fence above drains the thread's own stores, at up to 4% of a mainloop. Copies need none of
+// that, since their mbarrier counts them only once they are complete.
+__device__ inline void acquire_for_wgmma() {
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
+}
+
 // TMA completes on mbarriers through the async proxy, so their initialisation is fenced for it too.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   fence_async_proxy();
 }
 
-// Planning sees no addresses, so the map is made here and not by the driver. `to` and `scratch`, in
-// shared memory, are 128 aligned bytes. A map's bits are opaque, so every field is set by name.
-__device__ inline void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t blank,
-                                        const Rows& rows) {
-  reinterpret_cast<uint32_t*>(scratch)[wave::lane()] = blank;
-  wave::sync();
 #define TILEMOE_SET(field, width, operands) \
   "tensormap.replace.tile." field ".shared::cta.b1024." width " [%0], " operands ";\n"
+
+template <int kIndex, int kRank>
+__device__ void set_dimensions(uint32_t map, const Dimension (&dimensions)[kRank]) {
+  const Dimension& own = dimensions[kIndex];
+  asm volatile(TILEMOE_SET("global_dim", "b32", "%1, %2") TILEMOE_SET("box_dim", "b32", "%1, %3")
+                   TILEMOE_SET("element_stride", "b32", "%1, %4")::"r"(map),
+               "n"(kIndex), "r"(own.size), "r"(own.box), "r"(1)
+               : "memory");
+  if constexpr (kIndex > 0) {
+    asm volatile(TILEMOE_SET("global_stride", "b64", "%1, %2")::"r"(map), "n"(kIndex - 1),
+                 "l"(own.stride)
+                 : "memory");
+  }
+  if constexpr (kIndex + 1 < kRank) set_dimensions<kIndex + 1>(map, dimensions);
+}
+
+// Planning sees no addresses, so the map is made here and not by the driver. `to` and `scratch`, in
+// shared memory, are 128 aligned bytes. A map's bits are opaque, so every field is set by name.
+template <Swizzle kSwizzle, int kRank>
+__device__ void write_tensor_map(std::byte* to, std::byte* scratch, uint32_t blank,
+                                 const std::byte* data, const Dimension (&dimensions)[kRank]) {
+  reinterpret_cast<uint32_t*>(scratch)[wave::lane()] = blank;
+  wave::sync();
   if (wave::lane() == 0) {
     // clang-format off
     asm volatile(TILEMOE_SET("global_address", "b64", "%1")
-                 TILEMOE_SET("rank", "b32", "1")  // One less than the dimensions.
-                 TILEMOE_SET("box_dim", "b32", "0, %2")
-                 TILEMOE_SET("box_dim", "b32", "1, %3")
-                 TILEMOE_SET("global_dim", "b32", "0, %4")
-                 TILEMOE_SET("global_dim", "b32", "1, %5")
-                 TILEMOE_SET("global_stride", "b64", "0, %6")
-                 TILEMOE_SET("element_stride", "b32", "0, %7")
-                 TILEMOE_SET("element_stride", "b32", "1, %7")
+                 TILEMOE_SET("rank", "b32", "%2")
                  TILEMOE_SET("elemtype", "b32", "0")  // Bytes.
                  TILEMOE_SET("interleave_layout", "b32", "0")  // None.
-                 TILEMOE_SET("swizzle_mode", "b32", "3")  // 128 bytes.
+                 TILEMOE_SET("swizzle_mode", "b32", "%3")
                  TILEMOE_SET("fill_mode", "b32", "0")  // Zeros past the ends.
-                 :: "r"(shared_address(scratch)), "l"(__cvta_generic_to_global(rows.data)),
-                    "r"(kRowBytes), "r"(rows.box_rows), "r"(rows.bytes), "r"(rows.count),
-                    "l"(rows.pitch), "r"(1)
+                 :: "r"(shared_address(scratch)), "l"(__cvta_generic_to_global(data)),
+                    "n"(kRank - 1), "n"(kSwizzle == Swizzle::k128 ? 3 : 0)
                  : "memory");
     // clang-format on
+    set_dimensions<0>(shared_address(scratch), dimensions);
   }
 #undef TILEMOE_SET
   wave::sync();
@@ -177,34 +199,44 @@ __device__ inline bool elected() {
   return chosen != 0;
 }
 
+// One asm statement for each rank. Its operands are the four coordinates, and then `extra`.
+// clang-format off
+#define TILEMOE_TMA_OF_RANK(rank, coordinates, option, last_operand, extra)                       \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.tile"                        \
+               ".mbarrier::complete_tx::bytes" option                                             \
+               " [%0], [%1, {" coordinates "}], [%2]" last_operand ";"                            \
+               :: "r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(corner[0]),      \
+                  "r"(corner[1]), "r"(corner[2 % kRank]), "r"(corner[3 % kRank]), extra           \
+               : "memory")
+#define TILEMOE_TMA(...)                                                                          \
+  if constexpr (kRank == 2) TILEMOE_TMA_OF_RANK("2d", "%3, %4", __VA_ARGS__);                     \
+  if constexpr (kRank == 3) TILEMOE_TMA_OF_RANK("3d", "%3, %4, %5", __VA_ARGS__);                 \
+  if constexpr (kRank == 4) TILEMOE_TMA_OF_RANK("4d", "%3, %4, %5, %6", __VA_ARGS__)
+// clang-format on
+
 // Without evict_first it gives no L2 policy at all, since even evict_normal is slower than none.
-__device__ inline void tma_load(std::byte* to, const std::byte* map, int byte, int row,
-                                Barrier barrier, bool evict_first) {
+template <int kRank>
+__device__ void tma_load(std::byte* to, const std::byte* map, const int (&corner)[kRank],
+                         Barrier barrier, bool evict_first) {
+  static_assert(kRank >= 2 && kRank <= 4);
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#define TILEMOE_TMA_LOAD(hint, last_operand)                                                  \
-  asm volatile(                                                                               \
-      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes" hint \
-      " [%0], [%1, {%2, %3}], [%4]" last_operand ";" ::"r"(shared_address(to)),               \
-      "l"(map), "r"(byte), "r"(row), "r"(barrier.address()), "l"(policy)                      \
-      : "memory")
   if (evict_first) {
-    TILEMOE_TMA_LOAD(".L2::cache_hint", ", %5");
+    TILEMOE_TMA(".L2::cache_hint", ", %7", "l"(policy));
   } else {
-    TILEMOE_TMA_LOAD("", "");
+    TILEMOE_TMA("", "", "l"(policy));
   }
-#undef TILEMOE_TMA_LOAD
 }
 
-__device__ inline void tma_multicast(std::byte* to, const std::byte* map, int byte, int row,
-                                     Barrier barrier) {
+template <int kRank>
+__device__ void tma_multicast(std::byte* to, const std::byte* map, const int (&corner)[kRank],
+                              Barrier barrier) {
+  static_assert(kRank >= 2 && kRank <= 4);
   constexpr uint16_t kBothBlocks = 0b11;
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-      "l"(map), "r"(byte), "r"(row), "r"(barrier.address()), "h"(kBothBlocks)
-      : "memory");
+  TILEMOE_TMA(".multicast::cluster", ", %7", "h"(kBothBlocks));
 }
+#undef TILEMOE_TMA
+#undef TILEMOE_TMA_OF_RANK
 
 __device__ inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier barrier,
                                  bool evict_first) {
@@ -222,6 +254,11 @@ __device__ inline void bulk_load(std::byte* to, const std::byte* from, int bytes
     TILEMOE_BULK_LOAD("", "");
   }
 #undef TILEMOE_BULK_LOAD
+}
+
+__device__ inline void prefetch_to_l2(const std::byte* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
+               "r"(bytes));
 }
 
 }  // namespace tilemoe::hopper

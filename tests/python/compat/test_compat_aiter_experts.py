@@ -84,8 +84,7 @@ def test_block_scales_flattened_by_expert(device):
     e = Experts(device, FP8)
     rows, scale = ops.quantize(e.x, granularity="per_1x128")
     scales = scale.T.contiguous(), e.w1_scale.flatten(1), e.w2_scale.flatten(1)
-    portable = e.run(tiling_key=500)
-    assert torch.equal(call(aiter.fmoe_fp8_blockscale_g1u1, e, rows, *scales), portable)
+    assert torch.equal(call(aiter.fmoe_fp8_blockscale_g1u1, e, rows, *scales), e.run())
 
 
 @pytest.mark.parametrize("ksplit", [0, 1])

@@ -8,6 +8,7 @@ from experts_support import FP8, Experts
 
 import tilemoe
 from tilemoe import devices, ops
+from tilemoe.compat.aiter import shuffle_weight
 
 NARROW, MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE = range(500, 505)
 BY_ROW = (1, 1 << 20)
@@ -97,6 +98,18 @@ def test_hoppers_keys_take_experts_with_no_gate(device, dtype, key):
     check_hopper(Experts(device, dtype, hidden=128, intermediate=384, gated=False), key, repeats=0)
 
 
+@hopper_keys
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, torch.int8], ids=str)
+@pytest.mark.parametrize("place", [torch.clone, off_by_one], ids=["aligned", "unaligned"])
+def test_hoppers_keys_give_shuffled_weights_the_same_bits(device, dtype, key, place):
+    block = {} if dtype == FP8 else {"hidden": 288, "intermediate": 160, "block": BY_ROW}
+    experts = Experts(device, dtype, tokens=9, experts=2, **block)
+    check_hopper(experts, key, repeats=0)
+    y = experts.run(tiling_key=key)
+    experts.w1, experts.w2 = (place(shuffle_weight(w)) for w in (experts.w1, experts.w2))
+    assert torch.equal(experts.run(tiling_key=key, shuffled=True), y)
+
+
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_int8_has_the_same_bits_under_hoppers_keys(device, tokens):
     """Its k-blocks' sums are exact, however the matrix units order them."""
@@ -125,10 +138,11 @@ def test_hoppers_keys_are_only_for_hopper(run):
     words = ["tiling", "fused_experts", "T=8192", "K=2", "E=8", "D=4096", "N=2048", "I=1024"]
     forced = [*words, "--tiling-key", "hopper_wide", "--platform"]
     assert run(*words, "--platform", "H100", "--json")["key"] == HOPPER_WIDE
-    assert run(*words, "shuffled=true", "--platform", "H100", "--json")["key"] == WIDE
+    assert run(*words, "shuffled=true", "--platform", "H100", "--json")["key"] == HOPPER_WIDE
     for other in ("A100", "MI300X", "cpu64"):
         assert "504 is for Hopper" in run(*forced, other, code=2)
-    assert "does not fit" in run(*words, "shuffled=true", "--tiling-key", 504, code=2)
+    mixed = [*words, "shuffled=true", "interleaved=true"]
+    assert "does not fit" in run(*mixed, "--tiling-key", 504, code=2)
     narrow = run(*words[:2], "T=1", *words[3:], "--platform", "H100", "--json")
     assert max(launch["shared_bytes"] for launch in narrow["launches"]) <= 113 << 10, "two a core"
 
@@ -164,15 +178,23 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
 
 
 @pytest.mark.parametrize("unaligned", [None, "x", "w1", "w2"])
-def test_a_single_token_is_quantised_inside_hoppers_products(device, unaligned):
+def test_a_few_tokens_are_quantised_inside_hoppers_products(device, unaligned):
     """Both depths are more than the eight steps that the gatherers take at once."""
-    experts = Experts(device, FP8, tokens=2, experts=2, hidden=1280, intermediate=1152)
+    experts = Experts(device, FP8, tokens=9, experts=2, hidden=1280, intermediate=1152)
     if HOPPER_NARROW not in keys_that_fit(experts):
         pytest.skip("this device is not Hopper")
+    experts.ids[:2], experts.ids[2:] = 0, 1  # Tiles of 1, 2, 4, 6 and 8 routes.
     in_a_batch = experts.run(tiling_key=HOPPER_NARROW)
     if unaligned:
         setattr(experts, unaligned, off_by_one(getattr(experts, unaligned)))
-    assert torch.equal(experts.run(slice(1), tiling_key=HOPPER_NARROW), in_a_batch[:1])
+    for tokens in (1, 3) if unaligned else (1, 3, 5, 8):
+        y = experts.run(slice(tokens), tiling_key=HOPPER_NARROW)
+        assert torch.equal(y, in_a_batch[:tokens])
+
+
+def test_x_is_copied_for_each_route_before_a_long_first_product(device):
+    experts = Experts(device, FP8, tokens=3, experts=2, hidden=128, intermediate=8192)
+    check_hopper(experts, HOPPER_WIDE, repeats=0)
 
 
 @hopper_forms
@@ -328,7 +350,7 @@ def test_blocks_are_paired_only_for_experts_of_several_tiles(run):
         plan = run("tiling", "fused_experts", *words, "--platform", "H100", "--json")
         return [launch["cluster_blocks"] for launch in plan["launches"][-3:-1]]
 
-    assert (clusters(386), clusters(256)) == ([2, 1], [1, 1])
+    assert (clusters(256), clusters(200)) == ([2, 1], [1, 1])
 
 
 def test_bench_checks_and_times(run):
