@@ -39,7 +39,7 @@
   params: {tokens: 9, num_experts: 3, block: 32}
   tiling_key: [hopper_narrow, hopper_wide]
   error_threshold: [0.01, 0]
-  attr: {topk: 2}
+  attr: {topk: 2, shuffled: [false, true]}
   input_desc:
     - {name: input, type: [bfloat16, float16], shape: [9, 96], value_range: [-1, 1]}
     - {name: gate, type: [bfloat16, float16], shape: [3, 160, 96], value_range: [-0.3, 0.3]}

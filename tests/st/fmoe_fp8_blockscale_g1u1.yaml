@@ -29,7 +29,7 @@
   tiling_key: [hopper_narrow, hopper_wide]
   platforms: [cpu]
   error_threshold: [0.01, 0]
-  attr: {topk: 2}
+  attr: {topk: 2, shuffled: [false, true]}
   input_desc:
     - {name: input, type: float8_e4m3fn, shape: [9, 160], value_range: [-127, 127]}
     - {name: gate, type: float8_e4m3fn, shape: [3, 512, 160], value_range: [-127, 127]}

@@ -3,7 +3,7 @@
   calc_input_func_file: goldens/fmoe.py:make_lists
   calc_expect_func_file: goldens/fmoe.py:fmoe
   params: {tokens: 9, num_experts: 3, block: 32}
-  tiling_key: all
+  tiling_key: [narrow, medium]
   error_threshold: [0.01, 0]
   attr: {topk: 2, shuffled: true}
   input_desc:
@@ -26,7 +26,7 @@
   params: {tokens: 9, num_experts: 3, block: 32}
   tiling_key: [hopper_narrow, hopper_wide]
   error_threshold: [0.01, 0]
-  attr: {topk: 2}
+  attr: {topk: 2, shuffled: [false, true]}
   input_desc:
     - {name: input, type: bfloat16, shape: [9, 96], value_range: [-1, 1]}
     - {name: gate, type: int8, shape: [3, 320, 96], value_range: [-127, 127]}

@@ -26,7 +26,7 @@
   params: {tokens: 9, num_experts: 3, block: 32}
   tiling_key: [hopper_narrow, hopper_wide]
   error_threshold: [0.01, 0]
-  attr: {topk: 2}
+  attr: {topk: 2, shuffled: [false, true]}
   input_desc:
     - {name: input, type: int8, shape: [18, 96], value_range: [-127, 127]}
     - {name: gate, type: int8, shape: [3, 160, 96], value_range: [-127, 127]}
