@@ -1,5 +1,5 @@
 """Times vLLM's steps on one GPU, stock and with tilemoe. All engines start at once, and are then
-timed in turn. Together they take about 60 GB; --cases runs fewer."""
+timed in turn. Together they take about 70 GB; --cases runs fewer."""
 
 import argparse
 import contextlib
@@ -108,10 +108,14 @@ def _verify(sides: list[Side]) -> float:
     ours, stock, *_ = answers.values()
     if "tilemoe computes model.layers" not in sides[0].log.read_text():
         raise FailedError(f"the layers are not tilemoe's (see {sides[0].log})")
-    difference = statistics.median(abs(a - b) for a, b in zip(ours, stock, strict=True))
-    if not difference < _MOST_DIFFERENCE:
-        raise FailedError(f"log-probabilities differ from stock's by {difference:.3f}")
-    return float(difference)
+    differences = {
+        way: statistics.median(abs(a - b) for a, b in zip(ours[way], stock[way], strict=True))
+        for way in ours
+    }
+    for way, difference in differences.items():
+        if not difference < _MOST_DIFFERENCE:
+            raise FailedError(f"with {way}, results differ from stock's by {difference:.3f}")
+    return float(max(differences.values()))
 
 
 def _time(sides: list[Side]) -> dict[str, dict[str, float]]:
@@ -141,6 +145,7 @@ def _prepare(
         weights = case.removesuffix("-invariant")
         if not (model := scratch / weights).exists():
             checkpoints.write(model, checkpoints.CONFIGS[weights], torch.device("cuda"))
+            torch.cuda.empty_cache()
         for side in sides:
             side.ask({"model": str(model)} | _FLAGS.get(side.name, {}) | args.vllm)
     differences = {}

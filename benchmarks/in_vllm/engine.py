@@ -18,7 +18,8 @@ from .checkpoints import VOCABULARY
 
 DECODE = (1, 8, 33, 128)  # Tokens a step.
 PREFILL = (8, 1024)  # Requests, and the tokens of each.
-_STEPS, _PREFILLS = 64, 9
+_CONTEXT = 16  # Tokens before those of a decode.
+_STEPS, _PREFILLS = 48, 7
 _CYCLES_A_MILLISECOND = 2_000_000
 
 _SETTINGS = {
@@ -27,7 +28,7 @@ _SETTINGS = {
     "max_model_len": 2 * PREFILL[1],
     "max_num_batched_tokens": PREFILL[0] * PREFILL[1],
     "max_num_seqs": max(DECODE),
-    "kv_cache_memory_bytes": 1 << 29,
+    "kv_cache_memory_bytes": 1 << 28,
     "gpu_memory_utilization": 0.02,  # It is only compared with what is free.
     "compilation_config": {"cudagraph_capture_sizes": [1, 8, 64, 128]},
 }
@@ -42,7 +43,7 @@ def serve(parent: Connection, log: Path, environment: dict[str, str]) -> None:
     vllm = importlib.import_module("vllm")
     make = vllm.LLM  # This import takes a while, during which the checkpoints are written.
     engine = _Engine(vllm, make(**(_SETTINGS | parent.recv())))
-    engine.times()  # Triton compiles each kernel at its first use.
+    engine.warm_up()
     parent.send(engine.logprobs())
     while parent.recv():
         parent.send(engine.times())
@@ -83,14 +84,32 @@ class _Engine:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
         return self._llm.generate(requests, sampling, use_tqdm=False)
 
-    def logprobs(self) -> list[float]:
-        """Of given tokens: in a batch that a graph pads, and in one too large for any graph."""
-        return [
-            row[token].logprob
-            for prompts in (_prompts(1, 33), _prompts(1, 512))
-            for result in self._generate(prompts, 1, prompt_logprobs=0)
-            for token, row in zip(prompts[0][1:], result.prompt_logprobs[1:], strict=True)
-        ]
+    def warm_up(self) -> None:
+        """Triton compiles each kernel at its first use."""
+        for tokens in DECODE:
+            self._generate(_prompts(tokens, _CONTEXT), 3)
+        self._generate(_prompts(*PREFILL), 1)
+
+    def logprobs(self) -> dict[str, list[float]]:
+        """Of given tokens, by each way that a step can take."""
+        return {
+            "the graph of one token": self._decoded(requests=1, steps=16),
+            "a padded graph": self._decoded(requests=33, steps=2),
+            "piecewise graphs": self._prefilled(33),
+            "no graph": self._prefilled(512),
+        }
+
+    def _decoded(self, requests: int, steps: int) -> list[float]:
+        """A bias chooses the token. It does not enter the log-probability."""
+        token, prompts = 7, _prompts(requests, _CONTEXT)
+        results = self._generate(prompts, 1 + steps, logprobs=0, logit_bias={token: 100})
+        return [row[token].logprob for result in results for row in result.outputs[0].logprobs[1:]]
+
+    def _prefilled(self, tokens: int) -> list[float]:
+        [prompt] = _prompts(1, tokens)
+        [result] = self._generate([prompt], 1, prompt_logprobs=0)
+        rows = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+        return [row[token].logprob for token, row in rows]
 
     def times(self) -> dict[str, float]:
         times = {f"decode {tokens}": self._decode_us(tokens) for tokens in DECODE}
@@ -114,7 +133,7 @@ class _Engine:
             graphs[id(graph)].stop()
 
         with mock.patch.object(torch.cuda.CUDAGraph, "replay", replay):
-            self._generate(_prompts(tokens, 16), _STEPS)
+            self._generate(_prompts(tokens, _CONTEXT), _STEPS)
         steps = [spans for spans in graphs.values() if len(spans) > _STEPS // 2]
         if len(steps) != 1:
             raise RuntimeError(f"a decode step replays {len(steps)} graphs, and not one")

@@ -26,7 +26,7 @@ class Engine:
         if self.asked is True:
             return {"decode 1": {"stock": 10, "marlin": 8, "tilemoe": 4}[self.name]}
         ours = self.asked.get("additional_config") == {"tilemoe": True}
-        return [-9.0 + (ours and self.fault == "wrong")] * 3
+        return {"a graph": [-9.0 + (ours and self.fault == "wrong")] * 3, "no graph": [-9.0] * 9}
 
     def stop(self):
         pass
@@ -39,7 +39,7 @@ class Engine:
         ("marlin", 0, "decode 1 10.0 4.0 0.400 stock"),
         ("tilemoe", 1, "there is nothing to compare"),
         ("declined", 1, "the layers are not tilemoe's"),
-        ("wrong", 1, "differ from stock's by 1.000"),
+        ("wrong", 1, "with a graph, results differ from stock's by 1.000"),
     ],
 )
 def test_only_right_results_are_timed(monkeypatch, capsys, tmp_path, fault, status, words):
