@@ -4,7 +4,7 @@ import json
 
 import pytest
 from checkpoints import CLOSE, CLOSE_IN_FP8
-from launching import PATIENCE_S, free_port, python
+from launching import PATIENCE_S, free_port, on_two_ranks, python
 
 LAYER_CALLS = 2 * 3 * 3  # Layers, prompts and steps.
 ON_CPU = """
@@ -42,6 +42,9 @@ def slow(*values):
         slow("qwen3_moe", "fp8_by_tensor", "fp8, silu"),
         slow("qwen3_moe", "fp8_by_row", "fp8, silu"),
         slow("glm4_moe", "int4", "int4 in groups of 32, silu"),
+        slow("qwen3_moe", "uint4", "uint4 in groups of 32, silu"),
+        slow("qwen3_moe", "gptq", "int4 in groups of 32, silu"),
+        slow("qwen3_moe", "awq", "uint4 in groups of 32, silu"),
         slow("glm4_moe", "nvfp4_modelopt", "nvfp4, silu"),
         slow("qwen3_moe", "nvfp4_compressed", "nvfp4, silu"),
         slow("gpt_oss", "mxfp4", "mxfp4, clamped_swiglu"),
@@ -76,3 +79,19 @@ def test_two_ranks(checkpoint, tmp_path, flags, way):
     found, calls, _ = served(model, tmp_path, f"--tp-size 2 {flags}")
     assert calls == [{way: LAYER_CALLS}] * 2
     model.verify(found, CLOSE)
+
+
+@pytest.mark.slow
+def test_eplb_moves_packed_experts_between_ranks(checkpoint, tmp_path):
+    model = checkpoint("qwen3_moe", "int4")
+    flags = """--tp-size 2 --moe-a2a-backend deepep --enable-eplb
+        --ep-num-redundant-experts 2 --eplb-rebalance-num-iterations 2"""
+    found, calls, _ = served(model, tmp_path, flags)
+    assert calls == [{"exchanged": LAYER_CALLS}] * 2
+    assert len(set((tmp_path / "0.slots").read_text().splitlines())) > 2
+    model.verify(found, CLOSE)
+
+
+@pytest.mark.slow
+def test_deepep_v2_runs_on_the_shim(tmp_path):
+    on_two_ranks(tmp_path, "-m", "deepep_v2_rank", "sglang")

@@ -1,12 +1,12 @@
 """Two ranks of vLLM, each a process."""
 
-import contextlib
 import json
 import signal
 
 import pytest
+import vllm
 from checkpoints import CLOSE, CLOSE_IN_FP8
-from launching import PATIENCE_S, free_port, python
+from launching import on_two_ranks
 from vllm_on_cpu import LAYER_CALLS
 
 DATA, TENSOR = {"data_parallel_size": 2}, {"tensor_parallel_size": 2}
@@ -15,27 +15,15 @@ EXPERT = {"enable_expert_parallel": True}
 
 def run(model, folder, settings, die=False):
     """Each rank's report, with its log."""
-    world = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = "-m", "vllm_rank", model.folder, json.dumps(settings)
-    with contextlib.ExitStack() as stack:
-        ranks = [
-            stack.enter_context(
-                python(
-                    folder / f"{rank}.log",
-                    *(*command, folder / f"{rank}.json", *["die"] * die),
-                    RANK=rank,
-                    LOCAL_RANK=rank,
-                    TILEMOE_TIMEOUT_S=15 if die else 100,
-                    **world,
-                )
-            )
-            for rank in range(2)
-        ]
-        assert [rank.wait(PATIENCE_S) for rank in ranks] == [0, -signal.SIGKILL if die else 0]
+    logs = on_two_ranks(
+        folder,
+        *("-m", "vllm_rank", model.folder, json.dumps(settings), folder, *["die"] * die),
+        statuses=(0, -signal.SIGKILL if die else 0),
+        TILEMOE_TIMEOUT_S=15 if die else 100,
+    )
     return [
-        json.loads((folder / f"{rank}.json").read_text())
-        | {"log": (folder / f"{rank}.log").read_text()}
-        for rank in range(2)
+        json.loads((folder / f"{rank}.json").read_text()) | {"log": log}
+        for rank, log in enumerate(logs)
     ]
 
 
@@ -75,3 +63,22 @@ def test_each_kind_of_parallelism(checkpoint, tmp_path, family, settings, way, l
     assert line in reports[0]["log"]
     assert [report["calls"] for report in reports] == [{way: LAYER_CALLS}] * 2
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not vllm.__version__.startswith("0.33."), reason="it needs the first runner")
+@pytest.mark.parametrize(("scheme", "bound"), [("fp8_by_tensor", CLOSE_IN_FP8), ("awq", CLOSE)])
+def test_eplb_moves_experts_between_ranks(checkpoint, tmp_path, scheme, bound):
+    model = checkpoint("qwen3_moe", scheme)
+    every_step = {"window_size": 1, "step_interval": 1, "use_async": False}
+    eplb = {"enable_eplb": True, "eplb_config": every_step | {"num_redundant_experts": 2}}
+    reports = run(model, tmp_path, DATA | EXPERT | eplb)
+    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 2
+    assert reports[0]["placements"] > 2
+    model.verify(reports[0]["sequences"] + reports[1]["sequences"], bound)
+
+
+@pytest.mark.slow
+def test_deepep_v2_runs_on_the_shim(tmp_path):
+    # With no device visible, vLLM leaves Triton on, and its interpreter runs the kernels.
+    on_two_ranks(tmp_path, "-m", "deepep_v2_rank", "vllm", CUDA_VISIBLE_DEVICES="")

@@ -18,9 +18,14 @@ def _before_forward(runner, *_arguments, **_keywords):
 
 
 def _after_forward(*_arguments, **_keywords):
+    from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+
     engines = sys.modules.get("tilemoe.engines")
     file = Path(os.environ["PROBE"], f"{torch.distributed.get_rank()}.json")
     file.write_text(json.dumps(engines.calls if engines else {}))
+    if placement := get_global_expert_location_metadata():
+        with file.with_suffix(".slots").open("a") as history:
+            print(placement.physical_to_logical_map.tolist(), file=history)
 
 
 def _without_sinks(stock, *arguments, sinks=None, **keywords):
@@ -35,7 +40,21 @@ def _as_on_hopper(stock, *arguments, **keywords):
         return stock(*arguments, **keywords)
 
 
+def _offer_marlin():
+    """On a GPU, SGLang loads AWQ and GPTQ for Marlin."""
+    from sglang.srt.layers import quantization
+    from sglang.srt.layers.quantization import marlin_utils
+    from sglang.srt.layers.quantization.awq import awq
+
+    awq._is_cuda = marlin_utils._is_cuda = True
+    marlin_utils.get_device_capability = lambda: (9, 0)
+    quantization.cpu_has_amx_support = lambda: False
+
+
 def install():
+    _offer_marlin()
+    torch.get_device_module = lambda *_: torch.cpu  # EPLB would get the one PyTorch was built for.
+    torch.cpu.empty_cache = lambda: None
     HookRegistry.register(
         f"{_MODELOPT}.ModelOptNvFp4FusedMoEMethod.__init__", _as_on_hopper, HookType.AROUND
     )

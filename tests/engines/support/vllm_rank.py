@@ -1,4 +1,4 @@
-"""One of two ranks of vLLM: vllm_rank.py FOLDER SETTINGS RESULT [die]"""
+"""One of two ranks of vLLM: vllm_rank.py MODEL SETTINGS RESULTS [die]"""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import vllm_eplb
 from checkpoints import LONG_PROMPT, PROMPTS
 from vllm_on_cpu import engine, sequences
 
@@ -41,16 +42,20 @@ def die_before_the_last_layer():
     ops.moe_layer = layer
 
 
-def main(folder, settings, result, die=False):
+def main(folder, settings, results, die=False):
     rank, settings = int(os.environ["RANK"]), json.loads(settings)
     apart = rank == 1 and "data_parallel_size" in settings
+    result = Path(results, f"{rank}.json")
     count_exchanges()
+    if "enable_eplb" in settings:
+        vllm_eplb.install()
     with engine(folder, distributed_executor_backend="external_launcher", **settings) as llm:
         calls.clear()
         exchanges.clear()
         found = sequences(llm, PROMPTS[1:2] if apart else [LONG_PROMPT, *PROMPTS])
         report = {"sequences": found, "calls": dict(calls), "exchanges": dict(exchanges)}
-        Path(result).write_text(json.dumps(report))
+        report["placements"] = len(vllm_eplb.placements)
+        result.write_text(json.dumps(report))
         if die:
             if rank == 1:
                 die_before_the_last_layer()
@@ -58,7 +63,7 @@ def main(folder, settings, result, die=False):
                 report["survivor"] = f"sampled {sequences(llm, PROMPTS[:1], 1)[0][0]}"
             except RankTimeoutError as error:
                 report["survivor"] = str(error)
-            Path(result).write_text(json.dumps(report))
+            result.write_text(json.dumps(report))
         os._exit(0)  # vLLM's own exit would wait for the peer.
 
 

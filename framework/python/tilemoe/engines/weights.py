@@ -119,3 +119,24 @@ def compressed_integers(
 
     names = ["weight_packed", "weight_scale"] + ([] if symmetric else ["weight_zero_point"])
     return Packed(Packing(f"int{bits}" if symmetric else "uint4", group_size), read, *names)
+
+
+def gptq(bits: int, group: int, symmetric: bool, reordered: bool) -> Format:
+    group_size = max(group, 0)
+    decline_if(
+        {
+            "its GPTQ weights have zero points": not symmetric,
+            "its weights' groups are reordered": reordered,
+        }
+    )
+
+    def read(words: Tensor, scales: Tensor, _constant_zeros: Tensor) -> Quantized:
+        return layouts.gptq(words, scales, None, group_size, bits)
+
+    return Packed(Packing(f"int{bits}", group_size), read, "qweight", "scales", "qzeros")
+
+
+def awq(group: int, zero_points: bool) -> Format:
+    decline_if({"its AWQ weights have no zero points": not zero_points})
+    read = partial(layouts.awq, group_size=group)
+    return Packed(Packing("uint4", max(group, 0)), read, "qweight", "scales", "qzeros")

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.fused_moe_triton import layer as layers
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
@@ -11,6 +12,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from tilemoe.engines import exchange
 from tilemoe.engines.hooks import follow
 from tilemoe.engines.report import Declined
+from tilemoe.engines.sglang import without_deepep
 from tilemoe.engines.sglang.method import REPORT, take_over
 
 
@@ -38,3 +40,6 @@ def start() -> None:
     SchedulerOutputStreamer.stream_output = stream_output
     follow(Scheduler, "process_batch_result", lambda _: exchange.check())
     follow(ModelRunner, "load_model", lambda _: REPORT.write())
+    if utils.get_moe_a2a_backend().is_deepep():
+        without_deepep.waive_kernels()
+        without_deepep.count_loads_at_the_router()

@@ -16,7 +16,7 @@ from tilemoe.engines import exchange
 from tilemoe.engines.experts import ServedExperts
 from tilemoe.engines.hooks import mix_in
 from tilemoe.engines.report import Report
-from tilemoe.engines.sglang import describe
+from tilemoe.engines.sglang import describe, formats
 from tilemoe.group import Group
 
 REPORT = Report("SGLang", logging.getLogger("sglang.tilemoe"))
@@ -62,6 +62,7 @@ def take_over(layer: Any) -> Any:
     served, config = describe.experts_of(layer), layer.moe_runner_config
     served.rehearse(layer, config.hidden_size)
     group = _join(layer) if utils.get_moe_a2a_backend().is_deepep() else None
+    formats.mend_loaders(layer)
     mix_in(Method, layer.quant_method)
     layer.quant_method.served, layer.quant_method.group = served, group
 
@@ -82,7 +83,7 @@ def _join(layer: Any) -> Group:
     prefill = chunk if chunk > 0 else schedule.max_prefill_tokens
     return exchange.group_for(
         parallel.moe_ep_group.cpu_group,
-        device=layer.w2_weight.device,
+        device=next(layer.parameters(recurse=False)).device,
         num_experts=config.num_local_experts * layer.moe_ep_size,
         hidden=config.hidden_size,
         dtype=config.params_dtype,

@@ -4,23 +4,20 @@ import contextlib
 import importlib
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from unittest import mock
 
-from torch import Tensor
-
-from tilemoe.engines.report import Declined, decline_if
+from tilemoe.engines.report import Declined
 from tilemoe.engines.weights import (
     COMPRESSED_NVFP4,
     MODELOPT_NVFP4,
     MXFP4,
     Format,
     Fp8,
-    Packed,
+    awq,
     compressed_integers,
+    gptq,
 )
-from tilemoe.quantization import Packing, Quantized, layouts
 
 _COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 _MODULES = (  # Of the methods in _FORMATS.
@@ -43,25 +40,8 @@ def _compressed_integers(method: Any) -> Format:
 
 def _gptq(method: Any) -> Format:
     config = method.quant_config
-    bits, group = config.weight_bits, max(config.group_size, 0)
-    decline_if(
-        {
-            "its GPTQ weights have zero points": not config.is_sym,
-            "its weights' groups are reordered": config.full_config.get("desc_act"),
-        }
-    )
-
-    def read(words: Tensor, scales: Tensor, _constant_zeros: Tensor) -> Quantized:
-        return layouts.gptq(words, scales, None, group, bits)
-
-    return Packed(Packing(f"int{bits}", group), read, "qweight", "scales", "qzeros")
-
-
-def _awq(method: Any) -> Format:
-    group = method.quant_config.group_size
-    decline_if({"its AWQ weights have no zero points": not method.quant_config.zero_point})
-    read = partial(layouts.awq, group_size=group)
-    return Packed(Packing("uint4", group), read, "qweight", "scales", "qzeros")
+    reordered = bool(config.full_config.get("desc_act"))
+    return gptq(config.weight_bits, config.group_size, config.is_sym, reordered)
 
 
 _FORMATS: dict[str, Callable[[Any], Format]] = {
@@ -75,7 +55,7 @@ _FORMATS: dict[str, Callable[[Any], Format]] = {
     "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: COMPRESSED_NVFP4,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
     "AutoGPTQMoEMethod": _gptq,
-    "AutoAWQMoEMethod": _awq,
+    "AutoAWQMoEMethod": lambda m: awq(m.quant_config.group_size, m.quant_config.zero_point),
 }
 
 
