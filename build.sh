@@ -20,6 +20,7 @@ usage: ./build.sh COMMAND [ARGS]
   test-engines [--all] [ARGS]
                  Install vLLM and SGLang in build/engines, and test the plugins in them on the twin.
                  With --all, in every release that is supported, and with the slow tests.
+                 With --install-only, just install them.
   sanitize       Run the C++ tests on the twin under ASan and UBSan, then TSan.
                  With --build-only, just compile them.
   fuzz [ARGS]    Fuzz the expression parser: a short seeded run, or as libFuzzer's ARGS say.
@@ -190,7 +191,7 @@ case $command in
   build) read_options "$@"; build ;;
   package) read_options "$@"; prepare; source "$ROOT/scripts/package.sh" ;;
   test-package) test_package "$@" ;;
-  test-engines) build; source "$ROOT/scripts/engines.sh" ;;
+  test-engines) source "$ROOT/scripts/engines.sh" ;;
   sanitize) sanitize "$@" ;;
   fuzz) fuzz "$@" ;;
   docs) build; for script in op_reference chart; do "$VENV/bin/python" "$ROOT/scripts/$script.py"; done ;;

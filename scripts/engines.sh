@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# ./build.sh test-engines [--all] [PYTEST_ARGS]
+# ./build.sh test-engines [--all] [--install-only | PYTEST_ARGS]
 #
 # Each engine is installed without its dependencies, most of which serve GPUs, so that it runs on
 # .venv's PyTorch. What it needs on the CPU goes into an environment that is layered over .venv.
@@ -29,14 +29,20 @@ if ! cmp --silent "$ROOT/tests/engines/requirements.txt" "$ENGINES/venv/requirem
   cp "$ROOT/tests/engines/requirements.txt" "$ENGINES/venv"
 fi
 
+for release in "${releases[@]}"; do
+  folder=$ENGINES/$release
+  [[ ! -d $folder ]] || continue
+  say "installing $release in $ENGINES"
+  rm -rf "$folder.partial"
+  "${pip[@]}" --no-deps --target "$folder.partial" "${release/-/==}" >&2
+  mv "$folder.partial" "$folder"
+done
+if [[ ${1:-} == --install-only ]]; then exit; fi
+build
+
 # test_in RELEASE PYTEST_ARG...
 test_in() {
   local folder=$ENGINES/$1
-  if [[ ! -d $folder ]]; then
-    rm -rf "$folder.partial"
-    "${pip[@]}" --no-deps --target "$folder.partial" "${1/-/==}"
-    mv "$folder.partial" "$folder"
-  fi
   # pytest's status 5 means that the arguments chose none of this engine's tests.
   PYTHONPATH=$folder "$python" -m pytest "tests/engines/in_${1%-*}" --basetemp="$folder.tmp" \
     "${selection[@]}" "${@:2}" || (($? == 5 && $# > 1))
