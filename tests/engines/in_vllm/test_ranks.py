@@ -13,12 +13,13 @@ DATA, TENSOR = {"data_parallel_size": 2}, {"tensor_parallel_size": 2}
 EXPERT = {"enable_expert_parallel": True}
 
 
-def run(model, folder, settings, die=False):
+def run(model, folder, settings, die=False, nodes=1):
     """Each rank's report, with its log."""
     logs = on_two_ranks(
         folder,
         *("-m", "vllm_rank", model.folder, json.dumps(settings), folder, *["die"] * die),
         statuses=(0, -signal.SIGKILL if die else 0),
+        nodes=nodes,
         TILEMOE_TIMEOUT_S=15 if die else 100,
     )
     return [
@@ -62,6 +63,15 @@ def test_each_kind_of_parallelism(checkpoint, tmp_path, family, settings, way, l
     reports = run(model, tmp_path, settings)
     assert line in reports[0]["log"]
     assert [report["calls"] for report in reports] == [{way: LAYER_CALLS}] * 2
+    model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE)
+
+
+@pytest.mark.slow
+def test_expert_parallel_ranks_on_two_nodes(checkpoint, tmp_path):
+    model = checkpoint("deepseek_v3")
+    reports = run(model, tmp_path, DATA | EXPERT, nodes=2)
+    assert "our exchange between 2 ranks on 2 nodes" in reports[0]["log"]
+    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 2
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE)
 
 

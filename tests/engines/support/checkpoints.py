@@ -15,6 +15,7 @@ PROMPTS = [[(7 * i * i + 3 * n + i) % VOCABULARY for i in range(n)] for n in (23
 LONG_PROMPT = [(i * i // 3 + i) % VOCABULARY for i in range(130)]  # Beyond the low-latency mode.
 
 # Bounds on the RMS error of a log-probability. Tokens have 16 bits, but beside fp8 weights only 8.
+# Rounding its experts' inputs to fp8 moves transformers itself by 0.08 to 0.11.
 CLOSE, CLOSE_IN_FP8 = 0.03, 0.12
 
 _COMMON = {

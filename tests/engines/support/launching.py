@@ -36,14 +36,14 @@ def python(log, *arguments, **environment):
         print(log.read_text())
 
 
-def on_two_ranks(folder, *arguments, statuses=(0, 0), **environment):
+def on_two_ranks(folder, *arguments, statuses=(0, 0), nodes=1, **environment):
     """Each rank's log."""
     environment |= {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     logs = [folder / f"{rank}.log" for rank in range(2)]
     with contextlib.ExitStack() as stack:
-        ranks = [
-            stack.enter_context(python(log, *arguments, RANK=rank, LOCAL_RANK=rank, **environment))
-            for rank, log in enumerate(logs)
-        ]
+        ranks = []
+        for rank, log in enumerate(logs):
+            own = {"RANK": rank, "LOCAL_RANK": rank, "TILEMOE_NODE": rank % nodes}
+            ranks.append(stack.enter_context(python(log, *arguments, **own, **environment)))
         assert tuple(rank.wait(PATIENCE_S) for rank in ranks) == statuses
     return [log.read_text() for log in logs]

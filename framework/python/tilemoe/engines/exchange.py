@@ -32,7 +32,7 @@ def group_for(
     key = process_group, num_experts, hidden, dtype, topk, max_tokens
     if key not in _GROUPS:
         try:
-            group = Group(
+            _GROUPS[key] = Group(
                 process_group,
                 device=devices.resolve(device),
                 num_experts=num_experts,
@@ -43,15 +43,16 @@ def group_for(
                 ll_max_tokens=ll_max_tokens,
                 ll_combine_rows=ranks * ll_max_tokens * topk,
             )
-            if group.nodes > 1 and group.device.type != "cpu":  # See "Faults" in docs/nodes.md.
-                group.close()
-                raise UnavailableError("between nodes, a graph could hang once a peer is lost")
-            _GROUPS[key] = group
         except UnavailableError as error:
             _GROUPS[key] = str(error)
     if isinstance(found := _GROUPS[key], str):
         raise Declined(found)
     return found
+
+
+def described(group: Group) -> str:
+    nodes = f" on {group.nodes} nodes" if group.nodes > 1 else ""
+    return f"our exchange between {group.rank_size} ranks{nodes}"
 
 
 def check() -> None:

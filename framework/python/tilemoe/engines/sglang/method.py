@@ -71,7 +71,7 @@ def take_over(layer: Any) -> Any:
     layer._set_runner_flags()
     dispatcher = StandardDispatcher(config)
     dispatcher.skip_local_expert_mapping = group is not None
-    exchanges = f"; our exchange between {group.rank_size} ranks" if group else ""
+    exchanges = f"; {exchange.described(group)}" if group else ""
     REPORT.taken(layer.layer_name, f"{served}; SGLang's router{exchanges}")
     return dispatcher
 

@@ -113,7 +113,7 @@ class Method:
             )
         except Declined as reason:
             return f"vLLM's all-gather, because {reason}"
-        return f"our exchange between {self.group.rank_size} ranks"
+        return exchange.described(self.group)
 
     def apply_monolithic(
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
