@@ -7,34 +7,11 @@ from torch import Tensor
 
 from tilemoe import ops
 
-_SPECIAL = {
-    "topk",
-    "renormalize",
-    "scoring_func",
-    "num_expert_group",
-    "topk_group",
-    "routed_scaling_factor",
-    "correction_bias",
-}
-
 
 def top_k(logits: Tensor, choice: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """`topk_route(logits, **choice)`, by a faster op with the same bits if there is one. `choice`
-    names only the arguments that are in use."""
-    topk, renormalize = choice["topk"], choice.get("renormalize", False)
-    scoring = choice.get("scoring_func", "softmax")
-    groups = choice.get("num_expert_group", 1), choice.get("topk_group", 1)
-    scale, bias = choice.get("routed_scaling_factor", 1.0), choice.get("correction_bias")
-    special = all(name in _SPECIAL for name in choice)
-    if special and bias is None and (scoring, groups[0], scale) == ("softmax", 1, 1):
-        top = ops.topk_softmax(logits, topk, renormalize)
-    elif special and bias is None and scoring != "sqrt_softplus":
-        top = ops.grouped_topk(logits, topk, *groups, renormalize, scoring, scale)
-    elif special and scoring == "sigmoid" and bias.dtype in (torch.float32, logits.dtype):  # type: ignore[union-attr]
-        top = ops.biased_grouped_topk(logits, bias, topk, *groups, renormalize, scale)
-    else:
-        top = ops.topk_route(logits, **choice)
-    return top[0], top[1]
+    """`topk_route(logits, **choice)`, as a plain tuple."""
+    weights, ids = ops.topk_route(logits, **choice)
+    return weights, ids
 
 
 def unpadded(ids: Tensor, padding: Tensor | None, num_tokens: Tensor | None) -> Tensor:
