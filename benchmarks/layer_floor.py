@@ -14,6 +14,12 @@ from .bench import Bench
 _ITEMSIZE = 2
 
 
+def rows_sent(config: LayerConfig, ids: torch.Tensor, ranks: int) -> int:
+    """A dispatch sends a token once to each of its ranks."""
+    owners = ids // -(-config.num_experts // ranks)
+    return sum(int((owners == rank).any(1).sum()) for rank in range(ranks))
+
+
 class Floor:
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
@@ -26,6 +32,9 @@ class Floor:
         torch.mm(a, b)
         return float(size**3 / time_us(lambda: torch.mm(a, b), self.bench.device))
 
+    def of_products(self, multiply_adds: int) -> float:
+        return multiply_adds / self._products_per_us
+
     def of_layer(
         self, config: LayerConfig, batches: Sequence[torch.Tensor], ranks: int = 1
     ) -> float:
@@ -37,9 +46,8 @@ class Floor:
         expert = 3 * config.hidden * config.intermediate
         dense = config.hidden * (3 * config.shared_intermediate + config.num_experts)
         reading = self.bench.floor_us(_ITEMSIZE * (len(ids.unique()) * expert + ranks * dense))
-        multiplying = (ids.numel() * expert + len(ids) * dense) / self._products_per_us
+        multiplying = self.of_products(ids.numel() * expert + len(ids) * dense)
         if ranks == 1:
             return max(reading, multiplying)
-        owners = ids // -(-config.num_experts // ranks)
-        rows = len(ids) + sum(int((owners == rank).any(1).sum()) for rank in range(ranks))
+        rows = len(ids) + rows_sent(config, ids, ranks)
         return max(reading, multiplying) + self.bench.floor_us(2 * rows * config.hidden * _ITEMSIZE)

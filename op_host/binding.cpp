@@ -262,7 +262,8 @@ void Binding::check_overlaps(const tilemoeTensor* const* tensors) const {
   }
 }
 
-Plan Binding::plan(const Platform& platform, int32_t key, const Arena& workspace) const {
+Plan Binding::plan(const Platform& platform, int32_t key, const Arena& workspace,
+                   const Value& unlisted) const {
   return in_op(*op_, [&] {
     const auto allowed = [&](int32_t wanted) {
       return std::ranges::find_if(op_->keys, [&](const KeyDef& def) {
@@ -278,7 +279,7 @@ Plan Binding::plan(const Platform& platform, int32_t key, const Arena& workspace
     }
 
     Plan plan(platform, group_, start->key, key != kAnyKey);
-    const Callees callees(*this);
+    const Callees callees(*this, unlisted);
     plan.workspace = workspace;
     plan.definitions = &callees;
     op_->tile(slots_.data(), plan);

@@ -47,7 +47,8 @@ class Binding {
 
   // The plan's scratch follows what `workspace` holds.
   Plan plan(const Platform& platform, int32_t key = kAnyKey,
-            const Arena& workspace = Arena(Plan::kWorkspaceAlignment)) const;
+            const Arena& workspace = Arena(Plan::kWorkspaceAlignment),
+            const Value& unlisted = {}) const;
 
  private:
   void bind_attr(const AttrDef& attr, tilemoeAttr value);

@@ -95,7 +95,12 @@ Definitions::Planned Callees::plan(std::string_view name, const NamedValues& ten
   std::vector<Value> values(op.tensors.size());
   std::array<tilemoeTensor, kMaxTensors> stand_ins;
   std::array<const tilemoeTensor*, kMaxTensors> given{};
+  Value unlisted;
   for (const auto& [tensor, value] : tensors) {
+    if (tensor == kUnlisted) {
+      unlisted = value;
+      continue;
+    }
     const size_t i = index_of(op, op.tensors, tensor);
     if (!value) continue;
     if (value.home == Value::Home::kArgument && op.tensors[i].written) {
@@ -122,7 +127,7 @@ Definitions::Planned Callees::plan(std::string_view name, const NamedValues& ten
     }
     outputs.values.push_back({op.tensors[i].name, values[i]});
   }
-  const auto plan = std::make_shared<Plan>(binding.plan(caller.platform, key, workspace));
+  const auto plan = std::make_shared<Plan>(binding.plan(caller.platform, key, workspace, unlisted));
   plan->group = nullptr;  // The caller may have lent it a shape that lives only for this call.
   return {{.op = op.name.c_str(), .tensors = std::move(values), .plan = plan}, std::move(outputs)};
 }

@@ -8,9 +8,10 @@ namespace tilemoe {
 
 class Callees final : public Definitions {
  public:
-  explicit Callees(const Binding& caller) : caller_(caller) {}
+  Callees(const Binding& caller, const Value& unlisted) : caller_(caller), unlisted_(unlisted) {}
 
   Value argument(int32_t tensor) const override;
+  Value unlisted() const override { return unlisted_; }
   Plan::Appended itself() const override;
   Planned plan(std::string_view name, const NamedValues& tensors, const NamedAttrs& attrs,
                int32_t key, const Plan& caller, Arena& workspace) const override;
@@ -20,6 +21,7 @@ class Callees final : public Definitions {
   tilemoeTensor stand_in(const Value& value) const;
 
   const Binding& caller_;
+  const Value& unlisted_;
 };
 
 }  // namespace tilemoe

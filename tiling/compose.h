@@ -42,6 +42,9 @@ struct NamedAttr {
   std::variant<int64_t, double, const char*, OwnChoice> value;
 };
 
+// The name of a tensor that no definition lists, because only another op can be trusted with it.
+inline constexpr std::string_view kUnlisted = "unlisted";
+
 using NamedValues = std::vector<NamedValue>;
 using NamedAttrs = std::vector<NamedAttr>;
 
@@ -80,6 +83,9 @@ class Definitions {
 
   // A tensor of the op that is being tiled.
   virtual Value argument(int32_t tensor) const = 0;
+
+  // What its caller gave as kUnlisted, in the workspace. It is absent in a user's call.
+  virtual Value unlisted() const = 0;
 
   // A call of the op that is being tiled, on all its own tensors, with no plan yet.
   virtual Plan::Appended itself() const = 0;

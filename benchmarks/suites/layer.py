@@ -16,10 +16,11 @@ from tilemoe.layer import PRESETS, LayerConfig, MoELayer, reference
 from tilemoe.timing import time_us
 
 from ..bench import Bench, Row, verify
-from ..layer_floor import Floor
+from ..layer_floor import Floor, rows_sent
 
 RANKS = 8
 _FEW_TOKENS = 128  # A rank's, up to which the low-latency exchange serves.
+_MODEL_CORES = 15  # A rank's share of an H100, beside the core of its one exchange block.
 
 
 def _config(bench: Bench, model: str) -> LayerConfig:
@@ -92,35 +93,89 @@ def _one_rank(bench: Bench, floor: Floor, model: str, sizes: Sequence[int]) -> I
         yield Row("layer", case, bench.device_name, us, least, {}, notes)
 
 
+def _group(bench: Bench, config: LayerConfig, tokens: int, **settings: Any) -> LocalGroup:
+    sizes = {"num_experts": config.num_experts, "hidden": config.hidden, "max_topk": config.topk}
+    return LocalGroup(RANKS, **sizes, max_tokens=tokens, device=bench.device, **settings)
+
+
+def _time_ranks(
+    bench: Bench,
+    ranks: LocalGroup,
+    call: Callable[[Group, torch.Tensor], Any],
+    batches: list[torch.Tensor],
+) -> tuple[float, list[Any]]:
+    """Each rank calls on its share of each batch. Gives the time, and the first batch's results."""
+
+    def in_turn(group: Group) -> list[Any]:
+        return [call(group, x.chunk(RANKS)[group.rank]) for x in batches]
+
+    outputs = ranks.each(in_turn)
+    ranks.check()
+    us = time_us(lambda: ranks.each(in_turn), bench.device, len(batches))
+    ranks.check()
+    return us, [results[0] for results in outputs]
+
+
+def _time_layers(
+    bench: Bench, case: str, ranks: LocalGroup, layers: list[MoELayer], batches: list[torch.Tensor]
+) -> tuple[float, torch.Tensor]:
+    us, outputs = _time_ranks(bench, ranks, lambda g, x: layers[g.rank](x), batches)
+    _verify(case, layers, batches[0], y := torch.cat(outputs))
+    return us, y
+
+
 def _on_ranks(bench: Bench, floor: Floor, case: str, model: str, tokens: int, kind: str) -> Row:
     config, invariant = _config(bench, model), kind.startswith("-invariant")
     low_latency = kind == "-invariant" or (not kind and tokens <= _FEW_TOKENS)
-    with LocalGroup(
-        RANKS,
-        num_experts=config.num_experts,
-        hidden=config.hidden,
-        max_tokens=tokens,
-        max_topk=config.topk,
-        ll_max_tokens=tokens if low_latency else None,
-        ll_combine_rows=RANKS * tokens * config.topk if low_latency else None,
-        device=bench.device,
-    ) as ranks:
+    sizes = {"ll_max_tokens": tokens, "ll_combine_rows": RANKS * tokens * config.topk}
+    with _group(bench, config, tokens, **sizes if low_latency else {}) as ranks:
         layers = [MoELayer.from_seed(config, group=group, invariant=invariant) for group in ranks]
         batches = _batches(bench, RANKS * tokens, config.hidden)
-        if kind == "-in-rounds":  # Too little for the worst case's rows of results alone.
-            for layer in layers:
+        for layer in layers:
+            layer.overlap = kind == "-overlap"
+            if kind == "-in-rounds":  # Too little for the worst case's rows of results alone.
                 layer.max_workspace = RANKS * tokens * config.topk * config.hidden * 2
-
-        def in_turn(group: Group) -> list[torch.Tensor]:
-            return [layers[group.rank](x.chunk(RANKS)[group.rank]) for x in batches]
-
-        outputs = ranks.each(in_turn)
-        ranks.check()
-        _verify(case, layers, batches[0], torch.cat([results[0] for results in outputs]))
-        us = time_us(lambda: ranks.each(in_turn), bench.device, len(batches))
-        ranks.check()
+        us = _time_layers(bench, case, ranks, layers, batches)[0]
     least = floor.of_layer(config, [layers[0].route(x)[1] for x in batches], RANKS)
     return Row("layer", case, bench.device_name, us, least)
+
+
+def _scale_model(bench: Bench, floor: Floor, case: str, tokens: int) -> Row:
+    """A model of 8 GPUs, each an eighth of the size: some cores, and one exchange block for a link.
+
+    With overlap the second GEMM's stores bypass that block, and so the link's limit. The time
+    therefore includes `link_us`: what the link would take for those rows, at a dispatch's rate,
+    beyond the least that the GEMM can take.
+    """
+    config = _config(bench, "qwen3")
+    with _group(bench, config, tokens, blocks=1) as ranks:
+        layers = [MoELayer.from_seed(config, group=group) for group in ranks]
+        batches = _batches(bench, RANKS * tokens, config.hidden)
+        timed = []
+        for overlap in False, True:
+            for layer in layers:
+                layer.overlap, layer.max_cores = overlap, _MODEL_CORES
+            timed.append(_time_layers(bench, case, ranks, layers, batches))
+        (serial_us, serial), (overlapped_us, overlapped) = timed
+        verify(case, torch.equal(overlapped, serial))
+
+        ids = layers[0].route(batches[0])[1]
+
+        def dispatch(group: Group, x: torch.Tensor) -> None:
+            group.dispatch(x, ids.chunk(RANKS)[group.rank], capacity=RANKS * tokens, copy=False)
+
+        dispatch_us = _time_ranks(bench, ranks, dispatch, batches)[0]
+    returning_us = dispatch_us * ids.numel() / rows_sent(config, ids, RANKS)
+    link_us = max(
+        returning_us - floor.of_products(ids.numel() * config.hidden * config.intermediate), 0
+    )
+    us = overlapped_us + link_us
+    notes = {"serial_us": serial_us, "overlapped_us": overlapped_us, "link_us": link_us}
+    notes = {name: round(value, 1) for name, value in notes.items()}
+    notes["modelled_gain"] = round(serial_us / us, 3)
+    return Row(
+        "layer", case, bench.device_name, us, floor.of_layer(config, [ids], RANKS), {}, notes
+    )
 
 
 def _eager_on_a_group(bench: Bench, floor: Floor, case: str) -> Row:
@@ -154,10 +209,14 @@ def run(bench: Bench) -> Iterator[Row]:
         yield from _one_rank(bench, floor, model, sizes)
     for model in ("qwen3", "deepseek-v3"):
         for tokens in on_ranks:
-            normal = ("-invariant-normal", "-in-rounds") if tokens == on_ranks[-1] else ()
+            normal = (
+                ("-overlap", "-invariant-normal", "-in-rounds") if tokens == on_ranks[-1] else ()
+            )
             for kind in ("", "-invariant", *normal):
                 if bench.wants(case := f"{model}-{RANKS}x{tokens}{kind}"):
                     yield _on_ranks(bench, floor, case, model, tokens, kind)
+    if bench.wants(case := f"qwen3-{RANKS}x{on_ranks[-1]}-scale-model"):
+        yield _scale_model(bench, floor, case, on_ranks[-1])
     if bench.wants(case := "qwen3-1-eager-on-a-group"):
         yield _eager_on_a_group(bench, floor, case)
     if importlib.util.find_spec("transformers"):

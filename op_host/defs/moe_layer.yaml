@@ -100,6 +100,11 @@ attrs:
     choices: [plain, mxfp4, nvfp4, int4, uint4, int8, fp8, mxfp8]
     default: plain
   shared_group_size: {type: int, default: 0}
+  overlap:
+    type: bool
+    default: false
+    doc: "Whether the second GEMM sends each route's row home as it goes, within a node. It is equal on all ranks, and changes no bits."
+  max_cores: {type: int, default: 0, doc: As in fused_experts.}
 
 require:
   - {that: has(router) != has(topk_ids), else: "it needs a router or topk_ids, and not both"}

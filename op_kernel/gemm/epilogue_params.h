@@ -70,6 +70,7 @@ class EpilogueParams {
           return args.rows(operand).at(at.token, at.choice);
         };
         out.values = row_of(params.d.values) + int64_t{work.split} * desc.n * sizeof(float);
+        if (desc.scatters) out.values = args.scratch(desc.addresses)[route.index];
         if (args.view(params.d.scales))
           out.scales = reinterpret_cast<float*>(row_of(params.d.scales));
         if (desc.weighted) out.weight = args.route_weight(route.index).weight;

@@ -45,7 +45,7 @@ void split_routes(TILEMOE_IN Tensors t, TILEMOE_IN SplitRoutesTiling tiling,
     const bool returns = id >= 0 && id < tiling.experts &&
                          !tiling.failed.contains(tiling.per_rank.quotient(static_cast<int>(id)));
     tiling.identity_slots.in(context.workspace)[route] = identity ? token : -1;
-    tiling.slots.in(context.workspace)[route] = returns ? tiling.pass_routes.remainder(route) : -1;
+    tiling.slots.in(context.workspace)[route] = returns ? route : -1;
     if (identity) id = -1;
     if (tiling.wide_ids) {
       static_cast<int64_t*>(ids)[route] = id;

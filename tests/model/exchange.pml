@@ -185,11 +185,12 @@ inline ll_combine_push() {
   WHEN(RUNS(FINISH), receive(); await_done(); read(ll_landing[LANDING], EPOCH))
 }
 
-// The invariant layer's combine, of op_kernel/layer/return_routes.hip. Its rows are pushed by a
-// launch that waits for nothing, over both of combine's buffers on every rank.
+// The overlapped combine, of op_kernel/layer/return_routes.hip. Its rows are pushed by the second
+// GEMM, which waits for nothing: over both of combine's buffers on every rank, or in the low-latency
+// mode over the one that ll_combine pulls from. Here either mode spoils all three.
 inline return_routes() {
   fill(landing, EPOCH);
-  d_step { EACH(WORDS, combine_x.word[i] = 0) }
+  d_step { EACH(WORDS, combine_x.word[i] = 0; ll_combine_x.word[i] = 0) }
 }
 
 inline await_routes() {
@@ -297,7 +298,7 @@ inline count_from_the_slowest() {
 inline end_call() {
   d_step {
     WHEN(OP == kDispatch, last_dispatch[rank] = EPOCH);
-    follows_dispatch[rank] = (OP == kDispatch);
+    follows_dispatch[rank] = (OP == kDispatch || OP == kLlDispatchByExpert);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
     uses_barrier[rank] = false;
     // Outside a combine, the caller may write anything to these.

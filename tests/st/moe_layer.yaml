@@ -40,10 +40,11 @@
     invariant: [false, true]
 
 # A bound of 4 takes the low-latency exchange, and the cap takes several rounds.
-- <<: *common
+- &ranks
+  <<: *common
   case_name: Test_MoeLayer_three_ranks
   rank_size: 3
-  group: {num_experts: 4, max_tokens: 12, ll_max_tokens: 4, max_topk: 3, dtype: bfloat16}
+  group: {num_experts: 4, max_tokens: 100, ll_max_tokens: 4, max_topk: 3, dtype: bfloat16}
   input_desc:
     - {name: x, type: bfloat16, value_range: [-1, 1], per_rank: [{shape: [4, 32]}, {shape: [0, 32]}, {shape: [3, 32]}]}
     - {<<: *w1, per_rank: [{shape: [2, 32, 32]}, {shape: [2, 32, 32]}, {shape: [0, 32, 32]}]}
@@ -53,7 +54,11 @@
     - {name: num_tokens, type: int32, value: [3]}
     - *shared_w1
     - *shared_w2
-  attr: {num_experts: 4, token_bound: [4, 0], invariant: [false, true], max_workspace: [0, 9000]}
+  attr: {num_experts: 4, token_bound: [4, 0], invariant: [false, true], max_workspace: [0, 24000]}
+
+- <<: *ranks
+  case_name: Test_MoeLayer_overlap
+  attr: {num_experts: 4, token_bound: [4, 0], overlap: true}
 
 - case_name: Test_MoeLayer_ignored_attribute
   op: MoeLayer

@@ -7,6 +7,7 @@
 #include "generated/fused_experts_forward.h"
 #include "generated/fused_topk_experts.h"
 #include "generated/linear.h"
+#include "tiling/compose.h"
 #include "tiling/experts/forms.h"
 #include "tiling/gemm/split_k.h"
 
@@ -51,10 +52,21 @@ Problem saving_z(Problem problem, const Call& call) {
   return problem;
 }
 
+// A composing op may give an address for each route. The route's row then goes there, with no
+// weight and no sum, and y is not written.
+Problem scattering(Problem problem, const Plan& plan) {
+  if (const Value addresses = plan.definitions->unlisted()) {
+    problem.summed = false;
+    problem.second.scatters = true;
+    problem.second.addresses = {addresses.offset};
+  }
+  return problem;
+}
+
 }  // namespace
 
 void ops::fused_experts::tile(const Call& call, Plan& plan) {
-  experts::tile(forward_by_ids<Tensors>(call, plan), plan);
+  experts::tile(scattering(forward_by_ids<Tensors>(call, plan), plan), plan);
 }
 
 void ops::fused_experts_forward::tile(const Call& call, Plan& plan) {
@@ -82,7 +94,7 @@ void ops::fused_topk_experts::tile(const Call& call, Plan& plan) {
 }
 
 void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
-  experts::tile(forward_by_expert<Tensors>(call, plan), plan);
+  experts::tile(scattering(forward_by_expert<Tensors>(call, plan), plan), plan);
 }
 
 void ops::fused_experts_by_expert_forward::tile(const Call& call, Plan& plan) {

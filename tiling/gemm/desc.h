@@ -54,6 +54,11 @@ struct GemmDesc {
   Activation activation;
   Operand smooth;  // [expert, column] factors of D
 
+  // Whether each route's row of D goes to the address that the workspace has for it, which may be
+  // on a peer. D itself then only shows how the rows are aligned.
+  bool scatters = false;
+  Region<std::byte*> addresses{};
+
   // Split-K: k is cut into 2^split_bits splits of whole k-blocks, for more blocks to share. A row
   // of D then holds the splits' results side by side. Only the portable kernels can, for scaled
   // operands, a float32 D, and no bias or activation.

@@ -5,6 +5,7 @@
 
 #include "generated/ll_combine.h"
 #include "tiling/exchange/low_latency_window.h"
+#include "tiling/layer/landing.h"
 
 namespace tilemoe::ops::moe_layer {
 namespace {
@@ -39,6 +40,14 @@ struct Exchange::Received {
   Tokens tokens() const { return {got["recv_x"], got["recv_scales"]}; }
 };
 
+// A round's rows, packed by expert.
+struct Exchange::Batch {
+  Value round;
+  Value slot_map;
+  Value count;
+  Tokens tokens;
+};
+
 Exchange::Exchange(Composer& composer, const Call& call, int64_t capacity)
     : c_(composer),
       call_(call),
@@ -68,8 +77,10 @@ int64_t Exchange::passes(int64_t topk) const {
   return tokens == 0 ? topk : ceil_div(bound_, tokens);
 }
 
-int64_t Exchange::pass_tokens() const {
-  return lacks_landing(call_.choices) ? bound_ : ceil_div(bound_, passes(call_.choices));
+bool Exchange::returns_routes(int64_t topk) const {
+  if (topk == 1) return false;
+  if (is_low_latency()) return one_node() && call_.overlap;
+  return call_.invariant || (call_.overlap && passes(topk) == 1);
 }
 
 NamedValues Exchange::sent(const Tokens& tokens, const Routes& routes) const {
@@ -85,9 +96,10 @@ NamedAttrs Exchange::agreed() const {
 
 void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) const {
   if (!one_node()) return between_nodes(tokens, routes, y);
+  if (is_low_latency() && returns_routes(routes.topk())) return by_slot(tokens, routes, y);
   if (is_low_latency()) return by_expert(tokens, routes, bound_, y);
   if (!returns_routes(routes.topk())) return by_rank(tokens, routes, bound_, y);
-  const int64_t each = pass_tokens();
+  const int64_t each = ceil_div(bound_, passes(routes.topk()));
   for (int64_t first = 0; first < bound_; first += each) {
     const int64_t count = std::clamp<int64_t>(call_.T - first, 0, each);
     c_.scope([&] {
@@ -97,19 +109,24 @@ void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) c
   }
 }
 
+Outputs Exchange::dispatch_by_expert(const Tokens& tokens, const Routes& routes,
+                                     int64_t bound) const {
+  const int64_t rows = call_.rank_size * bound * routes.topk();
+  if (one_node() && rows * row_bytes() > LowLatencyWindow::of(group_).combine_x.bytes) {
+    refuse(call_.rank_size, " ranks × ", bound, " tokens × top-", routes.topk(), " need ", rows,
+           " rows, but the group's ll_combine_rows is ", group_.ll_combine_rows);
+  }
+  return c_.call("ll_dispatch_by_expert", sent(tokens, routes),
+                 agreed() | NamedAttrs{{"layout", "packed"}, {"capacity", rows}});
+}
+
 // A row returns for each route, and the origin sums them as one rank alone would.
 void Exchange::by_expert(const Tokens& tokens, const Routes& routes, int64_t bound,
                          const Value& y) const {
   const int64_t own_routes = bound * routes.topk();
-  const int64_t rows = call_.rank_size * own_routes;
-  const Buffer<std::byte> buffer = LowLatencyWindow::of(group_).combine_x;
-  if (one_node() && rows * row_bytes() > buffer.bytes) {
-    refuse(call_.rank_size, " ranks × ", bound, " tokens × top-", routes.topk(), " need ", rows,
-           " rows, but the group's ll_combine_rows is ", group_.ll_combine_rows);
-  }
-  const Outputs got = c_.call("ll_dispatch_by_expert", sent(tokens, routes),
-                              agreed() | NamedAttrs{{"layout", "packed"}, {"capacity", rows}});
-  const Value results = in_window(buffer, call_.Row, {1, rows, call_.D});
+  const Outputs got = dispatch_by_expert(tokens, routes, bound);
+  const Value results = in_window(LowLatencyWindow::of(group_).combine_x, call_.Row,
+                                  {1, call_.rank_size * own_routes, call_.D});
   if (call_.E > 0) {
     experts_.run(c_, "fused_experts_by_expert", {got["recv_x"], got["recv_scales"]},
                  {{"count", got["count"].narrow(0, 0, call_.E)}}, {{"expected_rows", own_routes}},
@@ -127,6 +144,22 @@ void Exchange::by_expert(const Tokens& tokens, const Routes& routes, int64_t bou
            {"topk_weights", routes.weights},
            {"y", y}},
           {{"token_bound", bound_}, {"invariant", call_.invariant}}, one_node() ? pull : kAnyKey);
+}
+
+// The same, but the second GEMM sends the rows.
+void Exchange::by_slot(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  const int64_t own_routes = bound_ * routes.topk();
+  const int64_t rows = call_.rank_size * own_routes;
+  const Outputs got = dispatch_by_expert(tokens, routes, bound_);
+  const Landing landing(call_, LowLatencyWindow::of(group_).combine_x, bound_, routes.topk());
+  if (call_.E > 0) {
+    const Value addresses = landing.addresses(
+        c_, {Arrived::kInSlots, call_.rank_size * call_.ll_max_tokens, {}, got["slot_map"], rows});
+    experts_.run(c_, "fused_experts_by_expert", {got["recv_x"], got["recv_scales"]},
+                 {{"count", got["count"].narrow(0, 0, call_.E)}, {kUnlisted, addresses}},
+                 {{"expected_rows", own_routes}}, landing.y({1, rows, call_.D}));
+  }
+  landing.sum(c_, routes, false, y);
 }
 
 Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes, int64_t bound,
@@ -148,10 +181,10 @@ Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes
           rows, routes.topk(), expected(bound, own, routes.topk())};
 }
 
-// Each round packs some rows by expert and runs the experts on them. Then it calls
-// `return_rows(composer, round, slot_map, results)`. op_kernel/layer/rounds.hip says how.
-template <class Return>
-void Exchange::in_rounds(const Received& received, Return return_rows) const {
+// Each round packs some rows by expert, and calls `run(composer, batch)`.
+// op_kernel/layer/rounds.hip says how.
+template <class Run>
+void Exchange::in_rounds(const Received& received, Run run) const {
   const Outputs& got = received.got;
   const int64_t worst = received.rows * received.topk;
   const int64_t least = worst / std::max(kMostRounds, call_.rank_size) + received.topk;
@@ -179,10 +212,11 @@ void Exchange::in_rounds(const Received& received, Return return_rows) const {
     };
     plan.launches.push_back({kNextRound, 1, threads, shared.size()});
 
-    // The results overwrite the rows, which only the first GEMM reads.
-    const Value results = c.scratch(call_.Row, {1, capacity, call_.D});
-    Value rows = results;
-    rows.dtype = got["recv_x"].dtype;
+    // Results that stay on this rank overwrite the rows, which only the first GEMM reads.
+    const DType sent = got["recv_x"].dtype;
+    Value rows =
+        c.scratch(returns_routes(received.topk) ? sent : call_.Row, {1, capacity, call_.D});
+    rows.dtype = sent;
     const Outputs packed = c.call("convert_dispatch_output",
                                   {{"x", got["recv_x"]},
                                    {"scales", got["recv_scales"]},
@@ -195,10 +229,7 @@ void Exchange::in_rounds(const Received& received, Return return_rows) const {
                                    {"max_tokens", c.plan().group->max_tokens},
                                    {"layout", "packed"},
                                    {"capacity", capacity}});
-    experts_.run(c, "fused_experts_by_expert", {rows, packed["packed_scales"]},
-                 {{"count", packed["count"]}}, {{"expected_rows", received.expected_routes}},
-                 results);
-    return_rows(c, round, packed["slot_map"], results);
+    run(c, Batch{round, packed["slot_map"], packed["count"], {rows, packed["packed_scales"]}});
   });
 }
 
@@ -214,14 +245,17 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound
                  {{"topk_ids", got["recv_topk_ids"]}, {"topk_weights", got["recv_topk_weights"]}},
                  {{"expected_routes", received.expected_routes}}, sums);
   } else if (call_.E > 0) {
-    in_rounds(received,
-              [&](Composer& c, const Value& round, const Value& slots, const Value& rows) {
-                c.call("convert_combine_input", {{"packed_x", rows},
-                                                 {"slot_map", slots},
-                                                 {"total", round.narrow(0, 0, 1)},
-                                                 {"weights", got["recv_topk_weights"]},
-                                                 {"y", sums}});
-              });
+    in_rounds(received, [&](Composer& c, const Batch& batch) {
+      Value results = batch.tokens.x;
+      results.dtype = call_.Row;
+      experts_.run(c, "fused_experts_by_expert", batch.tokens, {{"count", batch.count}},
+                   {{"expected_rows", received.expected_routes}}, results);
+      c.call("convert_combine_input", {{"packed_x", results},
+                                       {"slot_map", batch.slot_map},
+                                       {"total", batch.round.narrow(0, 0, 1)},
+                                       {"weights", got["recv_topk_weights"]},
+                                       {"y", sums}});
+    });
   }
   c_.call("combine",
           {{"x", sums},
@@ -266,44 +300,30 @@ void Exchange::between_nodes(const Tokens& tokens, const Routes& routes, const V
 void Exchange::by_route(const Tokens& tokens, const Routes& routes, int64_t bound,
                         const Value& y) const {
   const Received received = dispatch(tokens, routes, bound, false);
-  const Buffer<std::byte> landing = window_.route_landing();
-  const auto push = [&](Composer& c, const Value& round, const Value& slots, const Value& rows) {
-    Plan& plan = c.plan();
-    const Pieces pieces = Pieces::cut(row_bytes(), plan.platform, kCopyDepth);
-    plan.make_tiling<ReturnRoutesTiling>() = {
-        .pieces = pieces,
-        .topk = static_cast<int32_t>(received.topk),
-        .landing_tokens = static_cast<int32_t>(bound),
-        .max_tokens = Divisor::of(call_.max_tokens),
-        .control = window_.control,
-        .peers = window_.peers,
-        .sources = window_.recv_src,
-        .landing = landing,
-        .round = {round.offset},
-        .slot_map = {slots.offset},
-        .results = {rows.offset},
-    };
-    const int32_t threads = std::min(kRouteThreads, plan.platform.max_threads);
-    const int64_t blocks = ceil_div(received.rows * pieces.per_row, threads / plan.platform.wave);
-    plan.launches.push_back({kReturnRoutes, plan.platform.blocks_for(blocks, 2), threads});
-  };
-  if (call_.E > 0) in_rounds(received, push);
-
-  c_.repeat(1, [&](Composer& c) {
-    Plan& plan = c.plan();
-    LinkTiling& link = plan.make_tiling<AwaitRoutesTiling>().link;
-    link = tile_link(plan, Collective::kMoeLayer, kAllSteps);
-    link.signature[kFieldDType] = static_cast<int32_t>(call_.Row);
-    plan.window_uses.push_back(landing.for_no_tensor());
-    plan.launches.push_back({kAwaitRoutes, 1, exchange_threads(plan.platform)});
-  });
-
-  c_.call(
-      "convert_combine_input",
-      {{"packed_x", Composer::in_window(landing, call_.Row, {1, bound * received.topk, call_.D})},
-       {"slot_map", routes.slots},
-       {"weights", routes.weights},
-       {"y", y}});
+  const Outputs& got = received.got;
+  const Landing landing(call_, window_.route_landing(), bound, received.topk);
+  if (const int64_t worst = received.rows * received.topk; call_.E > 0 && capacity_ >= worst) {
+    // No weights were sent, and the experts use none when they scatter.
+    const Value unused =
+        in_window(window_.recv_topk_weights, DType::kFloat32, {received.rows, received.topk});
+    const Value addresses =
+        landing.addresses(c_, {Arrived::kReceived, received.rows, got["recv_rows"], {}, worst});
+    experts_.run(
+        c_, "fused_experts", received.tokens(),
+        {{"topk_ids", got["recv_topk_ids"]}, {"topk_weights", unused}, {kUnlisted, addresses}},
+        {{"expected_routes", received.expected_routes}}, landing.y({received.rows, call_.D}));
+  } else if (call_.E > 0) {
+    in_rounds(received, [&](Composer& c, const Batch& batch) {
+      const int64_t capacity = batch.tokens.x.shape[1];
+      const Value addresses = landing.addresses(
+          c, {Arrived::kInRound, received.rows, batch.round, batch.slot_map, capacity});
+      experts_.run(c, "fused_experts_by_expert", batch.tokens,
+                   {{"count", batch.count}, {kUnlisted, addresses}},
+                   {{"expected_rows", received.expected_routes}},
+                   landing.y({1, capacity, call_.D}));
+    });
+  }
+  landing.sum(c_, routes, !call_.invariant, y);
 }
 
 }  // namespace tilemoe::ops::moe_layer

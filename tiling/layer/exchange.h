@@ -22,21 +22,20 @@ class Exchange {
   // What a rank receives under even routing.
   int64_t expected_routes() const { return expected(bound_, call_.T, call_.choices); }
 
-  // Whether run() needs the routes' slots.
-  bool returns_routes(int64_t topk) const {
-    return call_.invariant && topk > 1 && !is_low_latency();
+  // Whether the second GEMM sends each route's row home. run() then needs routes that are dense, in
+  // the workspace.
+  bool returns_routes(int64_t topk) const;
+
+  // Whether an invariant layer needs a round trip for each choice, which is left to the caller.
+  bool lacks_landing(int64_t topk) const {
+    return !is_low_latency() && returns_routes(topk) && passes(topk) >= topk;
   }
-
-  // Whether that takes a round trip for each choice, which is left to the caller.
-  bool lacks_landing(int64_t topk) const { return returns_routes(topk) && passes(topk) >= topk; }
-
-  // The tokens whose routes return together, and so have different slots.
-  int64_t pass_tokens() const;
 
   void run(const Tokens& tokens, const Routes& routes, const Value& y) const;
 
  private:
   struct Received;
+  struct Batch;
 
   bool one_node() const { return group_.node_size == group_.rank_size; }
   // With no bound, whole frames could be far larger than the batch, so an eager call waits instead.
@@ -61,9 +60,11 @@ class Exchange {
   void between_nodes(const Tokens& tokens, const Routes& routes, const Value& y) const;
   void by_route(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
   Received dispatch(const Tokens& tokens, const Routes& routes, int64_t bound, bool weighted) const;
+  void by_slot(const Tokens& tokens, const Routes& routes, const Value& y) const;
+  Outputs dispatch_by_expert(const Tokens& tokens, const Routes& routes, int64_t bound) const;
 
-  template <class Return>
-  void in_rounds(const Received& received, Return return_rows) const;
+  template <class Run>
+  void in_rounds(const Received& received, Run run) const;
 
   Composer& c_;
   const Call& call_;

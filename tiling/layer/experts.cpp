@@ -13,6 +13,7 @@ NamedAttrs routed_activation(const Call& call) {
 
 NamedAttrs of_any_stack(const Call& call) {
   return {{"invariant", call.invariant},
+          {"max_cores", call.max_cores},
           {"out_dtype", call.Row == DType::kFloat16 ? "float16" : "bfloat16"}};
 }
 

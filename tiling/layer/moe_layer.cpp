@@ -123,17 +123,17 @@ class Layer {
     const bool unpads = call_.has_topk_ids && (call_.has_padding || call_.has_num_tokens);
     const bool widens = routes.weights.dtype != DType::kFloat32 && (exchange_ || weighs);
     const bool by_route = exchange_ && exchange_->returns_routes(call_.choices);
-    if (unpads || widens || by_route || adds) {
+    const bool by_choice = by_route && exchange_->lacks_landing(call_.choices);
+    if (unpads || widens || (by_route && call_.has_topk_ids) || by_choice || adds) {
       Call split = call_;
       split.identity_experts = adds ? call_.identity_experts : 0;
-      routes = split_routes(c_, split, routes, by_route ? exchange_->pass_tokens() : call_.T);
+      routes = split_routes(c_, split, routes);
     }
     sum_of(adds ? 2 : 1, y, [&](const Value& parts) {
       if (adds) gather(x, routes.identity_slots, routes.weights, parts.select(1, 1));
       if (weighs) return with_weighted_input(x, routes, parts.select(1, 0));
       const Tokens tokens = experts_.encode(c_, x);
-      if (by_route && exchange_->lacks_landing(call_.choices))
-        return choice_by_choice(tokens, routes, parts.select(1, 0));
+      if (by_choice) return choice_by_choice(tokens, routes, parts.select(1, 0));
       run(tokens, routes, options, parts.select(1, 0));
     });
   }

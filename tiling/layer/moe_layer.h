@@ -9,7 +9,15 @@
 
 namespace tilemoe::ops::moe_layer {
 
-enum Stage : int32_t { kUnitRoutes, kSplitRoutes, kNextRound, kReturnRoutes, kAwaitRoutes };
+enum Stage : int32_t {
+  kUnitRoutes,
+  kSplitRoutes,
+  kNextRound,
+  kAddressRoutes,
+  kAwaitRoutes,
+  kSumReturnedFp16,
+  kSumReturnedBf16
+};
 
 inline constexpr int32_t kRouteThreads = 256;
 inline constexpr int32_t kRoundThreads = 1024;
@@ -28,7 +36,6 @@ struct UnitRoutesTiling {
 struct SplitRoutesTiling {
   int32_t routes;
   Divisor topk;
-  Divisor pass_routes;
   int32_t experts;
   int32_t identity_experts;
   Divisor per_rank;
@@ -41,7 +48,7 @@ struct SplitRoutesTiling {
   Region<float> weights;
   Region<std::byte> ids;           // Those of experts, and those out of range; else -1.
   Region<int32_t> identity_slots;  // The token's number, or -1.
-  Region<int32_t> slots;           // The route's number in its pass, if a live rank has its expert.
+  Region<int32_t> slots;           // The route's number, if a live rank has its expert.
 };
 
 // The received rows of the current round. See op_kernel/layer/rounds.hip.
@@ -69,11 +76,21 @@ struct NextRoundTiling {
   Region<int32_t> shared_sums;  // One for each wave.
 };
 
-struct ReturnRoutesTiling {
-  Pieces pieces;
-  int32_t topk;
+// The rows whose routes get an address.
+enum class Arrived : int32_t {
+  kReceived,  // All that dispatch received. Their addresses lie by route, and the others' by slot.
+  kInRound,
+  kInSlots,  // Those of ll_dispatch_by_expert's slot_map, whose numbers are their sources.
+};
+
+// See op_kernel/layer/return_routes.hip.
+struct AddressRoutesTiling {
+  Arrived arrived;
+  int32_t most_rows;
+  Divisor topk;
+  int32_t row_bytes;
   int32_t landing_tokens;  // Those whose routes the landing buffer holds.
-  Divisor max_tokens;
+  Divisor rank_tokens;     // A source is its rank times this, plus its token.
 
   // In the window.
   Region<Control> control;
@@ -81,13 +98,33 @@ struct ReturnRoutesTiling {
   Region<int32_t> sources;
   Region<std::byte> landing;
 
-  Region<Round> round;
+  Region<Round> round;  // For kReceived only its `end` is there.
   Region<int32_t> slot_map;
-  Region<std::byte> results;
+  Region<std::byte*> addresses;
 };
 
 struct AwaitRoutesTiling {
   LinkTiling link;
+};
+
+struct SumReturnedTiling {
+  Pieces pieces;
+  int32_t tokens;
+  int32_t topk;
+  int32_t experts;
+  Divisor per_rank;
+  RankSet failed;
+  bool by_owner;  // Whether the sum of each owner's routes is rounded.
+  bool wide_ids;
+  Region<std::byte> landing;  // In the window.
+  Region<float> weights;
+  Region<std::byte> ids;
+
+  // The sums go to y, from its row `first_row` on, unless they are a step on the way there.
+  bool to_y;
+  int32_t first_row;
+  Region<std::byte> sums;
+  int64_t pitch;
 };
 
 }  // namespace tilemoe::ops::moe_layer

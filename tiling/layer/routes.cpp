@@ -6,11 +6,6 @@
 namespace tilemoe::ops::moe_layer {
 namespace {
 
-Launch launch_for(Stage stage, int64_t items, const Platform& platform) {
-  const int32_t threads = std::min(kRouteThreads, platform.max_threads);
-  return {stage, platform.blocks_for(ceil_div(items, threads), 8), threads};
-}
-
 Value product(Composer& c, const Call& call, const Value& x, const Value& w, const Value& bias) {
   return c.call("linear", {{"x", x}, {"w", w}, {"bias", bias}},
                 {{"out_dtype", "float32"}, {"invariant", call.invariant}})["y"];
@@ -20,43 +15,17 @@ NamedValues padding_of(const Composer& c) {
   return {{"padding", c.argument(kPadding)}, {"num_tokens", c.argument(kNumTokens)}};
 }
 
-Routes as_routes(const Outputs& top) { return {top.values[0].value, top.values[1].value}; }
-
-// The released top-k ops give topk_route's bits, sooner.
-Routes choose(Composer& c, const Call& call, const Value& logits) {
-  const bool general = call.has_expert_scale || call.has_given_ids || call.has_token_ids ||
-                       call.has_padding || call.has_num_tokens || call.group_best != 0 ||
-                       call.bias_on_logits || call.logit_cap != 0 ||
-                       call.scoring_func == ScoringFunc::kSqrtSoftplus;
-  const bool softmax = call.scoring_func == ScoringFunc::kSoftmax;
-  const NamedValues plain{{"gating_output", logits}};
-  const NamedAttrs grouped{{"topk", call.topk},
-                           {"num_expert_group", call.num_expert_group},
-                           {"routed_scaling_factor", call.routed_scaling_factor}};
-  if (!general && !call.has_correction_bias) {
-    const NamedAttrs renormalize{{"need_renorm", call.renormalize}};
-    if (softmax && call.num_expert_group == 1 && call.topk_group == 1 &&
-        call.routed_scaling_factor == 1) {
-      return as_routes(
-          c.call("topk_softmax", plain, renormalize | NamedAttrs{{"topk", call.topk}}));
-    }
-    const NamedAttrs rest{{"topk_grp", call.topk_group}, {"scoring_func", call.scoring_func}};
-    return as_routes(c.call("grouped_topk", plain, grouped | renormalize | rest));
-  }
-  if (!general && !softmax && call.Correction == DType::kFloat32) {
-    const NamedValues bias{{"correction_bias", c.argument(kCorrectionBias)}};
-    const NamedAttrs rest{{"topk_group", call.topk_group}, {"renormalize", call.renormalize}};
-    return as_routes(c.call("biased_grouped_topk", plain | bias, grouped | rest));
-  }
-  const auto [tensors, attrs] = choice_of(c, call);
-  return as_routes(c.call("topk_route", tensors | NamedValues{{"logits", logits}}, attrs));
-}
+Routes as_routes(const Outputs& top) { return {top["topk_weights"], top["topk_ids"]}; }
 
 }  // namespace
 
+Launch launch_for(Stage stage, int64_t items, const Platform& platform) {
+  const int32_t threads = std::min(kRouteThreads, platform.max_threads);
+  return {stage, platform.blocks_for(ceil_div(items, threads), 8), threads};
+}
+
 Routes Routes::of_tokens(int64_t first, int64_t count) const {
-  return {weights.narrow(0, first, count), ids.narrow(0, first, count),
-          slots.narrow(0, first, count), identity_slots.narrow(0, first, count)};
+  return {weights.narrow(0, first, count), ids.narrow(0, first, count)};
 }
 
 Value logits_of(Composer& c, const Call& call) {
@@ -87,11 +56,13 @@ Choice choice_of(const Composer& c, const Call& call) {
 }
 
 Routes find_routes(Composer& c, const Call& call) {
-  if (call.has_router) return choose(c, call, logits_of(c, call));
-  return {c.argument(kTopkWeights), c.argument(kTopkIds)};
+  if (!call.has_router) return {c.argument(kTopkWeights), c.argument(kTopkIds)};
+  const auto [tensors, attrs] = choice_of(c, call);
+  return as_routes(
+      c.call("topk_route", tensors | NamedValues{{"logits", logits_of(c, call)}}, attrs));
 }
 
-Routes split_routes(Composer& c, const Call& call, const Routes& routes, int64_t pass_tokens) {
+Routes split_routes(Composer& c, const Call& call, const Routes& routes) {
   const auto by_route = [&](DType dtype) { return c.scratch(dtype, {call.T, call.choices}); };
   Routes split = call.has_router ? routes : Routes{by_route(DType::kFloat32), by_route(call.Id)};
   split.slots = by_route(DType::kInt32);
@@ -100,7 +71,6 @@ Routes split_routes(Composer& c, const Call& call, const Routes& routes, int64_t
   plan.make_tiling<SplitRoutesTiling>() = {
       .routes = static_cast<int32_t>(call.T * call.choices),
       .topk = Divisor::of(call.choices),
-      .pass_routes = Divisor::of(pass_tokens * call.choices),
       .experts = static_cast<int32_t>(call.all_experts),
       .identity_experts = static_cast<int32_t>(call.identity_experts),
       .per_rank = Divisor::of(call.per_rank),
@@ -136,10 +106,7 @@ Routes routes_to_shared(Composer& c, const Call& call) {
   const Value logit = product(c, call, c.argument(kX), c.argument(kSharedGate), {});
   const NamedAttrs sigmoid{
       {"topk", 1}, {"scoring_func", "sigmoid"}, {"routed_scaling_factor", call.shared_scale}};
-  if (call.has_padding || call.has_num_tokens)
-    return as_routes(c.call("topk_route", padding_of(c) | NamedValues{{"logits", logit}}, sigmoid));
-  const NamedAttrs one_group{{"num_expert_group", 1}, {"topk_grp", 1}};
-  return as_routes(c.call("grouped_topk", {{"gating_output", logit}}, sigmoid | one_group));
+  return as_routes(c.call("topk_route", padding_of(c) | NamedValues{{"logits", logit}}, sigmoid));
 }
 
 }  // namespace tilemoe::ops::moe_layer

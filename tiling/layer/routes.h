@@ -23,6 +23,9 @@ struct Choice {
   NamedAttrs attrs;
 };
 
+// A launch whose threads each take some of the `items`.
+Launch launch_for(Stage stage, int64_t items, const Platform& platform);
+
 Value logits_of(Composer& c, const Call& call);
 Choice choice_of(const Composer& c, const Call& call);
 
@@ -30,7 +33,7 @@ Choice choice_of(const Composer& c, const Call& call);
 Routes find_routes(Composer& c, const Call& call);
 
 // See SplitRoutesTiling. The weights become float32.
-Routes split_routes(Composer& c, const Call& call, const Routes& routes, int64_t pass_tokens);
+Routes split_routes(Composer& c, const Call& call, const Routes& routes);
 
 // A route of this weight for each token, to expert 0. Its slot is the token's number.
 Routes unit_routes(Composer& c, const Call& call, double weight);

@@ -23,9 +23,10 @@ bool delegates(const Call& call, Plan& plan) {
                            {"num_expert_group", call.num_expert_group},
                            {"routed_scaling_factor", call.routed_scaling_factor}};
   if (call.has_correction_bias) {
-    c.call("biased_grouped_topk",
-           tensors | ids | NamedValues{{"correction_bias", c.argument(kCorrectionBias)}},
-           grouped | NamedAttrs{{"topk_group", call.topk_group}, {"renormalize", call.renormalize}});
+    c.call(
+        "biased_grouped_topk",
+        tensors | ids | NamedValues{{"correction_bias", c.argument(kCorrectionBias)}},
+        grouped | NamedAttrs{{"topk_group", call.topk_group}, {"renormalize", call.renormalize}});
   } else if (softmax && call.num_expert_group == 1 && call.routed_scaling_factor == 1) {
     c.call("topk_softmax", tensors | NamedValues{{"topk_indices", c.argument(kTopkIds)}},
            {{"topk", call.topk}, {"need_renorm", call.renormalize}});

@@ -49,7 +49,7 @@ def test_the_protocol_holds(tmp_path, model, switches):
         ("ONE_INBOX", r"assertion violated \(inbox\["),
         ("ONE_OUTBOX", r"assertion violated \(outbox\["),
         ("ONE_LANDING", r"assertion violated \(ll_landing\["),
-        ("ROUTES_AT_ANY_TIME", r"assertion violated \((landing|combine_x)\."),
+        ("ROUTES_AT_ANY_TIME", r"assertion violated \((landing|(ll_)?combine_x)\."),
         ("NO_WAIT_FOR_ROUTES", r"assertion violated \(landing\."),
         ("EXACT_FLAGS", "invalid end state"),  # A deadlock.
     ],

@@ -20,13 +20,13 @@ DEEPSEEK = (
 
 def weight_readers(plan):
     """The calls of the routed experts' first GEMM in the source, however many rounds each has."""
-    first = next(one for one in plan["launches"] if one.get("op") == "fused_experts_by_expert")
+    first = next(one for one in plan["launches"] if one.get("op", "").startswith("fused_experts"))
     return [one for one in plan["launches"] if one == first]
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-def test_deepseek_v3_on_eight_ranks_needs_less_than_five_gigabytes(run, invariant):
-    plan = run("tiling", "moe_layer", f"invariant={invariant}", *DEEPSEEK.split())
+@pytest.mark.parametrize("kind", ["invariant=False", "invariant=True", "overlap=True"])
+def test_deepseek_v3_on_eight_ranks_needs_less_than_five_gigabytes(run, kind):
+    plan = run("tiling", "moe_layer", kind, *DEEPSEEK.split())
     assert plan["window_bytes"] > 2.8e9
     assert plan["window_bytes"] + plan["workspace_bytes"] < 5e9
     assert len(weight_readers(plan)) == 1

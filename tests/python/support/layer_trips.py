@@ -17,7 +17,7 @@ from tilemoe import InvalidArgumentError, ops
 
 WIDTH = 16  # An expert's intermediate size.
 BOUNDS = {"low_latency": MAX_TOKENS, "normal": MAX_TOKENS + 3, "in_rounds": MAX_TOKENS + 3}
-KINDS = tuple(itertools.product(BOUNDS, (False, True)))  # The mode, and whether it is invariant.
+KINDS = tuple(itertools.product(BOUNDS, ({}, {"invariant": True}, {"overlap": True})))
 ROUTES_A_ROUND = 16
 
 
@@ -44,7 +44,7 @@ class LayerTrip:
 
     def __init__(self, group, seed):
         rng, own = random.Random(seed), torch.Generator().manual_seed(1000 * seed + group.rank)
-        mode, invariant = KINDS[seed % len(KINDS)]
+        mode, options = KINDS[seed % len(KINDS)]
         bound, hidden, topk = BOUNDS[mode], rng.choice([WIDTH, 72]), rng.randint(2, 4)
         counts = [rng.choice([0, rng.randint(1, bound), bound]) for _ in range(group.rank_size)]
         x = torch.randint(-1, 4, (counts[group.rank], hidden), generator=own).float()
@@ -73,7 +73,7 @@ class LayerTrip:
 
         self.expected = expected.to(group.device, torch.bfloat16)
         self.named = {k: v.to(group.device) if torch.is_tensor(v) else v for k, v in named.items()}
-        self.named |= {"group": group, "token_bound": bound, "invariant": invariant}
+        self.named |= {"group": group, "token_bound": bound, **options}
         self.named |= {"num_experts": EXPERTS, "activation": "relu2"}
         if mode == "in_rounds":
             route_bytes = 2 * (hidden + WIDTH)

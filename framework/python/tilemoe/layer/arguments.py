@@ -13,6 +13,7 @@ EXPERT_TENSORS = frozenset(
     for tensor in DEFINITIONS["moe_layer"].inputs
     if tensor["name"].startswith(("w1", "w2", "shared_", "latent_"))
 )
+WITH_ROUTER = EXPERT_TENSORS | {"router", "router_bias", "router_scale"}
 
 
 class Attributes:
@@ -27,6 +28,8 @@ class Attributes:
         self._others = {name: value for name, value in given.items() if name not in real}
 
     def named(self) -> dict[str, Any]:
+        if not self._texts:
+            return self._others.copy()
         return {name: float(text) for name, text in self._texts.items()} | self._others
 
 

@@ -42,9 +42,14 @@ class MoELayer(Parameters):
     With `invariant`, a token gets the same bits in any batch and on any number of ranks. `dtype`
     is that of the tokens. It is the router's; or if that is float32, by default the experts' or
     else bfloat16. `max_workspace` caps a call's scratch memory, in bytes; 0 is no cap.
+
+    Two attributes change a call's time, and not its bits. With `overlap`, rows return to their
+    ranks while the experts still run. `max_cores` limits the experts' multiprocessors.
     """
 
     max_workspace = 0
+    max_cores = 0
+    overlap = False
     _checked_form: tuple[Any, ...] = ()  # Of the parameters, when they were last found sound.
 
     def __init__(
@@ -82,8 +87,8 @@ class MoELayer(Parameters):
             self.register_parameter(name, frozen)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "max_workspace" and (value := as_integer(name, value)) < 0:
-            raise InvalidArgumentError(f"layer: max_workspace is {value}, a negative number")
+        if name in ("max_workspace", "max_cores") and (value := as_integer(name, value)) < 0:
+            raise InvalidArgumentError(f"layer: {name} is {value}, a negative number")
         if name == "group":
             if (experts := local_experts(self.config, value)) != self.local_experts:
                 raise InvalidArgumentError(
@@ -189,7 +194,7 @@ class MoELayer(Parameters):
             dtype=self.dtype,
             max_workspace=self.max_workspace,
         )
-        made._origin = self._origin
+        made._origin, made.overlap, made.max_cores = self._origin, self.overlap, self.max_cores
         return made
 
     def route(
@@ -255,11 +260,10 @@ class MoELayer(Parameters):
         if apart:
             named = {name: value for name, value in named.items() if not name.startswith("shared_")}
 
-        if group is None:
-            y = training.call_layer(None, x=rows, **named)
-        else:
-            bound = _token_bound(max_tokens, rows)
-            y = training.call_layer(group, x=rows, token_bound=bound, layer_id=layer_id, **named)
+        named["x"] = rows
+        if group is not None:
+            named["token_bound"], named["layer_id"] = _token_bound(max_tokens, rows), layer_id
+        y = routed.infer(group, named) if routing is None else training.call_layer(group, **named)
         if apart:
             y = y + self._shared(rows, marks)
         y = y if x.dim() == 2 else y.view(x.shape)
@@ -292,13 +296,15 @@ class MoELayer(Parameters):
         """Those of `moe_layer`, but for the tokens and the group's."""
         named = self._of_experts.named()
         named["invariant"], named["max_workspace"] = self.invariant, self.max_workspace
+        if self.overlap or self.max_cores:
+            named["overlap"], named["max_cores"] = self.overlap, self.max_cores
+        taken = arguments.WITH_ROUTER if routing is None else arguments.EXPERT_TENSORS
         for name, tensor in self._parameters.items():
-            if tensor is not None and name in arguments.EXPERT_TENSORS:
+            if tensor is not None and name in taken:
                 named[name] = tensor
         if routing is None:
-            named |= self._choice(**marks) | self._of_norm.named()
-            for name in "router", "router_bias", "router_scale":
-                named[name] = self._parameters.get(name)
+            named |= self._choice(**marks)
+            named |= self._of_norm.named()
         else:
             named["topk_weights"], named["topk_ids"] = routing
             named["padding"], named["num_tokens"] = marks.get("padding"), marks.get("num_tokens")

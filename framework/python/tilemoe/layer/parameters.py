@@ -67,7 +67,9 @@ class Parameters(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """That of the tokens."""
-        return self._dtype or self.router.dtype
+        held: Any = self._parameters  # Quicker than a module's attribute.
+        dtype: torch.dtype = self._dtype or held["router"].dtype
+        return dtype
 
     @property
     def extras(self) -> Extras:

@@ -1,6 +1,5 @@
 """Routed experts alone, for callers that have routed the tokens: on one rank, or on a group."""
 
-import contextlib
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from tilemoe import _graphs, onnx, ops
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.group import Group, find_group
+from tilemoe.group.turns import busy
 from tilemoe.layer.weights import DTYPES, Experts, form_of
 from tilemoe.quantization import PLAIN, Packing
 
@@ -114,11 +114,24 @@ def on_group(
 
 
 def call_layer(group: Group, max_tokens: int, x: torch.Tensor, **named: Any) -> torch.Tensor:
+    return infer(group, named | {"x": x, "token_bound": max_tokens})
+
+
+def infer(group: Group | None, named: dict[str, Any]) -> torch.Tensor:
     """`moe_layer`, taking its turn among the calls of the group's own methods."""
-    compiling = torch.compiler.is_compiling()
-    op: Any = _ON_A_GROUP if compiling and not onnx.is_exporting() else ops.moe_layer
-    with contextlib.nullcontext() if compiling else group._round_trip("layer"):
-        y: torch.Tensor = op(x, group=group.name, token_bound=max_tokens, **named)
+    y: torch.Tensor
+    if group is None:
+        y = ops.moe_layer(**named)
+    elif torch.compiler.is_compiling():
+        y = (ops.moe_layer if onnx.is_exporting() else _ON_A_GROUP)(**named, group=group.name)
+    elif not group._turn.acquire(False):  # As Group._round_trip, which would take 2 µs longer.
+        raise busy("layer", group.rank)
+    else:
+        try:
+            group._admit("layer")
+            y = ops.moe_layer(**named, group=group.name)
+        finally:
+            group._turn.release()
     return y
 
 

@@ -19,6 +19,7 @@ Named = dict[str, Any]  # Those of moe_layer's arguments that are in use.
 _STACK = "w1", "w2", "w1_scale", "w2_scale", "w1_bias", "w2_bias", "weight_format", "group_size"
 _GATE = "activation", "alpha", "limit", "gate_cap", "up_cap"
 _OF_TOKENS = "x", "topk_weights"
+_OWN_COLLECTIVES = "weight_on_input", "max_workspace", "overlap"  # They may change those it makes.
 
 
 def is_trainable(name: str, parameter: Tensor) -> bool:
@@ -35,30 +36,22 @@ def wants_gradient(*values: Any) -> bool:
     return bool(torch._C._any_requires_grad(*values))
 
 
-def _infer(group: Group | None, named: Named) -> Tensor:
-    if group is None:
-        y: Tensor = ops.moe_layer(**named)
-        return y
-    rest = dict(named)
-    return routed.call_layer(group, rest.pop("token_bound"), **rest)
-
-
 def call_layer(group: Group | None, **named: Any) -> Tensor:
     """`moe_layer` itself, unless an argument wants a gradient. The routes must then be given."""
     if not wants_gradient(*named.values()):
-        return _infer(group, named)
+        return routed.infer(group, named)
     wanted = [name for name, value in named.items() if wants_gradient(value)]
     layer = _Layer(named, group)
     # Inference quantises the tokens for 8-bit experts, which no gradient passes. And a frozen layer
     # makes the collectives of inference, as a peer's tokens may want no gradient.
     quantises = any(named.get(name) is not None for name in ("w1_scale", "shared_w1_scale"))
     frozen = all(name in _OF_TOKENS for name in wanted)
-    in_parts = layer.returns_routes or named.get("weight_on_input") or named.get("max_workspace")
+    in_parts = layer.returns_routes or any(named.get(name) for name in _OWN_COLLECTIVES)
     differs = group is not None and (in_parts or group.nodes > 1)
     if not (quantises or (frozen and differs)):
         y: Tensor = layer.run()
     elif onnx.is_exporting():
-        y = _infer(group, named)
+        y = routed.infer(group, named)
     else:
         y = _RECOMPUTED(**named, group="" if group is None else group.name)
     return y
@@ -76,7 +69,7 @@ def _without_group(named: Named) -> tuple[Group | None, Named]:
 
 def _served(*arguments: Any) -> Tensor:
     with torch.no_grad():
-        return _infer(*_without_group(_named(arguments)))
+        return routed.infer(*_without_group(_named(arguments)))
 
 
 def _gradients(grad_y: Tensor, wanted: list[int], *arguments: Any) -> list[Tensor]:
@@ -134,7 +127,7 @@ class _Layer:
     def __init__(self, named: Named, group: Group | None) -> None:
         self._named = {name: value for name, value in named.items() if value is not None}
         self._group, self._invariant = group, named.get("invariant", False)
-        self._experts = self._only(*_STACK, *_GATE, "invariant")
+        self._experts = self._only(*_STACK, *_GATE, "invariant", "max_cores")
         self._bound, self.returns_routes = 0, False
         if group is not None:
             self._bound = named.get("token_bound") or group.settings.max_tokens
@@ -167,7 +160,7 @@ class _Layer:
         ids = self._unpadded(torch.zeros_like(weights, dtype=torch.int32))
         has_own_gate = self._named.get("shared_activation", "same") != "same"
         gate = self._only(*_GATE, prefix="shared_" if has_own_gate else "")
-        stack = self._only(*_STACK, prefix="shared_") | gate | self._only("invariant")
+        stack = self._only(*_STACK, prefix="shared_") | gate | self._only("invariant", "max_cores")
         return ops.fused_experts(x, topk_ids=ids, topk_weights=weights, **stack)
 
     def _latent(self, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
