@@ -170,10 +170,12 @@ bool NcclTransport::swap(Messages messages, Sizes sizes, void* stream) {
 }
 
 // An aborted kernel posts its remaining chunks without their data. The proxy has ended by then and
-// sends none of them, but a peer across NVLink or shared memory takes them straight from the
-// kernel.
+// sends none of them, but a peer across NVLink or shared memory gets them from the kernel itself.
+// A profiler plugin uses the proxy for every pair, and so hides which are which.
 bool NcclTransport::may_deliver_stale(Messages messages) {
-  return !graphs_->need_the_proxy(messages);
+  const bool profiled = std::getenv("NCCL_PROFILER_PLUGIN") != nullptr ||
+                        dlopen("libnccl-profiler.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr;
+  return profiled || !graphs_->need_the_proxy(messages);
 }
 
 bool NcclTransport::enqueue(Messages messages, void* stream) {

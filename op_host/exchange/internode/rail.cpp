@@ -46,12 +46,7 @@ void Rail::connect() {
   add_headers(leg);
   flush(Sizes::kPassing, own_stream_.get());
   own_stream_.wait();
-  for (int32_t node = 0; node < nodes_ && cut() == Cut::kNone; ++node) {
-    if (node == node_) continue;
-    add_header(leg, node);
-    if (transport_->may_deliver_stale(messages_)) doubted_.push_back(node);
-    messages_.clear();
-  }
+  agree_on_verdicts(leg);
   std::atomic_ref(status_.swap_ended).store(1);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, timeout_s_);
   bytes_sent_ = 0;
@@ -59,6 +54,24 @@ void Rail::connect() {
   const auto name = [](int32_t rank) { return concat("rank ", rank); };
   fail(Status::kTimeout, "rank ", shape_.rank, " could not connect to ",
        join(awaited(), name, " or "), transport_->blocks() ? "" : "; NCCL_DEBUG=WARN shows why");
+}
+
+// A pair has verdicts if either end wants them, which it says in a header that is otherwise blank.
+void Rail::agree_on_verdicts(const Leg& leg) {
+  for (int32_t node = 0; node < nodes_; ++node) {
+    if (node == node_) continue;
+    add_header(leg, node);
+    headers_[node].cut = transport_->may_deliver_stale(messages_) ? 1 : 0;
+    messages_.clear();
+  }
+  const size_t bytes = headers_.size() * sizeof(FrameHeader);
+  own_stream_.copy(leg.headers_out.in(window_), headers_.data(), bytes);
+  add_headers(leg);
+  flush(Sizes::kPassing, own_stream_.get());
+  own_stream_.copy(headers_.data(), leg.headers_out.in(window_), bytes);
+  for (int32_t node = 0; node < nodes_; ++node) {
+    if (headers_[node].cut != 0 || headers_[nodes_ + node].cut != 0) doubted_.push_back(node);
+  }
 }
 
 // A non-blocking communicator launches from a thread of its own, which has another default stream.

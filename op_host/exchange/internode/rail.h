@@ -48,6 +48,7 @@ class Rail {
     return node * shape_.node_size + shape_.rank % shape_.node_size;
   }
   Cut cut() const { return static_cast<Cut>(std::atomic_ref(status_.cut).load()); }
+  void agree_on_verdicts(const Leg& leg);
   bool peers_have_stopped() const;
   void add_pair(int32_t node, void* out, int64_t out_bytes, void* in, int64_t in_bytes);
   void add_header(const Leg& leg, int32_t node);

@@ -163,7 +163,7 @@ class FakeNccl final : public Graphs {
                     const Kernels& /*earlier*/) override {
     enqueue();
     recording_->host_node = {post, recording_.get()};
-    if (has_proxy) recording_->host_node = replace(recording_->host_node);
+    if (recording_->comm != without_proxy_) recording_->host_node = replace(recording_->host_node);
     return {};
   }
 
@@ -176,9 +176,9 @@ class FakeNccl final : public Graphs {
     while (!comm.gone && !comm.is_done()) sleep_ms(0.1);
   }
 
+  void take_proxy_from(int rank) { without_proxy_ = &comms_[rank]; }
   void replay_again(int rank) { replay(0, Executable(comms_[rank].last_graph), nullptr); }
 
-  bool has_proxy = true;
   std::function<void(int rank)> before_replay;
   std::atomic<int> posts = 0;
   std::atomic<int> breaches = 0;
@@ -259,6 +259,7 @@ class FakeNccl final : public Graphs {
 
   internode::Loopback network_;
   std::vector<Comm> comms_;
+  const Comm* without_proxy_ = nullptr;
 };
 
 const NcclApi FakeNccl::kApi{
@@ -368,7 +369,7 @@ TEST(Nccl, WithNoProxyAPeerLearnsOfAnAbortInTheSameCall) {
   SKIP_ON_GPU();
   const Scenario scenario(tokens_that_keep_to_a_node(2, 1, 0));
   FakeNccl nccl(2, 1);
-  nccl.has_proxy = false;
+  nccl.take_proxy_from(0);  // One end's doubt is enough.
   {
     const World world = in_nodes_of(1, scenario.spec());
     nccl.connect(world);
