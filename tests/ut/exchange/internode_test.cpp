@@ -369,7 +369,7 @@ TEST(Nccl, WithNoProxyAPeerLearnsOfAnAbortInTheSameCall) {
   SKIP_ON_GPU();
   const Scenario scenario(tokens_that_keep_to_a_node(2, 1, 0));
   FakeNccl nccl(2, 1);
-  nccl.take_proxy_from(0);  // One end's doubt is enough.
+  nccl.take_proxy_from(1);  // One end's doubt is enough.
   {
     const World world = in_nodes_of(1, scenario.spec());
     nccl.connect(world);
