@@ -172,20 +172,6 @@ class KernelArgs {
     return rows(schedule_.routing.weights).value(route.token, route.choice, 1);
   }
 
-  // By the route's id, or -1 if it is not here. `await` is as for run().
-  template <class Await = NoWait>
-  __device__ int32_t expert_of(Route route, Await await = {}) const {
-    const Routing& routing = schedule_.routing;
-    const std::byte* at = rows(routing.ids).at(route.token, route.choice);
-    const View map = view(routing.map);
-    await();
-    uint64_t id = routing.ids.itemsize == 8 ? *reinterpret_cast<const int64_t*>(at)
-                                            : int64_t{*reinterpret_cast<const int32_t*>(at)};
-    if (map && id < static_cast<uint64_t>(schedule_.named_experts))
-      id = *map.at<uint32_t>(static_cast<int64_t>(id));
-    return id < static_cast<uint64_t>(schedule_.experts) ? static_cast<int32_t>(id) : -1;
-  }
-
   // Whether the route's id is one of the `count` that follow the named experts.
   __device__ bool is_identity(Route route, int count) const {
     const View ids = rows(schedule_.routing.ids);
@@ -207,8 +193,16 @@ class KernelArgs {
   // It has no rows if the route's expert is not here.
   template <class Await>
   __device__ Run single_token_run(int choice, Await await) const {
-    const int32_t expert = expert_of({choice, 0, choice}, await);
-    return {greatest(expert, 0), choice, expert >= 0 ? 1 : 0, choice};
+    const Routing& routing = schedule_.routing;
+    const std::byte* at = rows(routing.ids).at(0, choice);
+    const View map = view(routing.map);
+    await();
+    uint64_t id = routing.ids.itemsize == 8 ? *reinterpret_cast<const int64_t*>(at)
+                                            : int64_t{*reinterpret_cast<const int32_t*>(at)};
+    if (map && id < static_cast<uint64_t>(schedule_.named_experts))
+      id = *map.at<uint32_t>(static_cast<int64_t>(id));
+    const bool here = id < static_cast<uint64_t>(schedule_.experts);
+    return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0, choice};
   }
 
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }

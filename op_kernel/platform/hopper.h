@@ -30,7 +30,6 @@
 //   tma_multicast(to, map, corner, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.
 //   bulk_load(to, from, bytes, barrier, evict_first)   a run of whole aligned words, by TMA
-//   prefetch_to_l2(from, bytes)    a run of whole aligned words
 //   Swizzled                       rows in shared memory, as wgmma takes them
 //   Wgmma<T, kTransposedA, kTransposedB>   a warpgroup's asynchronous MMAs
 //     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a

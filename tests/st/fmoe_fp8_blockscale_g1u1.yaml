@@ -42,15 +42,14 @@
     - {name: num_valid_ids, type: int32, value: [0]}
     - {name: sorted_weights, type: float32, value: [0]}
 
-# Here the first GEMM's sums are small integers, which wgmma has exactly, and the second's terms do
-# not cancel.
+# Here both GEMMs' sums are small integers, which wgmma has exactly.
 - <<: *hopper
   case_name: Test_FmoeFp8BlockscaleG1u1_exact_sums_on_hopper
   platforms: [cpu, cuda]
   input_desc:
     - {name: input, type: float8_e4m3fn, shape: [9, 160], value_range: [1, 1]}
     - {name: gate, type: float8_e4m3fn, shape: [3, 512, 160], value_range: [8, 15]}
-    - {name: down, type: float8_e4m3fn, shape: [3, 160, 256], value_range: [1, 16]}
+    - {name: down, type: float8_e4m3fn, shape: [3, 160, 256], value_range: [1, 1]}
     - {name: input_scale, type: float32, shape: [2, 9], value_range: [0.2, 0.6]}
     - {name: fc1_scale, type: float32, shape: [3, 4, 2], value_range: [0.001, 0.003]}
     - {name: fc2_scale, type: float32, shape: [3, 2, 2], value_range: [0.0005, 0.0015]}

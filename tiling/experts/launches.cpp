@@ -111,10 +111,11 @@ class Chunk {
   }
 
   // A GEMM that quantises its A by groups as it loads it saves a launch. But each tile of columns
-  // repeats the work, so that pays only for a few short rows.
+  // repeats the work, so that pays only for short rows, and about one to an expert.
   bool quantizes_a(const GemmDesc& desc) const {
     constexpr int32_t kMostKBlocks = 16;
     const bool few = tokens_ <= kQuantisedRows && has_ids(problem_.routing.source) &&
+                     workload_.expected_routes <= workload_.experts &&
                      k_blocks_in(desc.b_row_bytes()) <= kMostKBlocks;
     return config_.quantizes_a && desc.a.scaled_along_row() && (is_single_token() || few);
   }

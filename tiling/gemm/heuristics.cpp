@@ -216,12 +216,17 @@ int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_bloc
   return std::min(blocks, config.blocks_per_core);
 }
 
-// Only two row tiles of one expert share B, so half the experts should have two. And a cluster's
-// blocks wait for each other between work tiles, which short ones do not repay.
+// Only two row tiles of one expert share B. If just half the experts have two, it takes many turns
+// to make up for the coarser work. And a cluster's blocks wait for each other between work tiles,
+// which short ones do not repay.
 bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload) {
   constexpr int32_t kFewestKBlocks = 16;
+  constexpr int32_t kManyTurns = 3;
+  const int64_t one_tile_each = workload.experts * config.tile.rows;
+  const bool many =
+      workload.experts * ceil_div(desc.b_rows(), config.tile.b_rows) >= kManyTurns * workload.cores;
   return config.clusters && k_blocks_in(desc.b_row_bytes()) >= kFewestKBlocks &&
-         workload.expected_routes >= workload.experts * config.tile.rows;
+         2 * workload.expected_routes >= (many ? 2 : 3) * one_tile_each;
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and

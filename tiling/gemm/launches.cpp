@@ -78,7 +78,6 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
               .paired = paired,
               .a_in_order = (a.values.sorted || !has_ids(schedule_.routing.source)) &&
                             (desc.gate != Gate::kInterleaved || desc.transposed),
-              .warm_bytes = prefetch == PdlPrefetch::kTensorMaps ? warm_bytes(desc) : 0,
           },
       .shared = shared.layout,
       .tma = tma_,
@@ -96,16 +95,6 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
       .part = index,
       .cluster_blocks = cluster_blocks,
   });
-}
-
-// Memory would idle during the sort, and can bring about kWarmBytes in that time. They stay in L2
-// until they are used if the rest of B is marked to leave first.
-int32_t Launches::warm_bytes(const GemmDesc& desc) const {
-  constexpr int64_t kWarmBytes = 10 << 20;
-  if (!tma_.evict_first || schedule_.routing.source != Source::kIds) return 0;
-  const Operand& b = desc.b.values;
-  const int64_t share = std::min(kWarmBytes / max_blocks_, b.strides.outer * b.itemsize);
-  return static_cast<int32_t>(share / kKBlockBytes * kKBlockBytes);
 }
 
 }  // namespace tilemoe::gemm

@@ -30,8 +30,6 @@ class Launches {
     return ceil_div(desc.n, tile_columns(desc)) * desc.splits();
   }
 
-  int32_t warm_bytes(const GemmDesc& desc) const;
-
   int64_t map_bytes_per_gemm() const {
     return int64_t{max_blocks_} * kTensorMapsPerBlock * kTensorMapBytes;
   }

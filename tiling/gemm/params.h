@@ -27,9 +27,8 @@ struct GemmParams {
   int32_t work_per_row_tile;  // The tiles of columns, times the splits; or if paired, their pairs.
   int32_t first_gemm_tiles;   // Those of the schedule's first GEMM.
   PdlPrefetch prefetch;
-  bool paired;         // Whether the blocks are in clusters of two, which share B.
-  bool a_in_order;     // Whether a tile's rows of A have consecutive numbers, and a map is free.
-  int32_t warm_bytes;  // Of B, that a block fetches to L2 while the routes are still sorted.
+  bool paired;      // Whether the blocks are in clusters of two, which share B.
+  bool a_in_order;  // Whether a tile's rows of A have consecutive numbers, and a map is free.
 };
 
 // A block's unit of work: a row tile by a tile of columns, over one split of k.

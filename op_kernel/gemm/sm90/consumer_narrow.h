@@ -83,7 +83,8 @@ class NarrowConsumer {
     hopper::Wgmma<T, kTransposed> wgmma;
     for ([[maybe_unused]] const int k_block : one_by_one(uniform(params_.k_blocks))) {
       pipeline_.full(stage.index).wait(stage.phase);
-      hopper::acquire_for_wgmma();
+      const bool stored = sizeof(T) == 1 && !params_.a.format.scaled();  // By QuantisedRows.
+      stored ? hopper::fence_async_proxy() : hopper::acquire_for_wgmma();
       TILEMOE_UNROLL
       for (int m = 0; m < kM; ++m) {
         const auto b = Pipe::template operand<kTransposed>(stage.index, Pipe::kRows + 64 * m);

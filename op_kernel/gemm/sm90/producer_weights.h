@@ -23,7 +23,6 @@ class WeightProducer {
     const auto await_routes = [late = params_.prefetch != PdlPrefetch::kWeights] {
       if (late) grid::await_previous();
     };
-    if (params_.warm_bytes > 0) warm_l2();
     // A single token's count of tiles is in the tiling, so it waits only where it reads an id.
     if (!args_.is_single_token()) await_routes();
     const auto scheduler = make_scheduler();
@@ -62,23 +61,6 @@ class WeightProducer {
 
  private:
   static constexpr bool kByRuns = config_of(kKey).clusters || config_of(kKey).chains;
-
-  // While the routes are sorted, each block fetches a different piece of some route's weights. The
-  // ids are the caller's, whose kernel the sort has waited for.
-  __device__ void warm_l2() const {
-    grid::acquire_earlier();
-    const auto block = static_cast<unsigned>(block::index());
-    const unsigned routes = args_.last_route().index + 1;
-    const int32_t expert = args_.expert_of(args_.route(static_cast<int32_t>(block % routes)));
-    const View b = args_.view(params_.desc.b.values);
-    const auto piece = static_cast<uint32_t>(params_.warm_bytes);
-    const auto pieces = static_cast<uint32_t>(least<int64_t>(b.strides.outer, UINT32_MAX)) / piece;
-    const std::byte* from = b.at(expert) + size_t{block % pieces} * piece;
-    const bool aligned = reinterpret_cast<uintptr_t>(from) % sizeof(Word) == 0;
-    if (expert >= 0 && aligned && wave::lane() == 0)
-      hopper::prefetch_to_l2(from, params_.warm_bytes);
-    wave::sync();
-  }
 
   __device__ auto make_scheduler() const {
     if constexpr (kByRuns) {

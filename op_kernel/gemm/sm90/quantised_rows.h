@@ -51,14 +51,14 @@ class QuantisedRows {
     });
   }
 
-  // The threads that hold this k-block write it to a stage, with its scales.
+  // The threads that hold this k-block write it to a stage, with its scales. The consumers make the
+  // proxy fence, which here would wait for the next scale's load.
   __device__ void store(const Pipeline<kKey>& pipeline, int k_block, int stage) const {
     if ((k_block & (k_blocks() - 1)) != own_k_block()) return;
     reinterpret_cast<Word*>(pipeline.row(stage))[swizzled(row(), word())] = word_;
     float* scales = pipeline.scales(stage);
     if (word() == 0) scales[row()] = a_scale_;
     if (row() == 0 && word() < pipeline.kSpans) scales[pipeline.kRows + word()] = b_scale_;
-    hopper::fence_async_proxy();
   }
 
  private:

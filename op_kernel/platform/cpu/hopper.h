@@ -177,12 +177,5 @@ inline void bulk_load(std::byte* to, const std::byte* from, int bytes, Barrier b
   barrier.receive(bytes);
 }
 
-// It reads the ends, so that a sanitizer sees them.
-inline void prefetch_to_l2(const std::byte* from, int bytes) {
-  assert((reinterpret_cast<uintptr_t>(from) | bytes) % sizeof(Word) == 0);
-  const volatile std::byte* run = from;
-  [[maybe_unused]] const std::byte ends[] = {run[0], run[bytes - 1]};
-}
-
 }  // namespace hopper
 }  // namespace tilemoe

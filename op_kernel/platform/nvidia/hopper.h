@@ -256,9 +256,4 @@ __device__ inline void bulk_load(std::byte* to, const std::byte* from, int bytes
 #undef TILEMOE_BULK_LOAD
 }
 
-__device__ inline void prefetch_to_l2(const std::byte* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
-               "r"(bytes));
-}
-
 }  // namespace tilemoe::hopper

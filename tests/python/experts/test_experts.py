@@ -188,7 +188,7 @@ def test_a_few_tokens_are_quantised_inside_hoppers_products(device, unaligned):
     if unaligned:
         setattr(experts, unaligned, off_by_one(getattr(experts, unaligned)))
     for tokens in (1, 3) if unaligned else (1, 3, 5, 8):
-        y = experts.run(slice(tokens), tiling_key=HOPPER_NARROW)
+        y = experts.run(slice(tokens), tiling_key=HOPPER_NARROW, expected_routes=2)
         assert torch.equal(y, in_a_batch[:tokens])
 
 
@@ -350,7 +350,7 @@ def test_blocks_are_paired_only_for_experts_of_several_tiles(run):
         plan = run("tiling", "fused_experts", *words, "--platform", "H100", "--json")
         return [launch["cluster_blocks"] for launch in plan["launches"][-3:-1]]
 
-    assert (clusters(256), clusters(200)) == ([2, 1], [1, 1])
+    assert (clusters(386), clusters(256)) == ([2, 1], [1, 1])
 
 
 def test_bench_checks_and_times(run):
