@@ -40,6 +40,9 @@ struct Platform {
   int32_t shared_bytes = 48 * 1024;  // For a block.
   bool arch_kernels = false;         // Whether the build has kernels for this arch alone.
 
+  // Whether it is a Hopper card with a sixth stack of memory, as the H200 is. Only a device tells.
+  bool wide_memory = false;
+
   // A tensor map with 256-byte L2 promotion, which only the driver can set. Zeros have none.
   TensorMap streaming_map{};
 

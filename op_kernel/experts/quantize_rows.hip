@@ -138,7 +138,7 @@ void quantize(TILEMOE_IN Arguments arguments, TILEMOE_IN QuantizeTiling tiling,
     }
   }
   // The GEMM waits only for this launch, which therefore must not end before the sort.
-  if (tiling.beside_sort) grid::await_previous();
+  if (tiling.beside_sort) grid::outlast_previous();
 }
 
 const RegisterForEveryKey kQuantizeKernel({{kQuantize, kernel_entry<quantize>()}});

@@ -200,13 +200,14 @@ SharedMemory lay_out_transposed(const Config& config, const Platform& platform) 
   return two.bytes <= platform.shared_bytes ? two : with_stages(config, platform, 1, true);
 }
 
-// Memory does best on few streams of B, each read far ahead, and so on one block a core. But if
+// Memory does best on few streams of B, each read far ahead, and so on one block a core, or
+// two if it is wider. But if
 // there are few work tiles, all should start at once, or in two even turns. And tiles of few
 // k-blocks end so often that a block alone would leave memory idle.
 int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
                         const Platform& platform) {
   const int64_t tiles_a_core = ceil_div(work_tiles, platform.cores);
-  int32_t blocks = 1;
+  int32_t blocks = platform.wide_memory ? 2 : 1;
   if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
   if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
   // With larger stages a third block leaves too few of them for a long k.
@@ -230,15 +231,17 @@ bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workl
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and
-// need not stay in L2. But if the last GEMM's A and D fill L2, a B that is marked evict-first would
-// leave it before it is used.
+// need not stay in L2. But if the last GEMM's A and D fill L2, what those reads fetch ahead would
+// leave it before it is used, if marked evict-first. On wider memory the wide tiles do better
+// without long reads, and can then leave all of L2 to A and D.
 TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform) {
+  constexpr int64_t kL2Bytes = 40 << 20;
   constexpr int64_t kSpareL2Bytes = 12 << 20;
   if (workload.expected_routes > workload.experts * config.tile.rows) return {};
   const GemmDesc& last = workload.gemms.back();
-  const int64_t route_bytes = last.a.bytes_of(last.k) + 2 * last.n;
-  return {.blank = platform.streaming_map,
-          .evict_first = workload.expected_routes * route_bytes <= kSpareL2Bytes};
+  const int64_t bytes = workload.expected_routes * (last.a.bytes_of(last.k) + 2 * last.n);
+  if (config.key == kHopperWide && platform.wide_memory) return {.evict_first = bytes <= kL2Bytes};
+  return {.blank = platform.streaming_map, .evict_first = bytes <= kSpareL2Bytes};
 }
 
 }  // namespace tilemoe::gemm

@@ -91,6 +91,7 @@ namespace grid {
 
 __device__ inline void await_previous() {}
 __device__ inline void acquire_earlier() {}
+__device__ inline void outlast_previous() {}
 __device__ inline void admit_next() {}
 
 }  // namespace grid

@@ -46,6 +46,7 @@ namespace grid {
 
 using twin::await_previous;
 inline void acquire_earlier() {}
+inline void outlast_previous() { await_previous(); }
 inline void admit_next() {}
 
 }  // namespace grid

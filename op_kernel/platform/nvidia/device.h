@@ -67,6 +67,11 @@ __device__ inline void acquire_earlier() {
 #endif
 }
 
+// The other blocks make room for those that have yet to start.
+__device__ inline void outlast_previous() {
+  if (blockIdx.x == 0) await_previous();
+}
+
 __device__ inline void admit_next() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -153,6 +153,7 @@ inline Platform describe(const cudaDeviceProp& properties) {
           .wave = properties.warpSize,
           .max_threads = properties.maxThreadsPerBlock,
           .shared_bytes = static_cast<int32_t>(properties.sharedMemPerBlockOptin),
+          .wide_memory = properties.major == 9 && properties.memoryBusWidth > 5120,
           .streaming_map = properties.major == 9 ? streaming_map() : TensorMap{}};
 }
 
