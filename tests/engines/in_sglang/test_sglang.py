@@ -4,7 +4,7 @@ import json
 
 import pytest
 from checkpoints import CLOSE, CLOSE_IN_FP8
-from launching import PATIENCE_S, free_port, on_two_ranks, python
+from launching import PATIENCE_S, free_port, on_ranks, python
 
 LAYER_CALLS = 2 * 3 * 3  # Layers, prompts and steps.
 ON_CPU = """
@@ -94,4 +94,4 @@ def test_eplb_moves_packed_experts_between_ranks(checkpoint, tmp_path):
 
 @pytest.mark.slow
 def test_deepep_v2_runs_on_the_shim(tmp_path):
-    on_two_ranks(tmp_path, "-m", "deepep_v2_rank", "sglang")
+    on_ranks(tmp_path, "-m", "deepep_v2_rank", "sglang")

@@ -1,4 +1,4 @@
-"""Two ranks of vLLM, each a process."""
+"""Ranks of vLLM, each a process."""
 
 import json
 import signal
@@ -6,19 +6,19 @@ import signal
 import pytest
 import vllm
 from checkpoints import CLOSE, CLOSE_IN_FP8
-from launching import on_two_ranks
+from launching import on_ranks
 from vllm_on_cpu import LAYER_CALLS
 
 DATA, TENSOR = {"data_parallel_size": 2}, {"tensor_parallel_size": 2}
 EXPERT = {"enable_expert_parallel": True}
 
 
-def run(model, folder, settings, die=False, nodes=1):
+def run(model, folder, settings, die=False, nodes=1, ranks=2):
     """Each rank's report, with its log."""
-    logs = on_two_ranks(
+    logs = on_ranks(
         folder,
         *("-m", "vllm_rank", model.folder, json.dumps(settings), folder, *["die"] * die),
-        statuses=(0, -signal.SIGKILL if die else 0),
+        statuses=(0, -signal.SIGKILL) if die else (0,) * ranks,
         nodes=nodes,
         TILEMOE_TIMEOUT_S=15 if die else 100,
     )
@@ -67,6 +67,15 @@ def test_each_kind_of_parallelism(checkpoint, tmp_path, family, settings, way, l
 
 
 @pytest.mark.slow
+def test_sequence_parallel_ranks_use_our_exchange(checkpoint, tmp_path):
+    model = checkpoint("deepseek_v3")
+    reports = run(model, tmp_path, DATA | TENSOR | EXPERT, ranks=4)
+    assert "our exchange between 4 ranks" in reports[0]["log"]
+    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 4
+    model.verify(reports[0]["sequences"] + reports[3]["sequences"], CLOSE)
+
+
+@pytest.mark.slow
 def test_expert_parallel_ranks_on_two_nodes(checkpoint, tmp_path):
     model = checkpoint("deepseek_v3")
     reports = run(model, tmp_path, DATA | EXPERT, nodes=2)
@@ -91,4 +100,4 @@ def test_eplb_moves_experts_between_ranks(checkpoint, tmp_path, scheme, bound):
 @pytest.mark.slow
 def test_deepep_v2_runs_on_the_shim(tmp_path):
     # With no device visible, vLLM leaves Triton on, and its interpreter runs the kernels.
-    on_two_ranks(tmp_path, "-m", "deepep_v2_rank", "vllm", CUDA_VISIBLE_DEVICES="")
+    on_ranks(tmp_path, "-m", "deepep_v2_rank", "vllm", CUDA_VISIBLE_DEVICES="")

@@ -36,10 +36,10 @@ def python(log, *arguments, **environment):
         print(log.read_text())
 
 
-def on_two_ranks(folder, *arguments, statuses=(0, 0), nodes=1, **environment):
-    """Each rank's log."""
-    environment |= {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    logs = [folder / f"{rank}.log" for rank in range(2)]
+def on_ranks(folder, *arguments, statuses=(0, 0), nodes=1, **environment):
+    """Runs a rank for each of the expected `statuses`, and gives their logs."""
+    environment |= {"WORLD_SIZE": len(statuses), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    logs = [folder / f"{rank}.log" for rank in range(len(statuses))]
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, log in enumerate(logs):

@@ -1,4 +1,4 @@
-"""One of two ranks of vLLM: vllm_rank.py MODEL SETTINGS RESULTS [die]"""
+"""One rank of vLLM: vllm_rank.py MODEL SETTINGS RESULTS [die]"""
 
 import json
 import os
@@ -44,7 +44,7 @@ def die_before_the_last_layer():
 
 def main(folder, settings, results, die=False):
     rank, settings = int(os.environ["RANK"]), json.loads(settings)
-    apart = rank == 1 and "data_parallel_size" in settings
+    apart = rank >= settings.get("tensor_parallel_size", 1)  # It is not of the first replica.
     result = Path(results, f"{rank}.json")
     count_exchanges()
     if "enable_eplb" in settings:
