@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 VOCABULARY = 8192
+_LAYERS = 4
 
 _COMMON = {
     "vocab_size": VOCABULARY,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": _LAYERS,
     "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
@@ -42,7 +43,12 @@ _GPT_OSS = _COMMON | {  # gpt-oss-20b
     "head_dim": 64,
     "max_position_embeddings": 131072,
 }
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_FP8: dict[str, Any] = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+_FP8["modules_to_not_convert"] = [f"model.layers.{layer}.mlp.gate" for layer in range(_LAYERS)]
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "bf16": _QWEN3,
@@ -118,5 +124,5 @@ def _layer(config: dict[str, Any]) -> Named:
 def _mxfp4(name: str, experts: int, rows: int, columns: int) -> Named:
     groups = experts, rows, columns // 32
     yield f"{name}_blocks", torch.randint(256, (*groups, 16), dtype=torch.uint8)
-    yield f"{name}_scales", torch.randint(118, 120, groups, dtype=torch.uint8)
+    yield f"{name}_scales", torch.randint(119, 121, groups, dtype=torch.uint8)
     yield f"{name}_bias", _normal(0.01, experts, rows)

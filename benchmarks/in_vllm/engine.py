@@ -77,37 +77,40 @@ class _Engine:
     def __init__(self, vllm: Any, llm: Any) -> None:
         self._vllm, self._llm = vllm, llm
 
-    def _generate(self, prompts: list[list[int]], tokens: int, **asked: Any) -> Any:
-        sampling = self._vllm.SamplingParams(
+    def _greedy(self, tokens: int, **asked: Any) -> Any:
+        return self._vllm.SamplingParams(
             max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **asked
         )
+
+    def _generate(self, prompts: list[list[int]], sampling: Any) -> Any:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
         return self._llm.generate(requests, sampling, use_tqdm=False)
 
     def warm_up(self) -> None:
         """Triton compiles each kernel at its first use."""
         for tokens in DECODE:
-            self._generate(_prompts(tokens, _CONTEXT), 3)
-        self._generate(_prompts(*PREFILL), 1)
+            self._generate(_prompts(tokens, _CONTEXT), self._greedy(3))
+        self._generate(_prompts(*PREFILL), self._greedy(1))
 
     def logprobs(self) -> dict[str, list[float]]:
         """Of given tokens, by each way that a step can take."""
+        prompts = _prompts(33, _CONTEXT)
         return {
-            "the graph of one token": self._decoded(requests=1, steps=16),
-            "a padded graph": self._decoded(requests=33, steps=2),
+            "the graph of one token": [self._decoded([prompt])[0] for prompt in prompts],
+            "a padded graph": self._decoded(prompts),
             "piecewise graphs": self._prefilled(33),
             "no graph": self._prefilled(512),
         }
 
-    def _decoded(self, requests: int, steps: int) -> list[float]:
-        """A bias chooses the token. It does not enter the log-probability."""
-        token, prompts = 7, _prompts(requests, _CONTEXT)
-        results = self._generate(prompts, 1 + steps, logprobs=0, logit_bias={token: 100})
-        return [row[token].logprob for result in results for row in result.outputs[0].logprobs[1:]]
+    def _decoded(self, prompts: list[list[int]]) -> list[float]:
+        """A bias, which does not enter the log-probability, has each repeat its first token."""
+        sampling = [self._greedy(2, logprobs=0, logit_bias={prompt[0]: 100}) for prompt in prompts]
+        results = zip(prompts, self._generate(prompts, sampling), strict=True)
+        return [result.outputs[0].logprobs[1][prompt[0]].logprob for prompt, result in results]
 
     def _prefilled(self, tokens: int) -> list[float]:
         [prompt] = _prompts(1, tokens)
-        [result] = self._generate([prompt], 1, prompt_logprobs=0)
+        [result] = self._generate([prompt], self._greedy(1, prompt_logprobs=0))
         rows = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
         return [row[token].logprob for token, row in rows]
 
@@ -116,10 +119,10 @@ class _Engine:
         prompts, walls = _prompts(*PREFILL), []
         with self._forward_passes() as spans:
             for _ in range(_PREFILLS):
-                self._generate(prompts, 1)
+                self._generate(prompts, self._greedy(1))
         for _ in range(_PREFILLS):
             start = time.perf_counter()
-            self._generate(prompts, 1)
+            self._generate(prompts, self._greedy(1))
             walls.append(1e6 * (time.perf_counter() - start))
         return times | {"prefill": spans.median_us(), "prefill, wall": statistics.median(walls)}
 
@@ -133,7 +136,7 @@ class _Engine:
             graphs[id(graph)].stop()
 
         with mock.patch.object(torch.cuda.CUDAGraph, "replay", replay):
-            self._generate(_prompts(tokens, _CONTEXT), _STEPS)
+            self._generate(_prompts(tokens, _CONTEXT), self._greedy(_STEPS))
         steps = [spans for spans in graphs.values() if len(spans) > _STEPS // 2]
         if len(steps) != 1:
             raise RuntimeError(f"a decode step replays {len(steps)} graphs, and not one")

@@ -38,7 +38,11 @@ def python(log, *arguments, **environment):
 
 def on_ranks(folder, *arguments, statuses=(0, 0), nodes=1, **environment):
     """Runs a rank for each of the expected `statuses`, and gives their logs."""
-    environment |= {"WORLD_SIZE": len(statuses), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    environment |= {
+        "WORLD_SIZE": len(statuses),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
     logs = [folder / f"{rank}.log" for rank in range(len(statuses))]
     with contextlib.ExitStack() as stack:
         ranks = []
