@@ -35,7 +35,10 @@ def experts(x, ids, weights):
 
 
 def of_rank(group, x, ids, weights):
-    return experts(x, ids.where(ids < 0, ids + group.rank * group.experts_per_rank), weights)
+    """On the CPU: ranks of one process and GPU cannot load PyTorch's kernels while one waits."""
+    rows, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
+    named = ids.where(ids < 0, ids + group.rank * group.experts_per_rank)
+    return experts(rows, named, weights).to(x.device)
 
 
 def through_methods(group, batches, **options):

@@ -25,6 +25,7 @@ def ours(family="qwen3_moe", dtype=torch.bfloat16, **changes):
 
 def gradients_of(model, tokens=TOKENS):
     model.zero_grad()
+    tokens = tokens.to(model.device)
     model(tokens, labels=tokens, use_cache=False).loss.backward()
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
@@ -96,8 +97,8 @@ def test_unusual_blocks_follow_their_own_code_in_float32(model_type):
 
 
 @pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=SLOW)])
-def test_checkpointing_gives_the_same_bits(reentrant):
-    model = ours(output_router_logits=not reentrant)
+def test_checkpointing_gives_the_same_bits(reentrant, device):
+    model = ours(output_router_logits=not reentrant).to(device)
     expected = gradients_of(model)
     assert all(gradient.any() for gradient in expected.values())
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -105,25 +106,25 @@ def test_checkpointing_gives_the_same_bits(reentrant):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=SLOW)])
-def test_a_compiled_block(backend, quick_inductor):
+def test_a_compiled_block(backend, quick_inductor, device):
     torch._dynamo.reset()
-    model = ours()
+    model = ours().to(device)
     expected = gradients_of(model)
     block_of(model).compile(backend=backend, fullgraph=True)
     assert_equal(gradients_of(model), expected)
 
 
 @pytest.mark.parametrize("targets", ["attention", "experts"])
-def test_lora_has_the_gradients_of_grouped_mm(targets):
+def test_lora_has_the_gradients_of_grouped_mm(targets, device):
     peft = pytest.importorskip("peft")
     chosen = {"target_modules": ["q_proj", "v_proj"]}
     if targets == "experts":
         chosen = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
-    model = ours(num_hidden_layers=2, mlp_only_layers=[0])
+    model = ours(num_hidden_layers=2, mlp_only_layers=[0]).to(device)
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **chosen))
     found = gradients_of(adapted)
     model.set_experts_implementation("grouped_mm")
-    errors = {name: error(found[name], g.double()) for name, g in gradients_of(adapted).items()}
+    errors = {name: error(found[name], g.cpu().double()) for name, g in gradients_of(adapted).items()}
     assert len(errors) >= 4
     assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
 
