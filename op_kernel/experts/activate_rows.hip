@@ -1,5 +1,5 @@
 // The activation as launches of its own, forwards and backwards. A wave takes a route at a time.
-#include "op_kernel/gemm/activation_backward.h"
+#include "op_kernel/experts/vector_gradients.h"
 #include "op_kernel/gemm/args.h"
 #include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/register.h"
@@ -27,15 +27,6 @@ __device__ void for_each_routed(const KernelArgs& args, const Schedule& schedule
 __device__ inline Stride<int> vectors_of(int columns) {
   return {wave::lane() * kVector, columns, wave::kSize * kVector};
 }
-
-struct GatesAndUps {
-  Float32x8 gate;
-  Float32x8 up;  // 1 with no gate.
-
-  __device__ GatesAndUps times(float factor, Gate kind) const {
-    return {gate.times(factor), kind == Gate::kNone ? up : up.times(factor)};
-  }
-};
 
 // Where the gates and the ups of a vector of h lie in a row that has both: in two vectors.
 class GatedVectors {
@@ -127,8 +118,6 @@ class ActivationBackward {
                                 Route route)
       : args_(args), tiling_(tiling), route_(route) {}
 
-  // With a weight p on the result, grad_z is p × grad_h × the slopes, and p's gradient is
-  // ⟨grad_h, h⟩. With p on z, grad_z is the same, and p's gradient is ⟨grad_h × the slopes, z⟩.
   __device__ void routed(int expert, const Clamps& clamps) const {
     const ActivationDesc& desc = tiling_.desc;
     const float weight = args_.route_weight(route_.index).weight;
@@ -139,27 +128,24 @@ class ActivationBackward {
       const GatesAndUps z = read_z(column);
       const Float32x8 grad_h =
           dtype() == DType::kFloat16 ? bits.floats() : bit_cast<Stored<BFloat16>>(bits).floats();
-      const GatesAndUps taken = z.times(desc.weighted ? weight : 1, desc.gate);
-      const Partials partials = differentiate(desc.activation, clamps, taken.gate, taken.up);
-      const GatesAndUps grad{grad_h.times(partials.by_gate), grad_h.times(partials.by_up)};
-      if (!desc.weighted) {
-        sum += grad_h.dot(partials.h);
-      } else {
-        sum += grad.gate.dot(z.gate) + (desc.gate == Gate::kNone ? 0 : grad.up.dot(z.up));
-      }
-      if (tiling_.grad_z.present()) {
-        GatedVectors(desc.gate, desc.columns, column)
-            .write(dtype(), row(tiling_.grad_z), grad.times(weight, desc.gate));
-      }
-      if (tiling_.h.present()) {
-        write_floats(dtype(), row(tiling_.h), column, desc.columns,
-                     partials.h.times(desc.weighted ? 1 : weight));
-      }
+      const auto [grad_z, h, share] = VectorGradients::of(desc, clamps, z, grad_h, weight);
+      sum += share;
+      if (tiling_.grad_z.present())
+        GatedVectors(desc.gate, desc.columns, column).write(dtype(), row(tiling_.grad_z), grad_z);
+      if (tiling_.h.present()) write_floats(dtype(), row(tiling_.h), column, desc.columns, h);
     }
     if (!tiling_.grad_weights.present()) return;
     if (const View bias = args_.view(tiling_.w2_bias); bias && !desc.weighted)
       sum += dot_with_grad_y(bias.dtype, bias.at(expert));
     write_grad_weight(sum);
+  }
+
+  // One lane takes a route whose activation the GEMM has done.
+  __device__ void sum_shares() const {
+    const auto* shares = reinterpret_cast<const float*>(row(tiling_.shares));
+    float sum = 0;
+    for (const int i : one_by_one(static_cast<int>(tiling_.shares.strides.inner))) sum += shares[i];
+    *reinterpret_cast<float*>(row(tiling_.grad_weights)) = sum;
   }
 
   __device__ void unrouted() const {
@@ -230,6 +216,29 @@ void activate_rows_backward(TILEMOE_IN Arguments arguments,
     if (!args.route_weight(i).routed) ActivationBackward(args, tiling, args.route(i)).unrouted();
   }
 }
+
+// What is left after a GEMM that activates. A lane takes a route, and its wave one with no expert.
+TILEMOE_KERNEL(streaming::kSumResidents)
+void finish_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN ActivateBackwardTiling tiling,
+                   TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
+  const int routes = args.last_route().index + 1;
+  for (const int batch :
+       Stride<int>{streaming::wave_index(), ceil_div(routes, wave::kSize), grid::waves()}) {
+    const auto route_of = [&](int lane) {
+      return ActivationBackward(args, tiling, args.route(batch * wave::kSize + lane));
+    };
+    const int own = batch * wave::kSize + wave::lane();
+    const bool routed = own < routes && args.route_weight(own).routed;
+    if (routed && tiling.shares.present()) route_of(wave::lane()).sum_shares();
+    for (wave::Mask left = wave::ballot(own < routes && !routed); left != 0; left &= left - 1)
+      route_of(wave::first(left)).unrouted();
+  }
+}
+
+const RegisterForKey kFinishRoutesKernel(kHopperWide,
+                                         {{kFinishRoutes, kernel_entry<finish_routes>()}});
 
 const RegisterForEveryKey kActivateKernels({
     {kActivate, kernel_entry<activate_rows>()},

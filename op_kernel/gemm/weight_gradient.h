@@ -16,12 +16,16 @@ __device__ inline int gradient_tiles(const WeightGradientTiling& tiling) {
   return tiling.schedule.experts * tiling.expert_tiles.value;
 }
 
-// Tiles go expert by expert, so those that run at the same time share their routes in L2.
+// Tiles that run at the same time should share A and B in L2. So they go expert by expert, and then
+// row by row through a band of columns.
 __device__ inline GradientTile gradient_tile(const WeightGradientTiling& tiling,
                                              WeightGradientConfig config, int index) {
-  const int within = tiling.expert_tiles.remainder(index);
-  return {tiling.expert_tiles.quotient(index), tiling.column_tiles.quotient(within) * config.rows,
-          tiling.column_tiles.remainder(within) * config.columns};
+  const int in_expert = tiling.expert_tiles.remainder(index);
+  const int band = tiling.band_tiles.quotient(in_expert);
+  const int in_band = tiling.band_tiles.remainder(in_expert);
+  const Divisor width = band < tiling.whole_bands ? tiling.band_width : tiling.last_band_width;
+  return {tiling.expert_tiles.quotient(index), width.quotient(in_band) * config.rows,
+          (band * tiling.band_width.value + width.remainder(in_band)) * config.columns};
 }
 
 }  // namespace tilemoe::gemm

@@ -104,6 +104,28 @@ class BackwardLaunches {
     prefetch_ = PdlPrefetch::kWeights;
   }
 
+  // The GEMM that gives grad_h and activates it, and a launch for what that leaves of `tiling`.
+  void multiply_and_activate(const Launches& gemms, int32_t index,
+                             const ActivateBackwardTiling& tiling) {
+    auto [gemm, launch] = gemms.describe(index, Matrix::plain(tiling.grad_y),
+                                         Matrix::plain(tiling.grad_h), prefetch_);
+    launch.stage = tiling.grad_y.dtype == DType::kFloat16 ? kGemmActivateBackwardFp16
+                                                          : kGemmActivateBackwardBf16;
+    Arena shared(16);
+    shared.add<std::byte>(launch.shared_bytes);
+    const auto copies = shared.add<std::byte>(config_of(kHopperWide).waves() * kCopiedBytes);
+    launch.shared_bytes = shared.size();
+    plan_.make_tiling<GemmActivateBackwardTiling>() = {
+        gemm, {tiling.z, tiling.grad_z, tiling.shares, tiling.h.present(), copies}};
+    plan_.launches.push_back(launch);
+    prefetch_ = PdlPrefetch::kWeights;
+    if (!tiling.grad_weights.present() && !tiling.cleared.present()) return;
+    plan_.make_tiling<ActivateBackwardTiling>() = tiling;
+    const Platform& platform = plan_.platform;
+    plan_.launches.push_back(
+        streaming::launch(kFinishRoutes, ceil_div(routes(), platform.wave), platform));
+  }
+
   void weight_gradient(const WeightGradientDesc& desc) {
     if (desc.d.present())
       add_weight_gradient(desc, schedule(), cores_for(problem_, plan_.platform), plan_);
@@ -176,32 +198,28 @@ class ExpertsBackward {
     if (!needs_grad_h && !needs_h) return;
     const int32_t z_columns = first_.b_rows();
     grad_z_ = wanted_.z;
-    if (needs_grad_z && !grad_z_.present())
+    const bool fused = needs_grad_h && saves_z && gemm_can_activate();
+    if (needs_grad_z && !grad_z_.present()) {
       grad_z_ = launches_.by_route(workspace, dtype_, z_columns);
+      // TMA can then load it for grad_x. Only the GEMMs know of sorted rows.
+      grad_z_.sorted = fused && !wanted_.w1_bias.present();
+    }
     h_ = wanted_.h;
     if (needs_h && !h_.present()) h_ = launches_.by_route(workspace, dtype_, first_.n);
 
     // What only the activation needs shares its place with the routes' rows of grad_x.
     Arena early = workspace;
-    Operand grad_h;
-    if (needs_grad_h) {
-      grad_h = launches_.by_route(early, dtype_, first_.n);
+    Operand grad_h = fused ? h_ : Operand{};
+    if (needs_grad_h && !grad_h.present()) grad_h = launches_.by_route(early, dtype_, first_.n);
+    if (needs_grad_h && !fused) {
       widen(second_);
       launches_.multiply(products, kGradH, problem_.out.values, grad_h);
     }
-    Operand z = problem_.z;
-    if (!z.present() || wanted_.x.present()) widen(first_);
-    if (!z.present() && saves_z) {
-      z = launches_.by_route(early, dtype_, z_columns);
-      launches_.multiply(products, kZ, problem_.x.values, {.dtype = dtype_}, z);
-    } else if (!z.present()) {
-      z = launches_.by_route(early, DType::kFloat32, z_columns);
-      launches_.multiply(products, kZ, problem_.x.values, z);
-    }
-    launches_.activate_backward({
+    if (!problem_.z.present() || wanted_.x.present()) widen(first_);
+    ActivateBackwardTiling activation{
         .schedule = launches_.schedule(),
         .desc = ActivationDesc::of(first_),
-        .z = z,
+        .z = problem_.z.present() ? problem_.z : recomputed_z(products, saves_z, early),
         .grad_h = grad_h,
         .grad_y = problem_.out.values,
         .w2_bias = second_.bias,
@@ -212,9 +230,35 @@ class ExpertsBackward {
         .h = h_,
         .grad_weights = wanted_.route_weights,
         .cleared = problem_.summed ? Operand{} : wanted_.x,
-    });
+    };
+    if (fused && wanted_.route_weights.present()) {
+      const int32_t tiles = ceil_div(first_.n, config_of(kHopperWide).tile.b_rows);
+      activation.shares = launches_.by_route(early, DType::kFloat32, tiles);
+    }
+    fused ? launches_.multiply_and_activate(products, kGradH, activation)
+          : launches_.activate_backward(activation);
     if (wanted_.x.present()) to_grad_x(products);
     if (early.size() > workspace.size()) workspace = early;
+  }
+
+  // Widened weights take turns in one place, and w1's turn lasts from z to grad_x. A bias adds a
+  // term to the gradients of the routes' weights that the GEMM does not have.
+  bool gemm_can_activate() const {
+    return first_.activation.function == Function::kSilu && first_.gate == Gate::kHalves &&
+           !first_.weighted && !widened_.present() && !second_.transposed &&
+           !(second_.bias.present() && wanted_.route_weights.present()) &&
+           second_.n >= kActivatingKBlocks * kKBlockBytes / itemsize(dtype_);
+  }
+
+  Operand recomputed_z(Launches& products, bool saves_z, Arena& workspace) {
+    const Operand z =
+        launches_.by_route(workspace, saves_z ? dtype_ : DType::kFloat32, first_.b_rows());
+    if (saves_z) {
+      launches_.multiply(products, kZ, problem_.x.values, {.dtype = dtype_}, z);
+    } else {
+      launches_.multiply(products, kZ, problem_.x.values, z);
+    }
+    return z;
   }
 
   void to_grad_x(Launches& products) {

@@ -11,6 +11,9 @@
 //   GEMMs      grad_z ⊗ x and grad_y ⊗ h over each expert's routes; see gemm/weight_gradient.h
 //   sums       of grad_z and of grad_y over each expert's routes, for the biases
 //
+// For plain SwiGLU on Hopper's wide key, the GEMM of grad_y comes after that of x and activates as
+// well. The launch after it then only finishes the gradients of the routes' weights.
+//
 // The route's weight is folded into grad_z and h, so the rows of the forward's second GEMM are not
 // needed, and the GEMMs are the forward's own kernels on a transposed B.
 #pragma once

@@ -36,6 +36,9 @@ enum Stage : int32_t {
   kWidenPacked,
   kActivate,
   kActivateBackward,
+  kGemmActivateBackwardFp16,
+  kGemmActivateBackwardBf16,
+  kFinishRoutes,
   kSumColumns,
 };
 static_assert(int32_t{kSumColumns} < int32_t{gemm::kGemm});

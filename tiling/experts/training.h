@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "tiling/experts/launches.h"
-#include "tiling/gemm/desc.h"
+#include "tiling/gemm/params.h"
 
 namespace tilemoe::experts {
 
@@ -66,6 +66,34 @@ struct ActivateBackwardTiling {
   gemm::Operand h;  // Times the route's weight, unless desc.weighted.
   gemm::Operand grad_weights;
   gemm::Operand cleared;  // Rows of `hidden` columns, which are zeroed for routes with no expert.
+
+  // Only for kFinishRoutes: by route, what each of the GEMM's tiles of columns adds to
+  // grad_weights.
+  gemm::Operand shares;
+};
+
+// A warp's copy of a row of a tile: its gates, ups and grad_h.
+inline constexpr int32_t kCopiedBytes = 3 * gemm::config_of(gemm::kHopperWide).tile.b_rows * 2;
+
+// What the GEMM that gives grad_h needs, to do plain SwiGLU's backward as well. Each operand is
+// contiguous by route, and as in ActivateBackwardTiling.
+struct FusedActivation {
+  gemm::Operand z;
+  gemm::Operand grad_z;
+  gemm::Operand shares;
+  bool wants_h;              // In the place of grad_h, which is the GEMM's D.
+  Region<std::byte> copies;  // In shared memory: [consumer warps, kCopiedBytes]
+};
+
+// That GEMM activates a tile beside so many k-blocks of the next, so k must have them.
+inline constexpr int32_t kActivatingKBlocks = 21;
+
+struct GemmActivateBackwardTiling {
+  gemm::Tiling gemm;
+  FusedActivation activation;
+
+  // What the GEMM's own roles take of it.
+  constexpr operator const gemm::Tiling&() const { return gemm; }
 };
 
 // out[e] is the sum of the rows of expert e's routes, in float32.

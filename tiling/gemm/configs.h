@@ -39,6 +39,8 @@ enum Stage : int32_t {
 
   // Only with Config::kernel_per_format. An 8-bit op's first GEMM is the one that quantises its D.
   kGemmSwiglu,
+  kGemmSavingSwiglu,
+  kGemmTransposedPlain,
   kFirstFp8,
   kFirstFp8Swiglu,
   kSecondFp8,
@@ -159,8 +161,11 @@ struct Config {
 
   constexpr Stage stage_for(const GemmDesc& desc, const Format& d, bool saves) const {
     const Format& b = desc.b.format;
-    if (saves) return desc.transposed ? kGemmSavingTransposed : kGemmSaving;
-    if (desc.transposed) return kGemmTransposed;
+    const bool plain = kernel_per_format && desc.is_plain_swiglu();
+    if (saves && desc.transposed) return kGemmSavingTransposed;
+    if (saves) return plain ? kGemmSavingSwiglu : kGemmSaving;
+    if (desc.transposed)
+      return plain && desc.gate == Gate::kNone ? kGemmTransposedPlain : kGemmTransposed;
     for (int32_t i = 0; key == kHopperPackedWide && i < std::ssize(kUsualWidenings); ++i) {
       if (kUsualWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})
         return static_cast<Stage>(kPackedUsual + i);

@@ -46,6 +46,13 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
 
 void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
                    const Operand& z) {
+  const auto [tiling, launch] = describe(index, a, d, prefetch, z);
+  plan_.make_tiling<Tiling>() = tiling;
+  plan_.launches.push_back(launch);
+}
+
+Launches::Described Launches::describe(int32_t index, const Matrix& a, const Matrix& d,
+                                       PdlPrefetch prefetch, const Operand& z) const {
   const GemmDesc& desc = workload_.gemms[index];
   const bool paired = max_blocks_ >= 2 && gains_from_clusters(config_, desc, workload_);
   const int32_t cluster_blocks = paired ? 2 : 1;
@@ -62,7 +69,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
   } else if (desc.transposed && !config_.warp_specialized()) {
     shared = lay_out_transposed(config_, plan_.platform);
   }
-  Tiling& tiling = plan_.make_tiling<Tiling>() = {
+  Tiling tiling{
       .schedule = schedule_,
       .gemm =
           {
@@ -86,7 +93,7 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
   if (config_.warp_specialized()) tiling.tma.maps.offset += index * map_bytes_per_gemm();
 
   // A block may have more threads than the twin offers to other ops.
-  plan_.launches.push_back({
+  const Launch launch{
       .stage = config_.stage_for(desc, d.format, z.present()),
       .blocks =
           cluster_blocks * std::min(max_blocks_ / cluster_blocks, static_cast<int32_t>(work_tiles)),
@@ -94,7 +101,8 @@ void Launches::add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch 
       .shared_bytes = shared.bytes,
       .part = index,
       .cluster_blocks = cluster_blocks,
-  });
+  };
+  return {tiling, launch};
 }
 
 }  // namespace tilemoe::gemm

@@ -25,6 +25,14 @@ class Launches {
   void add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
            const Operand& z = {});
 
+  // What add() would add, for a caller whose kernel does more than the GEMM.
+  struct Described {
+    Tiling tiling;
+    Launch launch;
+  };
+  Described describe(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
+                     const Operand& z = {}) const;
+
  private:
   int32_t work_per_row_tile(const GemmDesc& desc) const {
     return ceil_div(desc.n, tile_columns(desc)) * desc.splits();

@@ -13,10 +13,16 @@ void add_weight_gradient(const WeightGradientDesc& desc, const Schedule& schedul
   const bool hopper = config_of(plan.key()).chip == Chip::kSm90;
   const WeightGradientConfig& config = hopper ? kHopperWeightGradient : kPortableWeightGradient;
   const int64_t column_tiles = ceil_div(desc.n, config.columns);
-  const int64_t expert_tiles = ceil_div(desc.m, config.rows) * column_tiles;
+  const int64_t row_tiles = ceil_div(desc.m, config.rows);
+  const int64_t expert_tiles = row_tiles * column_tiles;
   const int64_t tiles = schedule.experts * expert_tiles;
   if (tiles > INT32_MAX / 2)
     refuse(schedule.experts, " experts of ", desc.m, " × ", desc.n, " are too many for one call");
+
+  // The tiles that run at the same time are then about as wide as they are high.
+  constexpr int32_t kBandColumns = 2048;
+  const int64_t bands = std::max(ceil_div(desc.n, kBandColumns), 1);
+  const int64_t band_width = std::max<int64_t>(ceil_div(column_tiles, bands), 1);
 
   const int32_t sources = hopper ? 0 : 2 * kLocatedRoutes;
   const int64_t room = platform.shared_bytes - sources * int64_t{sizeof(std::byte*)};
@@ -28,11 +34,15 @@ void add_weight_gradient(const WeightGradientDesc& desc, const Schedule& schedul
       .schedule = schedule,
       .desc = desc,
       .expert_tiles = Divisor::of(expert_tiles),
-      .column_tiles = Divisor::of(column_tiles),
+      .band_tiles = Divisor::of(row_tiles * band_width),
+      .band_width = Divisor::of(band_width),
+      .last_band_width = Divisor::of(column_tiles % band_width),
+      .whole_bands = static_cast<int32_t>(column_tiles / band_width),
       .stages = stages,
       .xcds = platform.xcds(),
       .sources = shared.add<const std::byte*>(sources),
       .barriers = shared.add<uint64_t>(hopper ? 2 * stages : 0),
+      .staged = shared.add<std::byte>(hopper ? config.rows / 16 * kStagedRows * kStagedPitch : 0),
   };
   const int32_t blocks = platform.blocks_for(tiles, hopper ? 1 : kPortableBlocksPerCore);
   plan.launches.push_back({kWeightGradient,

@@ -41,16 +41,26 @@ inline constexpr WeightGradientConfig kHopperWeightGradient{128, 256, 384, 4};
 // The portable kernel looks up the addresses of this many routes at a time.
 inline constexpr int32_t kLocatedRoutes = 8 * kKBlockRoutes;
 
+// On Hopper each consumer warp puts so many rows of D together in shared memory. The pitch keeps
+// them in different banks.
+inline constexpr int32_t kStagedRows = 8;
+inline constexpr int32_t kStagedRowBytes = 512;
+inline constexpr int32_t kStagedPitch = kStagedRowBytes + 16;
+
 // Shared memory starts with the stages, on Hopper after slack to align them.
 struct WeightGradientTiling {
   Schedule schedule;
   WeightGradientDesc desc;
-  Divisor expert_tiles;  // The tiles of one D[e],
-  Divisor column_tiles;  // and those side by side.
+  Divisor expert_tiles;     // The tiles of one D[e],
+  Divisor band_tiles;       // of a whole band of its columns,
+  Divisor band_width;       // and side by side in that.
+  Divisor last_band_width;  // Of a narrower band after the whole ones.
+  int32_t whole_bands;
   int32_t stages;
   int32_t xcds;
   Region<const std::byte*> sources;  // Portable: [A and B, kLocatedRoutes]
   Region<uint64_t> barriers;         // Hopper: [stages, full and empty]
+  Region<std::byte> staged;          // Hopper: [consumer warps, kStagedRows, kStagedPitch]
 };
 
 // Adds the launch, for the chip of the plan's key. It takes at most `cores`.

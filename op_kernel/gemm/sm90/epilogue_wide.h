@@ -12,13 +12,14 @@ namespace tilemoe::gemm {
 // use miss the instruction cache in every tile. So the usual case has kernels of its own.
 enum class Extras {
   kNone,
-  kSwiglu,  // SiLU if there is a gate, and nothing else.
-  kScales,  // B's scales by row, biases and the route's weight. The weights may be shuffled.
-  kAll,     // Those, any activation, and smoothing.
-  kSaving,  // All but smoothing, and it saves z.
+  kSwiglu,        // SiLU if there is a gate, and nothing else.
+  kSavingSwiglu,  // The same, and it saves z.
+  kScales,        // B's scales by row, biases and the route's weight. The weights may be shuffled.
+  kAll,           // Those, any activation, and smoothing.
+  kSaving,        // All but smoothing, and it saves z.
 };
 
-constexpr bool is_plain(Extras extras) { return extras <= Extras::kSwiglu; }
+constexpr bool is_plain(Extras extras) { return extras <= Extras::kSavingSwiglu; }
 constexpr bool activates(Extras extras) {
   return extras != Extras::kNone && extras != Extras::kScales;
 }
@@ -61,7 +62,8 @@ class WideEpilogue : WideLayout {
     const GemmDesc& desc = params_.desc;
     constexpr bool kAnyActivation = kExtras == Extras::kAll || kExtras == Extras::kSaving;
     if constexpr (!is_plain(kExtras)) scale();
-    if constexpr (kExtras == Extras::kSaving) save_z();
+    if constexpr (kExtras == Extras::kSaving) save_z(Clamps(desc.activation));
+    if constexpr (kExtras == Extras::kSavingSwiglu) save_z(Clamps({Function::kSilu}));
     if constexpr (!is_plain(kExtras)) weigh();
     const auto smooth_and_use = [&](int half) {
       if (kExtras == Extras::kAll && loaded_.smoothed()) [[unlikely]] {
@@ -143,10 +145,9 @@ class WideEpilogue : WideLayout {
   }
 
   // Stores the accumulators as tiling/experts/training.h describes z, a half at a time.
-  __device__ void save_z() const {
+  __device__ void save_z(const Clamps& clamps) const {
     const GemmDesc& desc = params_.desc;
     const bool gated = desc.gate != Gate::kNone;
-    const Clamps clamps(desc.activation);
     const OutputRow* rows[] = {&loaded_.row(row(0)), &loaded_.row(row(1))};
     const uintptr_t starts =
         reinterpret_cast<uintptr_t>(rows[0]->scales) | reinterpret_cast<uintptr_t>(rows[1]->scales);

@@ -1,5 +1,5 @@
-// Hopper's wide GEMM for training, which also saves z. In one source with the kernels of inference,
-// it would change how those are compiled.
+// Hopper's wide GEMMs for training: those that also save z, and the plain one on a transposed B. In
+// one source with the kernels of inference, they would change how those are compiled.
 #include "op_kernel/platform/has_hopper.h"
 
 #if TILEMOE_HAS_HOPPER
@@ -11,15 +11,18 @@
 namespace tilemoe::gemm {
 namespace {
 
-template <bool kTransposed>
-const void* saving() {
-  return kernel_entry<gemm_sm90<kHopperWide, WideConsumer<void, Extras::kSaving, kTransposed>>>();
+template <Extras kExtras, bool kTransposed>
+const void* wide() {
+  return kernel_entry<gemm_sm90<kHopperWide, WideConsumer<void, kExtras, kTransposed>>>();
 }
 
-const RegisterForKey kSavingKernels(kHopperWide, {
-                                                     {kGemmSaving, saving<false>()},
-                                                     {kGemmSavingTransposed, saving<true>()},
-                                                 });
+const RegisterForKey kSavingKernels(kHopperWide,
+                                    {
+                                        {kGemmSaving, wide<Extras::kSaving, false>()},
+                                        {kGemmSavingTransposed, wide<Extras::kSaving, true>()},
+                                        {kGemmSavingSwiglu, wide<Extras::kSavingSwiglu, false>()},
+                                        {kGemmTransposedPlain, wide<Extras::kNone, true>()},
+                                    });
 
 }  // namespace
 }  // namespace tilemoe::gemm

@@ -51,14 +51,14 @@ __device__ void run_row_producer(const KernelArgs& args, const Tiling& tiling,
   await_copies(0);
 }
 
-template <class Consumer>
+template <class Consumer, class... More>
 __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
-                             const typename Consumer::Pipe& pipeline) {
+                             const typename Consumer::Pipe& pipeline, const More&... more) {
   const bool follows = Consumer::Pipe::kChains && args.chained() && !args.is_first_gemm();
   if (!follows) grid::await_previous();
   args.write_route_weights(pipeline.kConsumerThreads);
   PipelineState stage{pipeline.stages()};
-  Consumer consumer(args, params, pipeline);
+  Consumer consumer(args, params, pipeline, more...);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
     const int rows = uniform(pipeline.work(slot.index).tile.rows);
@@ -70,11 +70,12 @@ __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
   if (follows) grid::await_previous();
 }
 
-template <int32_t kKey, class Consumer>
+// A consumer that needs more than a Tiling also gets the `Given` that holds one.
+template <int32_t kKey, class Consumer, class Given = Tiling>
 TILEMOE_KERNEL((Pipeline<kKey>::kConsumerThreads + hopper::kWarpgroupThreads) *
                config_of(kKey).min_blocks)
-void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
-               TILEMOE_IN Context context) {
+void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Given given, TILEMOE_IN Context context) {
+  const Tiling& tiling = given;
   constexpr Registers kRegisters = Consumer::kRegisters;
   constexpr bool kMovesRegisters = kRegisters.consumer > kRegisters.at_launch;
   constexpr bool kCanPair = config_of(kKey).clusters;
@@ -99,7 +100,11 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tiling,
   } else {
     if constexpr (kMovesRegisters)
       hopper::keep_registers<kRegisters.consumer, kRegisters.at_launch>();
-    run_consumer<Consumer>(args, tiling.gemm, pipeline);
+    if constexpr (std::is_same_v<Given, Tiling>) {
+      run_consumer<Consumer>(args, tiling.gemm, pipeline);
+    } else {
+      run_consumer<Consumer>(args, tiling.gemm, pipeline, given);
+    }
   }
 }
 

@@ -126,6 +126,37 @@ def test_hoppers_wide_key_saves_z_itself(device, dtype, gated, names, options):
     check_training(arguments, HOPPER_WIDE, repeats=0)
 
 
+def unaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "wanted", "placed"),
+    [
+        (torch.bfloat16, 100, ["topk_weights", "operands"], torch.clone),
+        (torch.float16, 5, ["topk_weights", "x"], unaligned),
+        pytest.param(torch.bfloat16, 40, ["w1"], unaligned, marks=pytest.mark.slow),
+        pytest.param(torch.float16, 300, GRADIENTS[:4], torch.clone, marks=pytest.mark.slow),
+    ],
+)
+def test_hoppers_wide_key_activates_beside_its_gemm(device, dtype, tokens, wanted, placed):
+    """The least hidden size for that. On one core, each tile is activated beside the next."""
+    need(device, HOPPER_WIDE)
+    experts = Experts(device, dtype, tokens=tokens, hidden=1344, intermediate=320)
+    arguments = arguments_of(experts, grad_y=torch.randn_like(experts.x), identity_experts=1)
+    arguments["topk_ids"][2, 0] = experts.experts
+    routed = (arguments["topk_ids"] >= 0) & (arguments["topk_ids"] < experts.experts)
+    every_z = torch.einsum("td,end->ten", experts.x.float(), experts.w1.float())
+    z = every_z.take_along_dim((arguments["topk_ids"] * routed).long()[..., None], 1)
+    z = placed(z.masked_fill(~routed[..., None], torch.nan).to(dtype))
+    found = backward(arguments, wanted, z=z, tiling_key=HOPPER_WIDE, max_cores=1)
+    expected = exact(arguments)
+    for name in {"grad_z", "h"} & found.keys():
+        found[name][~routed] = 0
+        expected[name][~routed.cpu()] = 0
+    check(found, expected)
+
+
 @both_chips
 def test_rounding_z_takes_no_value_across_a_limit(device, key):
     need(device, key)
@@ -217,6 +248,26 @@ def test_weight_gradients_apart_and_added_into_float32(device, key):
         assert torch.equal((main / 2).bfloat16(), whole[name])
 
 
+@both_chips
+def test_whole_and_cut_tiles_of_several_bands_are_added_exactly(device, key):
+    need(device, key)
+    a, b = (torch.randint(-1, 2, (1, 9, n), device=device).half() for n in (136, 2184))
+    count = torch.tensor([0, 9], dtype=torch.int32, device=device)
+    main = torch.ones(2, 136, 2184, device=device)
+    ops.experts_weight_gradient(a, b, count=count, into=main, num_experts=2, tiling_key=key)
+    assert torch.equal(main[1], 1 + a[0].float().T @ b[0].float())
+    assert (main[0] == 1).all()
+
+
+def test_a_block_takes_more_tiles_than_it_looks_up_at_once(device):
+    need(device, HOPPER_WIDE)
+    a, b = (torch.randint(-1, 2, (40, 1, 8), device=device).half() for _ in range(2))
+    ids = torch.randint(70, (40, 1), dtype=torch.int32, device=device)
+    options = {"num_experts": 70, "max_cores": 1, "tiling_key": HOPPER_WIDE}
+    expected = a.new_zeros(70, 8, 8).index_add(0, ids[:, 0], a.mT * b)
+    assert torch.equal(ops.experts_weight_gradient(a, b, ids, **options), expected)
+
+
 def test_a_compiled_graph_adds_into_the_callers_buffer(device):
     a, b = (torch.randint(-3, 4, (5, 1, n), device=device).bfloat16() for n in (8, 16))
     ids, main = torch.zeros(5, 1, device=device).int(), torch.ones(1, 8, 16, device=device)
@@ -241,13 +292,16 @@ def test_long_and_short_runs_of_routes_sum_exactly(device, key):
     assert torch.equal(sums.float(), torch.stack([own_a.T @ own_b for own_a, own_b in runs]))
 
 
-@pytest.mark.parametrize("key", [NARROW, HOPPER_WIDE])
+@pytest.mark.parametrize(
+    ("key", "hidden"),
+    [(NARROW, 64), (HOPPER_WIDE, 64), pytest.param(HOPPER_WIDE, 1344, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("groups", [1, 3])
-def test_rows_by_expert_with_a_weight_each(device, groups, key):
+def test_rows_by_expert_with_a_weight_each(device, groups, key, hidden):
     need(device, key)
-    experts = Experts(device, tokens=groups * 11, topk=1, hidden=64, intermediate=64)
+    experts = Experts(device, tokens=groups * 11, topk=1, hidden=hidden, intermediate=64)
     arguments = {
-        "x": experts.x.view(groups, 11, 64),
+        "x": experts.x.view(groups, 11, hidden),
         "w1": experts.w1,
         "w2": experts.w2,
         "count": torch.tensor([6, 0, 3], dtype=torch.int32, device=device),
@@ -291,11 +345,14 @@ def test_the_longest_backward_passes_fit_a_plan_on_each_card(run, card, key, fro
     assert (plan["key"], len(plan["launches"])) == (key, 12)
 
 
-@pytest.mark.parametrize("key", [MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE])
-def test_a_models_sizes_on_a_gpu(gpu, key):
+@pytest.mark.parametrize(
+    ("key", "biases"),
+    [*((key, True) for key in (MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE)), (HOPPER_WIDE, False)],
+)
+def test_a_models_sizes_on_a_gpu(gpu, key, biases):
     need(gpu, key)
-    experts = Experts(gpu, tokens=3001, topk=4, experts=16, hidden=1024, intermediate=768)
-    check_training(arguments_of(experts, biases=True), key, repeats=20)
+    experts = Experts(gpu, tokens=3001, topk=4, experts=16, hidden=1536, intermediate=768)
+    check_training(arguments_of(experts, biases=biases), key, repeats=20)
 
 
 @both_chips

@@ -124,7 +124,9 @@ def test_lora_has_the_gradients_of_grouped_mm(targets, device):
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **chosen))
     found = gradients_of(adapted)
     model.set_experts_implementation("grouped_mm")
-    errors = {name: error(found[name], g.cpu().double()) for name, g in gradients_of(adapted).items()}
+    errors = {
+        name: error(found[name], g.cpu().double()) for name, g in gradients_of(adapted).items()
+    }
     assert len(errors) >= 4
     assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
 
