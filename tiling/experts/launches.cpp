@@ -183,13 +183,16 @@ class Chunk {
     const Matrix x = per_route && config_.a_by_tma
                          ? in_order(workspace, first.a, first.k)
                          : in_workspace(workspace, first.a, first.k, per_route);
+    // With more routes, the GEMM gains as much by fetching weights beside this launch.
+    constexpr int64_t kRoutesBesideSort = 4096;
+    const bool few = routes_ <= kRoutesBesideSort;
     quantize({.in = problem_.x.values,
               .smooth = problem_.x_smooth,
               .out = x,
               .columns = first.k,
               .per_route = per_route,
               .by_tile = per_route,
-              .beside_sort = !per_route && prefetch_ == PdlPrefetch::kTensorMaps});
+              .beside_sort = few && !per_route && prefetch_ == PdlPrefetch::kTensorMaps});
     return x;
   }
 

@@ -2,7 +2,7 @@
 //
 //   choose     each token's experts, from logits. For a few tokens the next launch does it.
 //   schedule   cut each expert's routes into row tiles: by sorting ids, or from counts
-//   quantize   x, if the first GEMM takes it in another format. It runs beside the sort.
+//   quantize   x, if the first GEMM takes it in another format; beside the sort if it is small
 //   GEMM       gather a tile's rows of x, multiply by w1, activate, and write h
 //   activate   in that GEMM's place, if z is saved and the GEMM cannot do both
 //   quantize   h, if that GEMM's tiles are narrower than the columns that share a scale.
