@@ -44,7 +44,7 @@ require:
 let:
   K: C * 8 // code_bits
   groups: ceil_div(K, scale_group) if scale_group else 1
-  B: ceil_div(ceil_div(K, 64) * record_bytes, 32) + 5 + K % 64 // 32
+  B: ceil_div(ceil_div(K, 64) * record_bytes, 32) + extra_bytes + K % 64 // 32
 
 outputs:
   packed: {type: "uint8[E, N, B]", doc: "A w1 or a w2, for the same weight_format and group_size."}

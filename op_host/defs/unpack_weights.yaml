@@ -3,8 +3,8 @@ summary: Gives back the codes and scales that pack_weights was given.
 doc: >
   Codes and zero points are the same, and so is scales × row_scale. If pack_weights had no
   row_scale, it is 1 here and the scales have their own values; otherwise only nvfp4 keeps the two
-  apart as they were. Rows that were packed in another format, group_size or version of the order
-  get a row_scale of NaN.
+  apart as they were. Rows of the right size that were packed in another format, group_size or
+  version of the order get a row_scale of NaN.
 
 include: [common/packed.yaml, common/pack.yaml]
 
@@ -20,9 +20,9 @@ require:
     else: "packed has {B} bytes a row, which pack_weights never gives for {weight_format} with group_size {group_size}"
 
 let:
-  records: max((B - 5) * 32 // record_bytes, 1)
-  K: 64 * records - (0 if B == ceil_div(records * record_bytes, 32) + 5 else 32)
-  width: ceil_div(ceil_div(K, 64) * record_bytes, 32) + 5 + K % 64 // 32
+  records: max((B - extra_bytes) * 32 // record_bytes, 1)
+  K: 64 * records - (0 if B == ceil_div(records * record_bytes, 32) + extra_bytes else 32)
+  width: ceil_div(ceil_div(K, 64) * record_bytes, 32) + extra_bytes + K % 64 // 32
   groups: ceil_div(K, scale_group) if scale_group else 1
 
 outputs:

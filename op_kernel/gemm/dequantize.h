@@ -18,6 +18,10 @@ struct RecordOffsets {
   uint32_t zeros;
 };
 
+// Of a float16 scale. A code times the high part is exact in a bfloat16, and the low part is the
+// rest. See GemmDesc::parts_scales.
+enum class ScalePart : int32_t { kWhole, kHigh, kLow };
+
 // A lane's part of two neighbouring rows in one record: of each row, the pairs of columns
 // 8j + 2q and 8j + 2q + 1, where q is the lane's number among four and j is below kPairs.
 //
@@ -29,6 +33,8 @@ class Dequantizer {
 
  public:
   static constexpr int kPairs = kRecordColumns / 8;
+  static constexpr bool kRoundsScales =
+      Packing{kFormat}.has_float16_scales() && std::is_same_v<T, BFloat16>;
 
   // As it lies in the record.
   struct Stored {
@@ -76,6 +82,16 @@ class Dequantizer {
       stored.zeros[1] = zeros[last_group()];
     }
     return stored;
+  }
+
+  // Leaves only the high or the low part of the scales.
+  __device__ static void keep_part(ScalePart part, Stored& stored) {
+    constexpr uint32_t kHighBits = twice(kFormat == WeightFormat::kInt8 ? 0xfc00 : 0xff80);
+    constexpr uint32_t kMinusOne = twice(0xbc00);
+    const uint32_t kept = part == ScalePart::kHigh ? kHighBits : ~0U;
+    const uint32_t taken = part == ScalePart::kHigh ? 0 : kHighBits;
+    TILEMOE_UNROLL
+    for (uint32_t& two : stored.scales) two = fma_pairs<Half>(two & taken, kMinusOne, two & kept);
   }
 
   // Calls `use(row, j, pair)` for each pair of weights, where `row` is 0 or 1.

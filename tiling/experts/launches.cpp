@@ -288,7 +288,9 @@ int32_t cores_for(const Problem& problem, const Platform& platform) {
 // In 8 bits Hopper's keys round otherwise than the portable ones. So that a row's bits do not
 // depend on the batch, the chip is chosen by the weights alone, and only the tile by the cost.
 const Config& choose_config(const Problem& problem, const Workload& workload, Plan& plan) {
-  const Chip chip = problem.fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
+  const bool fits_hopper =
+      problem.fits_hopper && std::ranges::none_of(workload.gemms, &GemmDesc::parts_scales);
+  const Chip chip = fits_hopper && plan.platform.arch_kernels ? Chip::kSm90 : Chip::kAny;
   plan.prefer(best_config(workload, chip, plan.platform).key);
   const Config& config = config_of(plan.key());
   require_fit(config, workload, plan.platform);

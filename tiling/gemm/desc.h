@@ -78,6 +78,14 @@ struct GemmDesc {
            (block.columns < kGroupColumns || (gate == Gate::kInterleaved && block.rows < 64));
   }
 
+  // Whether k is gone through twice, for the high and the low bits of B's scales. Otherwise each
+  // weight is rounded to a bfloat16, and in a tiny matrix too few of those errors cancel.
+  constexpr bool parts_scales() const {
+    const bool rounds = packing.has_float16_scales() && packing.group > 0;
+    const bool tiny = n <= 64 || k <= 64 || (n <= 128 && k <= 128);
+    return rounds && tiny && b.format.dtype == DType::kBFloat16;
+  }
+
   constexpr int32_t splits() const { return 1 << split_bits; }
   constexpr int32_t b_rows_per_column() const { return gate == Gate::kNone ? 1 : 2; }
   constexpr int32_t b_rows() const { return n * b_rows_per_column(); }

@@ -22,7 +22,7 @@
 
 namespace tilemoe::gemm {
 
-inline constexpr int32_t kPackedVersion = 1;
+inline constexpr int32_t kPackedVersion = 2;
 
 // In the order of the choices of the ops' weight_format.
 enum class WeightFormat : int32_t {
@@ -94,15 +94,22 @@ struct Packing {
     return factors_offset(k) + kPanelRows * int32_t{sizeof(float)};
   }
 
+  // Planning sees only shapes. So packings whose records are of one size differ in a few spare
+  // bytes a row, of which the usual groups of integers have none.
+  constexpr int32_t spare_bytes() const {
+    const int32_t mark = !has_float16_scales() ? 2 : group == 128 ? 0 : group / kRecordColumns;
+    return mark * bits() / 4 + (format == WeightFormat::kFp8 ? 1 : 0);
+  }
+
   // The last size of a packed tensor: a row's share of its panel. A half-empty last record adds a
   // byte, so that the size tells k.
   constexpr int32_t row_bytes(int32_t k) const {
-    return ceil_div(tag_offset(k), kPanelRows) + (k % kRecordColumns == 0 ? 1 : 2);
+    return ceil_div(tag_offset(k), kPanelRows) + (k % kRecordColumns == 0 ? 1 : 2) + spare_bytes();
   }
 };
 
-// What a panel says of itself. Planning sees only shapes, which two formats may share; a kernel
-// that finds another tag than it expects takes NaN for the panel's factors. Zeros follow it.
+// What a panel says of itself. Other bytes may have the right shape by chance, and a kernel that
+// finds another tag than it expects takes NaN for the panel's factors. Zeros follow it.
 struct alignas(8) PanelTag {
   uint32_t kind;
   int32_t k;

@@ -15,7 +15,7 @@ require:
   - {that: not packed or D % 32 == 0, else: "the hidden size is {D}, but packed weights need a multiple of 32"}
   - {that: packed or Dw == D, else: "w1 has {Dw} columns, but x has {D}"}
   - that: Dw == w1_width
-    else: "w1 has {Dw} bytes a row, but pack_weights gives {w1_width} for {D} columns of {weight_format} with group_size {group_size}"
+    else: "w1 has {Dw} bytes a row, but pack_weights gives {w1_width} for {D} columns of {weight_format} with group_size {group_size}: was it packed with others?"
   - that: Iw == w2_width
     else: "w2 has {Iw} bytes a row, which pack_weights never gives for {weight_format} with group_size {group_size}"
   - {that: 1 <= I <= 1048576, else: "the intermediate size is {I}, outside 1 to 1048576"}
@@ -39,10 +39,10 @@ require:
 
 let:
   packed: weight_format != 'plain'
-  w2_records: max((Iw - 5) * 32 // record_bytes, 1)
-  I: 64 * w2_records - (0 if Iw == ceil_div(w2_records * record_bytes, 32) + 5 else 32) if packed else Iw
-  w1_width: ceil_div(ceil_div(D, 64) * record_bytes, 32) + 5 + D % 64 // 32 if packed else D
-  w2_width: ceil_div(ceil_div(I, 64) * record_bytes, 32) + 5 + I % 64 // 32 if packed else I
+  w2_records: max((Iw - extra_bytes) * 32 // record_bytes, 1)
+  I: 64 * w2_records - (0 if Iw == ceil_div(w2_records * record_bytes, 32) + extra_bytes else 32) if packed else Iw
+  w1_width: ceil_div(ceil_div(D, 64) * record_bytes, 32) + extra_bytes + D % 64 // 32 if packed else D
+  w2_width: ceil_div(ceil_div(I, 64) * record_bytes, 32) + extra_bytes + I % 64 // 32 if packed else I
   # The gates and the ups each have blocks of their own, unless they are interleaved.
   w1_part: N if interleaved else I
   w1_parts: 1 if N == w1_part else 2

@@ -1,6 +1,6 @@
 # The sizes of the packed order, for an op with the attributes weight_format and group_size. They are
 # here so that PyTorch can trace them, and a test holds them to tiling/gemm/packed.h. A row of k
-# columns takes ceil_div(ceil_div(k, 64) * record_bytes, 32) + 5 + k % 64 // 32 bytes.
+# columns takes ceil_div(ceil_div(k, 64) * record_bytes, 32) + extra_bytes + k % 64 // 32 bytes.
 require:
   - that: own_group == 0 or group_size == 0 or group_size == own_group
     else: "group_size is {group_size}, but {weight_format} has a scale for each {own_group} columns"
@@ -15,3 +15,6 @@ let:
   record_bytes: >-
     256 * code_bits + record_groups *
     ((32 if own_group else 64 if group_size else 0) + (16 if weight_format == 'uint4' else 0))
+  extra_bytes: >-
+    5 + (2 if own_group else 0 if group_size == 128 else group_size // 64) * code_bits // 4 +
+    (1 if weight_format == 'fp8' else 0)

@@ -21,8 +21,8 @@ class PanelTile {
  public:
   template <class Dequantizer>
   __device__ void accumulate(PackedMainloop<kKey>& mainloop, const Dequantizer& dequantizer,
-                             int rows) {
-    mainloop.run(dequantizer,
+                             ScalePart part, int rows) {
+    mainloop.run(dequantizer, part,
                  [&](const Word* stage, const PanelFragments& b) { add(stage, b, rows); });
   }
 
@@ -105,7 +105,11 @@ __attribute__((always_inline)) __device__ inline void compute_packed(const Argum
   PanelTile<kKey, T> tile;
   with_dequantizer<T>(params.desc.packing, [&](const auto& dequantizer) {
     if (wave::lane() < kPanelRows) kept_factor = factor * dequantizer.unit();
-    tile.accumulate(mainloop, dequantizer, work.tile.rows);
+    const bool parted = dequantizer.kRoundsScales && params.desc.parts_scales();
+    for (ScalePart part = parted ? ScalePart::kHigh : ScalePart::kWhole;; part = ScalePart::kLow) {
+      tile.accumulate(mainloop, dequantizer, part, work.tile.rows);
+      if (part != ScalePart::kHigh) break;
+    }
   });
   grid::admit_next();
   tile.store(Epilogue(reread(params), epilogue_params, work.column), params, work.tile.rows);

@@ -59,7 +59,7 @@ class PackedMainloop : TileOperands {
   // All threads call `use(stage, PanelFragments)` for each k-block in order. A wave widens before
   // the barrier, while others may still multiply.
   template <class Dequantizer, class Use>
-  __device__ void run(const Dequantizer& dequantizer, Use use) {
+  __device__ void run(const Dequantizer& dequantizer, ScalePart part, Use use) {
     keep_rolled(
         lane_);  // Or every format's offsets would stay in registers through all work tiles.
     if constexpr (kCopiesA) start_copies(0);
@@ -77,6 +77,11 @@ class PackedMainloop : TileOperands {
         } else if constexpr (!kCopiesA) {
           TILEMOE_UNROLL
           for (int i = 0; i < kSweeps; ++i) store(bit_cast<Word>(held[d].a[i]), i, stage);
+        }
+        if (part != ScalePart::kWhole) [[unlikely]] {
+          matrix::keep_order();  // Or this would be computed always, and then selected.
+          TILEMOE_UNROLL
+          for (auto& stored : held[d].b) dequantizer.keep_part(part, stored);
         }
         const PanelFragments b = widened(dequantizer, held[d]);
         matrix::keep_order();

@@ -108,8 +108,8 @@ def test_a_value_that_is_no_number_spoils_its_row_alone(name, group, tensor, spo
 
 
 def test_rows_of_another_format_with_the_same_size_are_nan(device):
-    packed = ops.pack_weights(**checkpoint("mxfp4", 32, device=device))
-    assert ops.unpack_weights(packed, "int4", 64).row_scale.isnan().all()
+    packed = ops.pack_weights(**checkpoint("int4", 64, (2, 32, 128), device=device))
+    assert ops.unpack_weights(packed, "int4", 128).row_scale.isnan().all()  # As of 96 columns.
 
 
 def test_experts_may_be_packed_one_at_a_time_into_their_places(device):
@@ -158,11 +158,11 @@ PLAIN = {name: weights.bfloat16() for name, weights in INT8.items()} | {"weight_
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"w1": W1["codes"]}, "w1 has 48 bytes a row, but pack_weights gives 74 for 96 columns"),
+        ({"w1": W1["codes"]}, "w1 has 48 bytes a row, but pack_weights gives 76 for 96 columns"),
         ({"w2": W2["codes"]}, "w2 has 32 bytes a row, which pack_weights never gives for mxfp4"),
         (INT8 | {"weight_format": "int8"}, "the weights are int8: .* pack_weights"),
         ({"weight_format": "plain"}, "is plain, but the weights are uint8: .* pack_weights"),
-        ({"weight_format": "nvfp4"}, "w1 has 74 bytes a row, but pack_weights gives 78"),
+        ({"weight_format": "nvfp4"}, "w1 has 76 bytes a row, but pack_weights gives 80"),
         ({"group_size": 128}, "group_size is 128, but mxfp4 has a scale for each 32 columns"),
         (PLAIN | {"group_size": 32}, "group_size is 32, but the weights are plain"),
         (PLAIN | {"x": torch.ones(3, 64).bfloat16()}, "w1 has 96 columns, but x has 64"),
@@ -171,7 +171,7 @@ PLAIN = {name: weights.bfloat16() for name, weights in INT8.items()} | {"weight_
         ({"w1_scale": torch.ones(2, 1, 1)}, "there can be no w1_scale"),
         ({"w2_scale": torch.ones(2, 1, 1)}, "there can be no w2_scale"),
         ({"shuffled": True}, "packed mxfp4, and so cannot be shuffled"),
-        ({"w1": torch.ones(2, 96, 74).byte()}, "w1 has 96 rows an expert, but w2 has 64 columns"),
+        ({"w1": torch.ones(2, 96, 76).byte()}, "w1 has 96 rows an expert, but w2 has 64 columns"),
         ({"tiling_key": 500}, "tiling key 500 does not fit"),
     ],
 )

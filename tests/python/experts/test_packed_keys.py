@@ -53,9 +53,3 @@ def test_what_follows_a_row_of_x_does_not_meet_a_half_empty_record(device, key):
     experts, options = packed_experts(device, torch.float16, "int4", 32, 4, 96, 32, "halves")
     padded = torch.nn.functional.pad(experts.x, (0, 32), value=torch.nan)
     experts.check(experts.run(x=padded[:, :96], tiling_key=key, **options))
-
-
-@pytest.mark.parametrize("key", [PACKED_NARROW, PACKED_WIDE])
-def test_weights_of_another_format_of_the_same_size_give_nan(device, key):
-    experts, options = packed_experts(device, torch.bfloat16, "int8", 64, 2, 64, 32, "halves")
-    assert experts.run(tiling_key=key, **options | {"weight_format": "fp8"}).isnan().all()

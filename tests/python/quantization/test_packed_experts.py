@@ -10,7 +10,7 @@ import tilemoe
 from tilemoe import devices, ops
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.layer import reference
-from tilemoe.quantization import Packing, Quantized, layouts, round_to_nearest
+from tilemoe.quantization import Packing, Quantized, empty_stack, layouts, round_to_nearest
 
 DTYPES = torch.bfloat16, torch.float16
 MXFP4, NVFP4, INT4 = Packing("mxfp4"), Packing("nvfp4"), Packing("int4", 32)
@@ -244,11 +244,45 @@ def test_routes_that_repeat_or_are_padding_and_rows_with_strides(device):
     assert problem.run(slice(0)).shape == (0, 32)
 
 
-def test_weights_of_another_format_give_no_numbers(device):
-    """Their shapes are the same."""
+@pytest.mark.parametrize(
+    ("packing", "hidden", "width"),
+    [(INT4, 64, 32), (Packing("uint4", 128), 32, 64), (Packing("int8", 32), 32, 32)],
+    ids=str,
+)
+def test_float16_scales_keep_their_bits_in_tiny_matrices(packing, hidden, width, device):
+    """These scales lie midway between two bfloat16s. Rounded, they would add 1.2% to each row."""
+    torch.manual_seed(0)
+    shapes = (2, 2 * width, hidden), (2, hidden, width)
+    rounded = (round_to_nearest(torch.randn(shape) / 8, packing) for shape in shapes)
+    w1, w2 = (
+        w._replace(scales=(w.scales.float().log2().round().exp2() * (1 + 2**-8)).half())
+        for w in rounded
+    )
+    problem = Problem(w1, w2, device, tokens=64, topk=1)
+    assert_close(problem.run(), problem.exact())
+
+
+def test_weights_of_any_other_format_or_group_are_refused():
+    groups = 0, 32, 64, 128, 192, 256
+    packings = [Packing(name) for name in ("mxfp4", "nvfp4", "mxfp8")]
+    packings += [Packing(name, g) for name in ("int4", "uint4", "int8", "fp8") for g in groups]
+    for hidden in 1024, 2880:
+        weights, ids = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int32)
+        x, meta = torch.zeros(1, hidden).bfloat16(), torch.device("meta")
+        for packing in packings:
+            shapes = (empty_stack(1, *s, packing, meta).shape for s in ((32, hidden), (hidden, 32)))
+            w1, w2 = (torch.empty(shape, dtype=torch.uint8) for shape in shapes)
+            for other in set(packings) - {packing}:
+                told = f"for {hidden} columns of {other[0]} with group_size {other[1]}: was it"
+                with pytest.raises(tilemoe.InvalidArgumentError, match=told):
+                    ops.fused_experts(x, w1, w2, ids, weights, **other.options)
+
+
+def test_bytes_of_the_right_size_that_were_never_packed_give_no_numbers(device):
     problem = Problem.rounded(Packing("int4", 64), device)
+    problem.packed[1].fill_(0x11)
     for key in keys_of(device):
-        assert problem.run(group_size=128, tiling_key=key).isnan().all()
+        assert problem.run(tiling_key=key).isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -49,15 +49,13 @@ def test_a_state_dict_loads_only_into_its_own_format():
     alike = MoELayer.from_seed(CONFIG, 1, device="cpu").quantized("int4", 128, shared=True)
     before = alike(x)
     for other, message in (
-        (alike, "w1 was not packed from 128 columns of int4 in groups of 128"),
-        (plain, r"w1 is torch.uint8 \[4, 128, 73\], but the layer holds torch.bfloat16"),
-        (
-            plain.quantized("mxfp4", shared=True),
-            "w1 was not packed from 128 columns of mxfp4",
-        ),
+        (alike, r"w1 is torch.uint8 \[4, 128, 74\], but the layer holds .* \[4, 128, 73\]"),
+        (plain, r"w1 is torch.uint8 \[4, 128, 74\], but the layer holds torch.bfloat16"),
     ):
         with pytest.raises(tilemoe.InvalidArgumentError, match=message):
             other.load_state_dict(layer.state_dict(), strict=False)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="w1 was not packed from 128 columns"):
+        alike.load_state_dict(alike.state_dict() | {"w1": torch.ones_like(alike.w1)})
     assert torch.equal(alike(x), before)
 
 
@@ -81,7 +79,7 @@ def test_mistakes():
         (lambda: MoELayer.from_seed(GATED, device="cpu").quantized("int8"), "40"),
         (lambda: MoELayer(CONFIG, packed.weights), "w1 is torch.uint8, but the config's format"),
         (lambda: MoELayer(packed.config, plain.weights), "w1 is torch.bfloat16, but the config's"),
-        (lambda: MoELayer(as_fp8, packed.weights), "was not packed from 128 columns of fp8"),
+        (lambda: MoELayer(as_fp8, packed.weights), "gives 134 for 128 columns of fp8"),
     ]:
         with pytest.raises(tilemoe.InvalidArgumentError, match=message):
             mistake()

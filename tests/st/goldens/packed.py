@@ -1,4 +1,4 @@
-"""Version 1 of the packed order, written and read as whole arrays."""
+"""Version 2 of the packed order, written and read as whole arrays."""
 
 import numpy as np
 import torch
@@ -40,7 +40,9 @@ class Order:
             16 * self.slots * (name == "uint4"),
         ]
         self.factors_at = self.records * sum(self.sizes)
-        self.row_bytes = -(-(self.factors_at + 128) // 32) + 1 + k % 64 // 32
+        mark = 2 if name in OWN_GROUP else {128: 0}.get(self.group, self.group // 64)
+        spare = 2 * mark + (name == "fp8") if self.bits == 8 else mark
+        self.row_bytes = -(-(self.factors_at + 128) // 32) + 1 + k % 64 // 32 + spare
 
     @classmethod
     def of(cls, packed, name, group_size):
@@ -83,7 +85,7 @@ class Order:
         kept = [
             s.reshape(*bits.shape[:2], n) for s, n in zip(sections, self.sizes, strict=True) if n
         ]
-        tag = [0xA5 << 24 | 1 << 16 | FORMATS.index(self.name) << 12 | self.group, self.k]
+        tag = [0xA5 << 24 | 2 << 16 | FORMATS.index(self.name) << 12 | self.group, self.k]
         panels = np.zeros((len(codes), 32 * self.row_bytes), np.uint8)
         records, ends = np.split(panels, [self.factors_at], 1)
         records[:] = np.concatenate(kept, -1).reshape(records.shape)

@@ -16,20 +16,20 @@ using gemm::WeightFormat;
 struct Form {
   const char* name;
   Packing packing;
-  uint32_t hash;  // Of the panel that pack_pattern() gives for 160 columns, in version 1.
+  uint32_t hash;  // Of the panel that pack_pattern() gives for 160 columns, in version 2.
 };
 
 constexpr Form kForms[] = {
-    {"mxfp4", {WeightFormat::kMxfp4, 32}, 0x6c352a7c},
-    {"nvfp4", {WeightFormat::kNvfp4, 16}, 0xb453c62c},
-    {"int4", {WeightFormat::kInt4, 0}, 0x68da2fce},
-    {"int4", {WeightFormat::kInt4, 32}, 0xa4289e11},
-    {"uint4", {WeightFormat::kUint4, 0}, 0x20f9d2c2},
-    {"uint4", {WeightFormat::kUint4, 32}, 0xc35aff81},
-    {"uint4", {WeightFormat::kUint4, 128}, 0xbbd43f25},
-    {"int8", {WeightFormat::kInt8, 0}, 0x4b6f028a},
-    {"fp8", {WeightFormat::kFp8, 64}, 0xe5686ad9},
-    {"mxfp8", {WeightFormat::kMxfp8, 32}, 0x973d4b15},
+    {"mxfp4", {WeightFormat::kMxfp4, 32}, 0x247b2ab7},
+    {"nvfp4", {WeightFormat::kNvfp4, 16}, 0x476f9727},
+    {"int4", {WeightFormat::kInt4, 0}, 0x9f02b285},
+    {"int4", {WeightFormat::kInt4, 32}, 0xdf87628a},
+    {"uint4", {WeightFormat::kUint4, 0}, 0x28f16f09},
+    {"uint4", {WeightFormat::kUint4, 32}, 0x024a083a},
+    {"uint4", {WeightFormat::kUint4, 128}, 0x7dd499ae},
+    {"int8", {WeightFormat::kInt8, 0}, 0x10103e11},
+    {"fp8", {WeightFormat::kFp8, 64}, 0xc95f1c52},
+    {"mxfp8", {WeightFormat::kMxfp8, 32}, 0x05b45f1e},
 };
 
 Call::Attrs attrs_of(const Form& form) {
@@ -94,21 +94,21 @@ TEST(Packed, AnExampleInMxfp4) {
                   {{"codes", Tensor(TILEMOE_UINT8, {1, 32, 16}, codes)},
                    {"scales", Tensor(TILEMOE_UINT8, {1, 32, 1}, Bytes(32, 0x7d))}},
                   {{"weight_format", "mxfp4"}});
-  std::vector<uint32_t> parts(32 * 40 / 4);
+  std::vector<uint32_t> parts(32 * 42 / 4);
   parts[0] = 0x80800040;
   parts[4] = 0x814001c0;
   parts[8] = 0x00c00000;
   parts[12] = 0x010081c0;
   std::fill_n(&parts[256], 16, 0x00fe00fe);
   std::fill_n(&parts[272], 32, std::bit_cast<uint32_t>(0.25F));
-  parts[304] = 0xa5011020;
+  parts[304] = 0xa5021020;
   parts[305] = 32;
   EXPECT_TRUE(SameBytes(call.run()["packed"].read(), bytes_of(parts)));
 }
 
 // Weights that were packed earlier must still be read, or else be told apart by their version.
 TEST(Packed, TheBytesChangeOnlyWithTheVersion) {
-  ASSERT_EQ(gemm::kPackedVersion, 1) << "record the new version's hashes";
+  ASSERT_EQ(gemm::kPackedVersion, 2) << "record the new version's hashes";
   for (const Form& form : kForms) {
     uint32_t hash = 0x811c9dc5;  // FNV-1a.
     for (const uint8_t byte : pack_pattern(form, 160).read()) hash = (hash ^ byte) * 0x01000193;

@@ -103,7 +103,7 @@ def warn_of_rounding(name: str, router: Any, dtype: torch.dtype) -> None:
 
 
 def check_packing(state: Mapping[str, Any], prefix: str, config: LayerConfig) -> None:
-    """Two formats may have the same shapes, but a packed matrix says which it is in."""
+    """Other bytes may have the right shape, but a packed matrix says what it is."""
     for start, (packing, hidden, width) in stacks(config).items():
         for name, columns in (f"{prefix}{start}w1", hidden), (f"{prefix}{start}w2", width):
             given = state.get(name)
