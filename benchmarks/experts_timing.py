@@ -20,7 +20,6 @@ from .peers.processes import Peers
 from .quantised import Quantised
 
 _OURS = "tilemoe"
-_THROTTLING_TOKENS = 1024  # Fewer do not heat the card, so that shorter turns will do.
 
 
 def grid(
@@ -125,7 +124,7 @@ def _measure(
     settings = peers.prepare(case, expected)
     turns = {name: steady(work, device, len(inputs)) for name, work in works.items()}
     turns |= {name: peers.turn(name) for name in settings}
-    times = take_turns(turns, seconds=0.1 if len(inputs[0][0]) >= _THROTTLING_TOKENS else 0.03)
+    times = take_turns(turns)
     return times, {name: setting for name, setting in settings.items() if name in times}
 
 

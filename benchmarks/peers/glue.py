@@ -58,9 +58,10 @@ def sort(
     experts: int,
     alignment: int = 1,
     label: Literal["expert", "route", "token"] | None = None,
+    admits: bool = True,
 ) -> Sorted:
     """Labels each row with its expert (-1 if it has none), its route (`ids.numel()` in padding),
-    or its token (padding is not written)."""
+    or its token (padding is not written). Only if it `admits` may the next kernel start early."""
 
     def integers(*shape: int) -> Tensor:
         return ids.new_empty(shape, dtype=torch.int32)
@@ -75,7 +76,7 @@ def sort(
     places, ends, offsets = integers(*ids.shape), integers(bins), integers(bins + 1)
     labels, block_experts = integers(rows), integers(blocks)
     tensors = ids, counts, integers(chunks, bins), places, ends, offsets, labels, block_experts
-    options = {"TOPK": ids.shape[1], "LABEL": label, "BINS": bins, "num_warps": 8}
+    options = {"TOPK": ids.shape[1], "LABEL": label, "BINS": bins, "ADMITS": admits, "num_warps": 8}
     _launch(kernels.place, chunks, *tensors, routes, rows, alignment, **options)
     return Sorted(rows, places, offsets[: experts + 1], ends[:experts], labels, block_experts)
 

@@ -13,10 +13,11 @@ _FP8_MAX = tl.constexpr(448.0)
 
 
 @triton.jit
-def _begin(PDL: tl.constexpr):
+def _begin(PDL: tl.constexpr, ADMITS: tl.constexpr = True):
     if PDL:
         gdc_wait()
-        gdc_launch_dependents()
+        if ADMITS:
+            gdc_launch_dependents()
 
 
 @triton.jit
@@ -50,10 +51,11 @@ def place(
     TOPK: tl.constexpr,
     LABEL: tl.constexpr,
     BINS: tl.constexpr,
+    ADMITS: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Fills in a `Sorted`. A single chunk counts for itself, and `counts` is then None."""
-    _begin(PDL)
+    _begin(PDL, ADMITS)
     chunk, chunks, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     route, expert = _chunk_of_routes(ids, routes)
     routed = expert >= 0
