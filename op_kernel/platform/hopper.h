@@ -38,8 +38,8 @@
 //     wait<kPending>(acc)            for all but the latest kPending groups
 //   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers, always adding
 //     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
-//                                    until the wait. n is chosen at run time, in tenths of the
-//                                    most; or it is 8.
+//                                    until the wait. n is chosen at run time, in steps of 8, or
+//                                    of 16 if the most is 160.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 

@@ -25,6 +25,8 @@ enum Key : int32_t {
   kHopperPackedWide,
 
   kHopperNarrowTransposed,
+  kHopperPackedShort,
+  kHopperPackedThin,
 };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
@@ -231,7 +233,18 @@ inline constexpr Config kConfigs[] = {
 
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
      .max_stages = 8, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
-     .min_blocks = 4, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 34}},
+     .min_blocks = 4, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 25}},
+
+    // Its producers issue half as much for a weight. The key above spreads small work more evenly.
+    {.key = kHopperPackedThin, .chip = Chip::kSm90, .tile = {8, 128}, .wave_tile = {8, 16},
+     .max_stages = 3, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 2,
+     .min_blocks = 2, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 29}},
+
+    // The consumers pause at the end of each stage. With few rows there is room for long ones.
+    {.key = kHopperPackedShort, .chip = Chip::kSm90, .tile = {32, 128}, .wave_tile = {32, 16},
+     .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 4, .producer_threads = 128,
+     .blocks_per_core = 2, .min_blocks = 2, .packed = true,
+     .swaps_ab = true, .chains = true, .rates = {2200, 0, 28}},
 
     {.key = kHopperPackedMedium, .chip = Chip::kSm90, .tile = {80, 128}, .wave_tile = {80, 16},
      .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 2, .producer_threads = 128,

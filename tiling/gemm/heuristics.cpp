@@ -75,6 +75,7 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   constexpr double kOverheadKBlocks = 3;  // Filling the pipeline, and the epilogue.
   constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
   constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
+  constexpr double kAlone = 1.25;
   const auto [tile_rows, tile_b_rows] = config.tile;
   const int64_t routes = workload.expected_routes;
   const int64_t b_rows = int64_t{desc.n} * desc.b_rows_per_column() * desc.splits();
@@ -99,6 +100,9 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   double k_block = std::max(used_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
                             (used_rows * kKBlockBytes + tile_b_rows * b_bytes) / chip.l2_bytes);
   if (config.packed) k_block += tile_b_rows * kRecordColumns / rates.widened;
+  // These blocks count on others beside them to fill their pauses.
+  if (config.packed && config.warp_specialized() && config.blocks_per_core > 1 && tiles_a_core == 1)
+    k_block *= kAlone;
   if (rates.fragment_bytes > 0) {
     const double wave_rows =
         config.packed ? used_rows : config.wave_tile.rows + config.wave_tile.b_rows;

@@ -35,3 +35,5 @@ tiling_keys:
     kernels: experts
     when: fits_hopper and (w1_transposed or w2_transposed)
     doc: Key 503 with twice the columns, which reads transposed weights in longer runs.
+  511: {name: hopper_packed_short, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 to 32 rows on wgmma, for packed weights."}
+  512: {name: hopper_packed_thin, kernels: experts, when: packed and fits_hopper, doc: Key 507 with twice the columns.}

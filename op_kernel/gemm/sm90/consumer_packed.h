@@ -17,8 +17,8 @@ class PackedConsumer : PackedLayout<kKey> {
   static constexpr bool kTransposed = false;
   using Pipe = Pipeline<kKey>;
   static constexpr Registers kRegisters = kKey == kHopperPackedWide     ? Registers{168, 56, 224}
-                                          : kKey == kHopperPackedMedium ? Registers{80, 48, 96}
-                                                                        : Registers{64, 48, 80};
+                                          : kKey == kHopperPackedNarrow ? Registers{64, 48, 80}
+                                                                        : Registers{80, 48, 96};
 
   __device__ PackedConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
       : args_(args), params_(params), pipeline_(pipeline) {}

@@ -17,9 +17,10 @@ RegisterForKey register_packed_key() {
            {kPackedFp16, kernel_entry<gemm_sm90<kKey, PackedConsumer<kKey, Half>>>()}}};
 }
 
-const RegisterForKey kPackedKernels[] = {register_packed_key<kHopperPackedNarrow>(),
-                                         register_packed_key<kHopperPackedMedium>(),
-                                         register_packed_key<kHopperPackedWide>()};
+const RegisterForKey kPackedKernels[] = {
+    register_packed_key<kHopperPackedNarrow>(), register_packed_key<kHopperPackedThin>(),
+    register_packed_key<kHopperPackedShort>(), register_packed_key<kHopperPackedMedium>(),
+    register_packed_key<kHopperPackedWide>()};
 
 template <int kIndex>
 StageKernel usual_kernel() {

@@ -138,12 +138,17 @@ class WgmmaFromRegisters {
   TILEMOE_MMA(type, n, count, first) TILEMOE_MMA(type, n, count, second)                          \
   TILEMOE_MMA(type, n, count, third) TILEMOE_MMA(type, n, count, fourth)                          \
   "wgmma.commit_group.sync.aligned;\n"
+#define TILEMOE_AFTER_16 "{%16, %17, %18, %19}, %20", "{%21, %22, %23, %24}, %25",                \
+                         "{%26, %27, %28, %29}, %30", "{%31, %32, %33, %34}, %35"
 #define TILEMOE_AFTER_40 "{%40, %41, %42, %43}, %44", "{%45, %46, %47, %48}, %49",                \
                          "{%50, %51, %52, %53}, %54", "{%55, %56, %57, %58}, %59"
 #define TILEMOE_AFTER_80 "{%80, %81, %82, %83}, %84", "{%85, %86, %87, %88}, %89",                \
                          "{%90, %91, %92, %93}, %94", "{%95, %96, %97, %98}, %99"
 #define TILEMOE_CASE(type, n, count, ...)                                                         \
   "n" #n ": " TILEMOE_GROUP(type, n, count, __VA_ARGS__) "bra.uni done;\n"
+#define TILEMOE_CASES_TO_32(type, ...)                                                            \
+  TILEMOE_CASE(type, 8, 4, __VA_ARGS__) TILEMOE_CASE(type, 16, 8, __VA_ARGS__)                    \
+  TILEMOE_CASE(type, 24, 12, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)
 #define TILEMOE_EVEN_CASES(type, ...)                                                             \
   TILEMOE_CASE(type, 16, 8, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)                  \
   TILEMOE_CASE(type, 48, 24, __VA_ARGS__) TILEMOE_CASE(type, 64, 32, __VA_ARGS__)                 \
@@ -165,6 +170,12 @@ class WgmmaFromRegisters {
     asm volatile(TILEMOE_GROUP(type, 8, 4, "{%4, %5, %6, %7}, %8", "{%9, %10, %11, %12}, %13",    \
                                "{%14, %15, %16, %17}, %18", "{%19, %20, %21, %22}, %23")          \
                  : TILEMOE_ACC_4("+f", acc, 0) : TILEMOE_INPUTS : "memory");                      \
+  } else if constexpr (kCount == 16) {                                                            \
+    asm volatile("{ cases: .branchtargets n8, n16, n24, n32;\n"                                   \
+                 "brx.idx.uni %36, cases;\n"                                                      \
+                 TILEMOE_CASES_TO_32(type, TILEMOE_AFTER_16) "done: }"                            \
+                 : TILEMOE_ACC_16("+f", acc, 0)                                                   \
+                 : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");             \
   } else if constexpr (kCount == 40) {                                                            \
     asm volatile("{ cases: .branchtargets n8, n16, n24, n32, n40, n48, n56, n64, n72, n80;\n"     \
                  "brx.idx.uni %60, cases;\n"                                                      \
@@ -201,9 +212,11 @@ class WgmmaFromRegisters {
 #undef TILEMOE_CASES_TO_160
 #undef TILEMOE_CASES_TO_80
 #undef TILEMOE_EVEN_CASES
+#undef TILEMOE_CASES_TO_32
 #undef TILEMOE_CASE
 #undef TILEMOE_AFTER_80
 #undef TILEMOE_AFTER_40
+#undef TILEMOE_AFTER_16
 #undef TILEMOE_GROUP
 #undef TILEMOE_MMA
 #undef TILEMOE_WGMMA_OF_T

@@ -6,7 +6,7 @@ import torch
 from tilemoe import devices, ops
 from tilemoe.definitions import DEFINITIONS
 
-NAMES = {f"hopper_packed_{width}" for width in ("narrow", "medium", "wide")}
+NAMES = {f"hopper_packed_{width}" for width in ("narrow", "thin", "short", "medium", "wide")}
 KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if key["name"] in NAMES]
 
 

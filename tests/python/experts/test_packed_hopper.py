@@ -6,7 +6,7 @@ from experts_support import packed_experts
 
 from tilemoe import devices
 
-NARROW, MEDIUM, WIDE = 507, 508, 509
+NARROW, MEDIUM, WIDE, SHORT, THIN = 507, 508, 509, 511, 512
 
 
 @pytest.fixture
@@ -17,11 +17,16 @@ def hopper(device):
 
 
 def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
-    """Each count ends in another wgmma, and the last two are cut into several row tiles."""
+    """Each count ends in another wgmma, and each key's last is cut into several row tiles."""
     experts, options = packed_experts(hopper, torch.bfloat16, "int4", 32, 330, 64, 32, "halves")
     experts.ids, experts.weights = experts.ids[:, :1] * 0, experts.weights[:, :1]
     y = experts.run(tiling_key=NARROW, **options)
     experts.check(y)
-    for key, counts in (MEDIUM, [*range(7, 80, 8), 170]), (WIDE, [*range(15, 160, 16), 330]):
+    for key, counts in {
+        THIN: [7, 20],
+        SHORT: [*range(7, 32, 8), 70],
+        MEDIUM: [*range(7, 80, 8), 170],
+        WIDE: [*range(15, 160, 16), 330],
+    }.items():
         for count in counts:
             assert torch.equal(experts.run(slice(count), tiling_key=key, **options), y[:count])
