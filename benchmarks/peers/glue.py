@@ -38,9 +38,11 @@ class Sorted:
     block_experts: Tensor  # With labels by route, the expert of each `alignment` rows.
 
 
-def _launch(kernel: Any, blocks: int, first: Tensor, /, *others: object, **options: object) -> None:
+def _launch(
+    kernel: Any, blocks: int, first: Tensor, /, *others: object, pdl: bool = True, **options: Any
+) -> None:
     on_nvidia = first.is_cuda and not torch.version.hip
-    pdl = on_nvidia and torch.cuda.get_device_capability(first.device) >= (9, 0)
+    pdl = pdl and on_nvidia and torch.cuda.get_device_capability(first.device) >= (9, 0)
     kernel[(blocks,)](first, *others, PDL=pdl, **options, **({"launch_pdl": True} if pdl else {}))
 
 
@@ -58,10 +60,10 @@ def sort(
     experts: int,
     alignment: int = 1,
     label: Literal["expert", "route", "token"] | None = None,
-    admits: bool = True,
+    pdl: bool = True,
 ) -> Sorted:
     """Labels each row with its expert (-1 if it has none), its route (`ids.numel()` in padding),
-    or its token (padding is not written). Only if it `admits` may the next kernel start early."""
+    or its token (padding is not written). Without `pdl` the next kernel cannot start beside it."""
 
     def integers(*shape: int) -> Tensor:
         return ids.new_empty(shape, dtype=torch.int32)
@@ -76,8 +78,8 @@ def sort(
     places, ends, offsets = integers(*ids.shape), integers(bins), integers(bins + 1)
     labels, block_experts = integers(rows), integers(blocks)
     tensors = ids, counts, integers(chunks, bins), places, ends, offsets, labels, block_experts
-    options = {"TOPK": ids.shape[1], "LABEL": label, "BINS": bins, "ADMITS": admits, "num_warps": 8}
-    _launch(kernels.place, chunks, *tensors, routes, rows, alignment, **options)
+    options: dict[str, Any] = {"TOPK": ids.shape[1], "LABEL": label, "BINS": bins, "num_warps": 8}
+    _launch(kernels.place, chunks, *tensors, routes, rows, alignment, pdl=pdl, **options)
     return Sorted(rows, places, offsets[: experts + 1], ends[:experts], labels, block_experts)
 
 

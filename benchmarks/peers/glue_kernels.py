@@ -13,11 +13,10 @@ _FP8_MAX = tl.constexpr(448.0)
 
 
 @triton.jit
-def _begin(PDL: tl.constexpr, ADMITS: tl.constexpr = True):
+def _begin(PDL: tl.constexpr):
     if PDL:
         gdc_wait()
-        if ADMITS:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -51,11 +50,10 @@ def place(
     TOPK: tl.constexpr,
     LABEL: tl.constexpr,
     BINS: tl.constexpr,
-    ADMITS: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Fills in a `Sorted`. A single chunk counts for itself, and `counts` is then None."""
-    _begin(PDL, ADMITS)
+    _begin(PDL)
     chunk, chunks, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     route, expert = _chunk_of_routes(ids, routes)
     routed = expert >= 0

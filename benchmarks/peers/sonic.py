@@ -50,7 +50,7 @@ def _with_its_glue(w1: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: Tens
 
 def _with_our_glue(w1: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     # QuACK's consumer warps read the offsets with no PDL wait, and hang on half-written ones.
-    order = glue.sort(ids, len(w1), label="token", admits=False)
+    order = glue.sort(ids, len(w1), label="token", pdl=False)
     rows = _products(w1, w2, x, order.labels[: ids.numel()], order.offsets)
     return glue.weighted_sum(rows, order, weights)
 

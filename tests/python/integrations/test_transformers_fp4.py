@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from small_models import block_of, make, row_errors, transformers
 
 import tilemoe
+from tilemoe.quantization.matrix import as_bytes
 
 WHOLE, HIDDEN, WIDTH, EXPERTS = "model.safetensors", 128, 64, 3
 
@@ -56,7 +57,7 @@ def check(model, exact, device):
 
 
 @torch.no_grad()
-def test_they_are_packed_once_and_saved_as_they_were_stored(exact, tmp_path, device):
+def test_they_are_packed_once_and_saved_as_any_backend_would(exact, tmp_path, device):
     model = load(tmp_path, experts_implementation="tilemoe")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -64,10 +65,13 @@ def test_they_are_packed_once_and_saved_as_they_were_stored(exact, tmp_path, dev
     with pytest.raises(tilemoe.InvalidArgumentError, match="experts are packed for tilemoe"):
         model.set_experts_implementation("eager")
 
-    model.save_pretrained(tmp_path / "again")
-    ours, theirs = (load(folder).state_dict() for folder in (tmp_path / "again", tmp_path))
-    for name in (name for name in theirs if ".experts." in name):
-        assert torch.equal(ours[name].view(torch.uint8), theirs[name].view(torch.uint8))
+    model.save_pretrained(tmp_path / "ours")
+    load(tmp_path, experts_implementation="eager").save_pretrained(tmp_path / "theirs")
+    ours, theirs = (load_file(tmp_path / folder / WHOLE) for folder in ("ours", "theirs"))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert ours[name].dtype == tensor.dtype
+        assert torch.equal(as_bytes(ours[name]), as_bytes(tensor)), name
 
 
 @torch.no_grad()

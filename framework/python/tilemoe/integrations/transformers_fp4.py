@@ -35,7 +35,7 @@ class Fp4Quantizer(FineGrainedFP8HfQuantizer):
                     setattr(module, name, packed)
                     delattr(module, f"{name}_scale_inv")
                 module.weight_format = _MXFP4.weight_format
-        return super()._process_model_after_weight_loading(model, **options)  # type: ignore[no-untyped-call]
+        return super()._process_model_after_weight_loading(model, **options)
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
         """What is saved has the original layout. It is gathered on the CPU."""
