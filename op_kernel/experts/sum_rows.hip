@@ -1,4 +1,5 @@
 // The launches that sum a GEMM's rows of D: a token's routes, or split-K's splits.
+#include "op_kernel/exchange/sum.h"
 #include "op_kernel/gemm/args.h"
 #include "op_kernel/gemm/register.h"
 #include "op_kernel/routing/stream.h"
@@ -49,6 +50,32 @@ void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
   grid::await_previous();  // For the lanes that had nothing to sum.
 }
 
+// The same where most routes are another rank's, as after a dispatch. Each lane looks up one route,
+// so that all the loads in flight are of rows that are there.
+template <class T>
+TILEMOE_KERNEL(streaming::kSumResidents)
+void sum_sparse_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
+                       TILEMOE_IN Context context) {
+  grid::take_turn();
+  const KernelArgs args(arguments, tiling.schedule, context);
+  const View in = args.view(tiling.in);
+  const View out = args.rows(tiling.out);
+  const Pieces& pieces = tiling.rows.pieces;
+  const int done = args.repeated_tokens();
+  const int choice = wave::lane();
+  streaming::for_each_piece(tiling.rows.tokens - done, pieces, [&](int64_t row, int piece) {
+    const int32_t token = done + static_cast<int32_t>(row);
+    RouteWeight route{};
+    if (choice < tiling.rows.topk) route = args.route_weight(token * tiling.rows.topk + choice);
+    const int offset = pieces.offset(piece);
+    const Addend addend{in.at(token, route.routed ? choice : 0) + offset,
+                        tiling.weighted ? route.weight : 1};
+    sum_piece<T, kOwnerRows>(wave::ballot(route.routed), addend, out.at(token) + offset,
+                             pieces.bytes(piece),
+                             in.alignment() | out.alignment() | pieces.row_bytes);
+  });
+}
+
 // Each route's splits, in order. The output rows of unrouted routes are left as they were.
 TILEMOE_KERNEL(streaming::kSumResidents)
 void sum_splits(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
@@ -77,6 +104,8 @@ const RegisterForEveryKey kSumKernels({
     {kSumManyBf16, kernel_entry<sum_routes<BFloat16, kManyRows>>()},
     {kSumIdentityFp16, kernel_entry<sum_routes<Half, streaming::kSumRows, true>>()},
     {kSumIdentityBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows, true>>()},
+    {kSumSparseFp16, kernel_entry<sum_sparse_routes<Half>>()},
+    {kSumSparseBf16, kernel_entry<sum_sparse_routes<BFloat16>>()},
     {kSumSplits, kernel_entry<sum_splits>()},
 });
 

@@ -230,7 +230,7 @@ class Chunk {
              .weighted = !problem_.first.weighted,
              .x = problem_.x.values,
              .identity_experts = static_cast<int32_t>(problem_.identity_experts)},
-            problem_.second.n, plan_);
+            problem_.second.n, plan_, 2 * workload_.expected_routes <= routes_);
   }
 
   void sum_splits(const Operand& splits) {
@@ -297,16 +297,22 @@ const Config& choose_config(const Problem& problem, const Workload& workload, Pl
   return config;
 }
 
-void add_sum(SumTiling tiling, int32_t columns, Plan& plan) {
+void add_sum(SumTiling tiling, int32_t columns, Plan& plan, bool sparse) {
   const int64_t tokens = tiling.schedule.chunk_tokens;
   const int32_t choices = tiling.schedule.choices.value;
   const bool identity = tiling.identity_experts > 0;
   const bool many = !identity && choices > streaming::kSumRows && tokens <= plan.platform.cores;
-  const Pieces pieces =
-      Pieces::cut(columns * tiling.in.itemsize, plan.platform, many ? 1 : streaming::kSumDepth);
+  // Its long pieces need tokens enough to fill the device.
+  sparse = sparse && !identity && choices <= plan.platform.wave &&
+           tokens * plan.platform.wave >= int64_t{plan.platform.cores} * streaming::kThreads;
+  const int32_t words = sparse ? kSparseSumWords : many ? 1 : streaming::kSumDepth;
+  const Pieces pieces = Pieces::cut(columns * tiling.in.itemsize, plan.platform, words);
   tiling.rows = {tokens, choices, pieces};
   plan.make_tiling<SumTiling>() = tiling;
-  const Stage in_fp16 = identity ? kSumIdentityFp16 : many ? kSumManyFp16 : kSumFp16;
+  const Stage in_fp16 = identity ? kSumIdentityFp16
+                        : sparse ? kSumSparseFp16
+                        : many   ? kSumManyFp16
+                                 : kSumFp16;
   const int32_t stage = in_fp16 + (tiling.in.dtype == DType::kFloat16 ? 0 : 1);
   plan.launches.push_back(streaming::launch(stage, tokens * pieces.per_row, plan.platform));
 }

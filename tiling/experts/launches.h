@@ -28,6 +28,8 @@ enum Stage : int32_t {
   kSumManyBf16,
   kSumIdentityFp16,
   kSumIdentityBf16,
+  kSumSparseFp16,
+  kSumSparseBf16,
   kSumSplits,
   kMarkRoutes,
 
@@ -51,6 +53,9 @@ inline constexpr int32_t kPieceThreads = 128;
 
 // In the kSumMany stages a lane has one word of this many rows in flight.
 inline constexpr int32_t kManyRows = streaming::kSumRows * streaming::kSumDepth;
+
+// In the kSumSparse stages a lane sums this many words of a token, for one look at its routes.
+inline constexpr int32_t kSparseSumWords = 4 * streaming::kSumDepth;
 
 // The inputs of topk_route. All but the first two are for the general router.
 struct Logits {

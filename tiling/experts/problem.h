@@ -52,7 +52,8 @@ int32_t cores_for(const Problem& problem, const Platform& platform);
 const gemm::Config& choose_config(const Problem& problem, const gemm::Workload& workload,
                                   Plan& plan);
 
-// Adds the launch that sums each token's rows of `columns`, and fills in how they are cut.
-void add_sum(SumTiling tiling, int32_t columns, Plan& plan);
+// Adds the launch that sums each token's rows of `columns`, and fills in how they are cut. It is
+// `sparse` if most routes are expected to have no row.
+void add_sum(SumTiling tiling, int32_t columns, Plan& plan, bool sparse = false);
 
 }  // namespace tilemoe::experts
