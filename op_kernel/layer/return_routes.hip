@@ -16,34 +16,55 @@
 namespace tilemoe::ops::moe_layer {
 namespace {
 
+__device__ int32_t arrived_rows(const AddressRoutesTiling& tiling, const Context& context) {
+  if (tiling.arrived == Arrived::kInSlots) return tiling.most_rows;
+  return least(tiling.round.in(context.workspace)->end, tiling.most_rows);
+}
+
+// The experts get a copy of the ids. After a timeout the late rank may still write to the window,
+// and a route that appeared then would have no address.
+__device__ void copy_ids(const AddressRoutesTiling& tiling, const Context& context) {
+  const int32_t topk = tiling.topk.value;
+  const Ids ids{{tiling.ids.in(context.window), 1, 0}, tiling.wide_ids};
+  const int32_t routes = arrived_rows(tiling, context) * topk;
+  for (const int route : grid::by_thread(tiling.most_rows * topk)) {
+    tiling.copied_ids.in(context.workspace)[route] =
+        route < routes ? static_cast<int32_t>(ids(route, 0)) : -1;
+  }
+}
+
 // Tells the second GEMM where each route's row goes.
 TILEMOE_KERNEL(kRouteThreads)
 void address_routes(TILEMOE_IN Tensors /*t*/, TILEMOE_IN AddressRoutesTiling tiling,
                     TILEMOE_IN Context context) {
   grid::take_turn();
-  const bool poisoned = load_relaxed(&tiling.control.in(context.window)->poisoned) != 0;
-  const Round* round = tiling.round.in(context.workspace);
-  const bool in_slots = tiling.arrived == Arrived::kInSlots;
-  const int32_t begin = tiling.arrived == Arrived::kInRound ? round->begin : 0;
-  const int32_t rows = in_slots ? tiling.most_rows : least(round->end, tiling.most_rows) - begin;
+  std::byte** addresses = tiling.addresses.in(context.workspace);
+  std::byte* unread = tiling.landing.in(context.window);  // In a call that is bound to fail.
+  const bool received = tiling.arrived == Arrived::kReceived;
+  if (received) copy_ids(tiling, context);
+
+  // A poisoned rank must write nothing to its peers, and its dispatch may have left gaps.
+  if (load_relaxed(&tiling.control.in(context.window)->poisoned) != 0) {
+    for (const int slot : grid::by_thread(tiling.slots)) addresses[slot] = unread;
+    return;
+  }
   const int32_t topk = tiling.topk.value;
-  for (const int i : grid::by_thread(rows * topk)) {
+  const int32_t begin =
+      tiling.arrived == Arrived::kInRound ? tiling.round.in(context.workspace)->begin : 0;
+  for (const int i : grid::by_thread((arrived_rows(tiling, context) - begin) * topk)) {
     const int route = begin * topk + i;
-    const int32_t slot =
-        tiling.arrived == Arrived::kReceived ? route : tiling.slot_map.in(context.workspace)[route];
+    const int32_t slot = received ? route : tiling.slot_map.in(context.workspace)[route];
     if (slot < 0) continue;
     const int32_t row = tiling.topk.quotient(route);
-    const int32_t source = in_slots ? row : tiling.sources.in(context.window)[row];
+    const int32_t source =
+        tiling.arrived == Arrived::kInSlots ? row : tiling.sources.in(context.window)[row];
     const int64_t token = tiling.rank_tokens.remainder(source);
-    // A poisoned rank must write nothing to its peers. And only an origin that is in another call
-    // than this has more tokens, as the headers will show. Either way the row stays here, unread.
-    std::byte* address = tiling.landing.in(context.window);
-    if (!poisoned && token < tiling.landing_tokens) {
-      std::byte* window = tiling.peers.in(context.window)[tiling.rank_tokens.quotient(source)];
-      address = tiling.landing.in(window) +
-                (token * topk + tiling.topk.remainder(route)) * tiling.row_bytes;
-    }
-    tiling.addresses.in(context.workspace)[slot] = address;
+    std::byte* window = tiling.peers.in(context.window)[tiling.rank_tokens.quotient(source)];
+    const int64_t place = token * topk + tiling.topk.remainder(route);
+    // Only an origin that is in another call than this has more tokens. The headers will show that.
+    addresses[slot] = token < tiling.landing_tokens
+                          ? tiling.landing.in(window) + place * tiling.row_bytes
+                          : unread;
   }
 }
 

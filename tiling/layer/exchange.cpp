@@ -306,12 +306,18 @@ void Exchange::by_route(const Tokens& tokens, const Routes& routes, int64_t boun
     // No weights were sent, and the experts use none when they scatter.
     const Value unused =
         in_window(window_.recv_topk_weights, DType::kFloat32, {received.rows, received.topk});
-    const Value addresses =
-        landing.addresses(c_, {Arrived::kReceived, received.rows, got["recv_rows"], {}, worst});
-    experts_.run(
-        c_, "fused_experts", received.tokens(),
-        {{"topk_ids", got["recv_topk_ids"]}, {"topk_weights", unused}, {kUnlisted, addresses}},
-        {{"expected_routes", received.expected_routes}}, landing.y({received.rows, call_.D}));
+    const Value ids = c_.scratch(DType::kInt32, {received.rows, received.topk});
+    const Value addresses = landing.addresses(c_, {Arrived::kReceived,
+                                                   received.rows,
+                                                   got["recv_rows"],
+                                                   {},
+                                                   worst,
+                                                   got["recv_topk_ids"],
+                                                   ids});
+    experts_.run(c_, "fused_experts", received.tokens(),
+                 {{"topk_ids", ids}, {"topk_weights", unused}, {kUnlisted, addresses}},
+                 {{"expected_routes", received.expected_routes}},
+                 landing.y({received.rows, call_.D}));
   } else if (call_.E > 0) {
     in_rounds(received, [&](Composer& c, const Batch& batch) {
       const int64_t capacity = batch.tokens.x.shape[1];

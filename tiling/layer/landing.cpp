@@ -19,6 +19,8 @@ Value Landing::addresses(Composer& c, const Arrivals& arrivals) const {
     plan.make_tiling<AddressRoutesTiling>() = {
         .arrived = arrivals.kind,
         .most_rows = static_cast<int32_t>(arrivals.rows),
+        .slots = static_cast<int32_t>(arrivals.slots),
+        .wide_ids = arrivals.ids.dtype == DType::kInt64,
         .topk = Divisor::of(topk_),
         .row_bytes = static_cast<int32_t>(row_bytes()),
         .landing_tokens = static_cast<int32_t>(tokens_),
@@ -26,10 +28,12 @@ Value Landing::addresses(Composer& c, const Arrivals& arrivals) const {
         .control = window.control,
         .peers = window.peers,
         .sources = window.recv_src,
+        .ids = {arrivals.ids.offset},
         .landing = buffer_,
         .round = {arrivals.round.offset},
         .slot_map = {arrivals.slot_map.offset},
         .addresses = {table.offset},
+        .copied_ids = {arrivals.copied_ids.offset},
     };
     plan.launches.push_back(launch_for(kAddressRoutes, arrivals.rows * topk_, plan.platform));
   });

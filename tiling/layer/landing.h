@@ -16,6 +16,10 @@ struct Arrivals {
   Value round;
   Value slot_map;
   int64_t slots;  // The routes that the experts are given.
+
+  // For kReceived: the ids in the window, and room for the copy that the experts must be given.
+  Value ids;
+  Value copied_ids;
 };
 
 class Landing {

@@ -87,6 +87,8 @@ enum class Arrived : int32_t {
 struct AddressRoutesTiling {
   Arrived arrived;
   int32_t most_rows;
+  int32_t slots;
+  bool wide_ids;
   Divisor topk;
   int32_t row_bytes;
   int32_t landing_tokens;  // Those whose routes the landing buffer holds.
@@ -96,11 +98,13 @@ struct AddressRoutesTiling {
   Region<Control> control;
   Region<std::byte*> peers;
   Region<int32_t> sources;
+  Region<std::byte> ids;
   Region<std::byte> landing;
 
   Region<Round> round;  // For kReceived only its `end` is there.
   Region<int32_t> slot_map;
   Region<std::byte*> addresses;
+  Region<int32_t> copied_ids;  // Only for kReceived.
 };
 
 struct AwaitRoutesTiling {

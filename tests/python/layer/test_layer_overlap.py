@@ -1,6 +1,7 @@
 """The second GEMM sends each route's row home. That changes the collectives, and no bit."""
 
 import dataclasses
+import threading
 
 import pytest
 import torch
@@ -103,6 +104,33 @@ def test_a_rank_that_differs_is_caught(other, device):
         layers[0].overlap, layers[1].invariant = True, other == "invariant"
         with pytest.raises(tilemoe.MismatchError):
             on_ranks(ranks, layers, x, layers[0].route(x), [2, 2])
+
+
+def test_ids_that_come_after_a_timeout_send_no_row_astray():
+    """A thread writes them in place of the late rank. Deterministic mode fills the workspace with
+    bytes that are no address."""
+    x, ended = tokens(7, PLAIN), threading.Event()
+    sizes = {"num_experts": PLAIN.num_experts, "hidden": PLAIN.hidden, "max_tokens": 8}
+    with tilemoe.LocalGroup(2, **sizes, device="cpu", timeout_s=0.3) as ranks:
+        layer = make(PLAIN, ranks[0])
+        layer.overlap = True
+        ids = ranks[0].buffer("recv_topk_ids", (14, PLAIN.topk), torch.int32).numpy()
+
+        def write_late():
+            while not ended.is_set():
+                ids[7:] = 0
+
+        late = threading.Thread(target=write_late)
+        late.start()
+        torch.use_deterministic_algorithms(True)
+        try:
+            with pytest.raises(tilemoe.RankTimeoutError, match="waiting for rank 1"):
+                layer(x)
+                ranks[0].check()
+        finally:
+            torch.use_deterministic_algorithms(False)
+            ended.set()
+            late.join()
 
 
 def test_a_frozen_layer_meets_a_peer_that_wants_no_gradient():
