@@ -11,9 +11,19 @@ NamedAttrs routed_activation(const Call& call) {
           {"up_cap", call.up_cap}};
 }
 
-NamedAttrs of_any_stack(const Call& call) {
+// Ranks that are streams of one GPU run their experts at once. A block for every core from each
+// would find too few tiles to fill its pipeline. So a rank takes twice its share, which leaves room
+// for uneven loads.
+int64_t cores_of(const Plan& plan, const Call& call) {
+  const bool shares =
+      plan.group != nullptr && plan.group->one_device && plan.platform.vendor != Vendor::kCpu;
+  if (call.max_cores != 0 || !shares) return call.max_cores;
+  return ceil_div(int64_t{2} * plan.platform.cores, call.rank_size);
+}
+
+NamedAttrs of_any_stack(const Composer& c, const Call& call) {
   return {{"invariant", call.invariant},
-          {"max_cores", call.max_cores},
+          {"max_cores", cores_of(c.plan(), call)},
           {"out_dtype", call.Row == DType::kFloat16 ? "float16" : "bfloat16"}};
 }
 
@@ -27,7 +37,7 @@ Experts Experts::routed(const Composer& c, const Call& call) {
                       {"w2_scale", c.argument(kW2Scale)},
                       {"w1_bias", c.argument(kW1Bias)},
                       {"w2_bias", c.argument(kW2Bias)}};
-  experts.attrs_ = of_any_stack(call) | routed_activation(call) |
+  experts.attrs_ = of_any_stack(c, call) | routed_activation(call) |
                    NamedAttrs{{"interleaved", call.interleaved},
                               {"weight_format", call.weight_format},
                               {"group_size", call.group_size}};
@@ -44,7 +54,7 @@ Experts Experts::shared(const Composer& c, const Call& call) {
                       {"w2", c.argument(kSharedW2)},
                       {"w1_scale", c.argument(kSharedW1Scale)},
                       {"w2_scale", c.argument(kSharedW2Scale)}};
-  experts.attrs_ = of_any_stack(call) | (same ? routed_activation(call) : own) |
+  experts.attrs_ = of_any_stack(c, call) | (same ? routed_activation(call) : own) |
                    NamedAttrs{{"weight_format", call.shared_weight_format},
                               {"group_size", call.shared_group_size}};
   experts.dtype_ = call.Shared;
