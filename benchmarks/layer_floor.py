@@ -32,9 +32,6 @@ class Floor:
         torch.mm(a, b)
         return float(size**3 / time_us(lambda: torch.mm(a, b), self.bench.device))
 
-    def of_products(self, multiply_adds: int) -> float:
-        return multiply_adds / self._products_per_us
-
     def of_layer(
         self, config: LayerConfig, batches: Sequence[torch.Tensor], ranks: int = 1
     ) -> float:
@@ -46,7 +43,7 @@ class Floor:
         expert = 3 * config.hidden * config.intermediate
         dense = config.hidden * (3 * config.shared_intermediate + config.num_experts)
         reading = self.bench.floor_us(_ITEMSIZE * (len(ids.unique()) * expert + ranks * dense))
-        multiplying = self.of_products(ids.numel() * expert + len(ids) * dense)
+        multiplying = (ids.numel() * expert + len(ids) * dense) / self._products_per_us
         if ranks == 1:
             return max(reading, multiplying)
         rows = len(ids) + rows_sent(config, ids, ranks)

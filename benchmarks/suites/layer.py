@@ -145,7 +145,7 @@ def _scale_model(bench: Bench, floor: Floor, case: str, tokens: int) -> Row:
 
     With overlap the second GEMM's stores bypass that block, and so the link's limit. The time
     therefore includes `link_us`: what the link would take for those rows, at a dispatch's rate,
-    beyond the least that the GEMM can take.
+    beyond that GEMM's time. By its share of the work, that is at least a third of the two GEMMs'.
     """
     config = _config(bench, "qwen3")
     with _group(bench, config, tokens, blocks=1) as ranks:
@@ -164,11 +164,18 @@ def _scale_model(bench: Bench, floor: Floor, case: str, tokens: int) -> Row:
         def dispatch(group: Group, x: torch.Tensor) -> None:
             group.dispatch(x, ids.chunk(RANKS)[group.rank], capacity=RANKS * tokens, copy=False)
 
-        dispatch_us = _time_ranks(bench, ranks, dispatch, batches)[0]
-    returning_us = dispatch_us * ids.numel() / rows_sent(config, ids, RANKS)
-    link_us = max(
-        returning_us - floor.of_products(ids.numel() * config.hidden * config.intermediate), 0
-    )
+        counts = ids.flatten().bincount(minlength=config.num_experts).int().chunk(RANKS)
+        rows = batches[0].repeat(2, 1)[None]
+
+        def gemms(group: Group, _: torch.Tensor) -> None:
+            w1, w2 = layers[group.rank].weights.experts[:2]
+            limits = {"expected_rows": ids.numel() // RANKS, "max_cores": _MODEL_CORES}
+            ops.fused_experts_by_expert(rows, w1, w2, counts[group.rank], **limits)
+
+        dispatch_us, gemms_us = (
+            _time_ranks(bench, ranks, f, batches)[0] for f in (dispatch, gemms)
+        )
+    link_us = max(dispatch_us * ids.numel() / rows_sent(config, ids, RANKS) - gemms_us / 3, 0)
     us = overlapped_us + link_us
     notes = {"serial_us": serial_us, "overlapped_us": overlapped_us, "link_us": link_us}
     notes = {name: round(value, 1) for name, value in notes.items()}
