@@ -238,8 +238,9 @@ class MoELayer(Parameters):
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
             max_tokens = as_integer("max_tokens", max_tokens)
         self._check_parameters()
-        rows, group = self._rows(x), self.group
-        marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
+        rows, group, marks = self._rows(x), self.group, {}
+        if input_ids is not None or padding is not None or num_tokens is not None:
+            marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
         if layer_id is not None:
             require_tensor("layer", "layer_id", layer_id)
             layer_id = layer_id.detach()
