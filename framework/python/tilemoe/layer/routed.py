@@ -119,20 +119,21 @@ def call_layer(group: Group, max_tokens: int, x: torch.Tensor, **named: Any) -> 
 
 def infer(group: Group | None, named: dict[str, Any]) -> torch.Tensor:
     """`moe_layer`, taking its turn among the calls of the group's own methods."""
-    y: torch.Tensor
     if group is None:
-        y = ops.moe_layer(**named)
-    elif torch.compiler.is_compiling():
-        y = (ops.moe_layer if onnx.is_exporting() else _ON_A_GROUP)(**named, group=group.name)
-    elif not group._turn.acquire(False):  # As Group._round_trip, which would take 2 µs longer.
+        y: torch.Tensor = ops.moe_layer(**named)
+        return y
+    if torch.compiler.is_compiling():
+        op: Any = ops.moe_layer if onnx.is_exporting() else _ON_A_GROUP
+        traced: torch.Tensor = op(**named, group=group.name)
+        return traced
+    if not group._turn.acquire(False):  # As Group._round_trip, which would take 2 µs longer.
         raise busy("layer", group.rank)
-    else:
-        try:
-            group._admit("layer")
-            y = ops.moe_layer(**named, group=group.name)
-        finally:
-            group._turn.release()
-    return y
+    try:
+        group._admit("layer")
+        result: torch.Tensor = ops.moe_layer(**named, group=group.name)
+        return result
+    finally:
+        group._turn.release()
 
 
 def _on_a_group(*arguments: Any) -> torch.Tensor:
