@@ -19,7 +19,14 @@ void tile(const Call& call, Plan& plan) {
   tiling.encoding = Encoding::of(call, plan.platform, tiling.link.signature);
   tiling.link.signature[kFieldBlocks] = blocks;
 
-  tiling.fetch_pieces = Pieces::cut(tiling.encoding.row_bytes, plan.platform, kFetchDepth);
+  // Shorter pieces keep more waves busy. But each that a wave takes is a round trip, if there is a
+  // link.
+  const Pieces halves = Pieces::cut(tiling.encoding.row_bytes, plan.platform, kFetchDepth / 2);
+  const int32_t waves = blocks * exchange_threads(plan.platform) / plan.platform.wave;
+  tiling.fetch_pieces =
+      plan.group->one_device || call.rank_size * call.ll_max_tokens * halves.per_row <= waves
+          ? halves
+          : Pieces::cut(tiling.encoding.row_bytes, plan.platform, kFetchDepth);
   tiling.first_sender = blocks >= 4 ? 1 : 0;
   tiling.tokens = static_cast<int32_t>(call.T);
   tiling.local_experts = static_cast<int32_t>(call.L);
