@@ -11,14 +11,15 @@ NamedAttrs routed_activation(const Call& call) {
           {"up_cap", call.up_cap}};
 }
 
-// Ranks that are streams of one GPU run their experts at once. A block for every core from each
-// would find too few tiles to fill its pipeline. So a rank takes twice its share, which leaves room
-// for uneven loads.
+// Ranks that are streams of one GPU run their experts at once. If each had a block for every core,
+// most blocks would get too few tiles to fill their pipelines. A rank still takes several times its
+// share, as one with many routes would otherwise end long after the others.
 int64_t cores_of(const Plan& plan, const Call& call) {
+  constexpr int64_t kShares = 4;
   const bool shares =
       plan.group != nullptr && plan.group->one_device && plan.platform.vendor != Vendor::kCpu;
   if (call.max_cores != 0 || !shares) return call.max_cores;
-  return ceil_div(int64_t{2} * plan.platform.cores, call.rank_size);
+  return ceil_div(kShares * plan.platform.cores, call.rank_size);
 }
 
 NamedAttrs of_any_stack(const Composer& c, const Call& call) {

@@ -125,8 +125,7 @@ def test_ids_that_come_after_a_timeout_send_no_row_astray():
         torch.use_deterministic_algorithms(True)
         try:
             with pytest.raises(tilemoe.RankTimeoutError, match="waiting for rank 1"):
-                layer(x)
-                ranks[0].check()
+                _ = layer(x), ranks[0].check()
         finally:
             torch.use_deterministic_algorithms(False)
             ended.set()
