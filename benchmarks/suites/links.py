@@ -125,8 +125,9 @@ def _measure(bench: Bench, device: torch.device, tokens: int) -> Iterator[_Resul
                 sums, slack = traffic.sums().tensor_split(ranks)[rank], (group.nodes > 1) / 64
                 verify(case, torch.allclose(result, sums, rtol=slack, atol=0))
             before = group.network_bytes
-            enqueue_us = statistics.median(timeit.repeat(call, repeat=repeats, number=1)) * 1e6
-            network_bytes = (group.network_bytes - before) // repeats
+            call()
+            network_bytes = group.network_bytes - before
+            enqueue_us = statistics.median(_enqueue_us(call, device) for _ in range(repeats))
             us = time_of(call)
             group.check()
             peer_us = time_of(_all_to_all(group, counts, op)) if bench.peers else 0
@@ -134,6 +135,12 @@ def _measure(bench: Bench, device: torch.device, tokens: int) -> Iterator[_Resul
             sizes = ways * traffic.least_bytes // ranks, ways * crossing * hidden * 2, network_bytes
             yield _Result(case, us, peer_us, enqueue_us, *sizes, group.nodes)
         _barrier()
+
+
+def _enqueue_us(call: Callable[[], Any], device: torch.device) -> float:
+    """Of a second call: the host is warm by then, and not yet held back by the device."""
+    torch.get_device_module(device).synchronize()
+    return timeit.repeat(call, repeat=2 if device.type != "cpu" else 1, number=1)[-1] * 1e6
 
 
 def _repeat(call: Callable[[], Any], times: int) -> None:

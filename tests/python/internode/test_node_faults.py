@@ -67,7 +67,7 @@ def _node_1_stops(mode, step, how, rank, device):
         trip.dispatch()
         trip.compute()
     if rank // 2 == 1:
-        stop = functools.partial(os.kill, os.getpid(), how)
+        stop = functools.partial(signal.raise_signal, how)  # So this thread gets no further.
         _before_the_rows_leave(stop) if device.type == "cpu" else stop()
     # A rank may adopt the fault of its node's other rank. NCCL takes its transfers in turn, so
     # there a survivor may be waiting for another.
