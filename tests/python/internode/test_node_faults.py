@@ -198,6 +198,26 @@ def test_a_graph_replays_and_outlives_a_peer(how, gpu, tmp_path):
         assert ends_of(processes[:3]) == [0] * 3
 
 
+def _blocked_in_cuda(rank, device):
+    group = _warm_group(device, "packed", 1)
+    blockers = torch.cuda.Stream, torch.cuda.empty_cache, lambda: torch.special.i0(trip.x).cpu()
+    for blocker in blockers:
+        trip = Trip(group, 1, "packed")
+        torch.empty(1 << 26, device=device)  # For empty_cache to free.
+        dist.barrier()
+        time.sleep(0.2 * rank)
+        for step in trip.steps:
+            step()
+        blocker()
+        assert trip.wrong() == 0
+    group.check()
+    dist.barrier()
+
+
+def test_transfers_go_on_while_the_caller_is_blocked_in_cuda(gpu, tmp_path):
+    assert exit_codes(_blocked_in_cuda, 2, gpu, tmp_path) == [0] * 2
+
+
 def _deferred(rank, device):
     timeout_s = 1 if device.type == "cpu" else TIMEOUT_S
     group = _warm_group(device, "packed", 1, timeout_s)
