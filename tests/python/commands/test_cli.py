@@ -194,12 +194,14 @@ def test_bench_times_the_host(run):
 def test_bench_times_the_layer(run):
     pytest.importorskip("transformers")
     rows = run(
-        "bench", "layer", "--device", "cpu", "--filter", "v3-(16|8x4)|transformers", "--json"
+        "bench", "layer", "--device", "cpu", "--filter", "v3-(16|8x4)|scale|transformers", "--json"
     )
-    assert len(rows) == 14
+    assert len(rows) == 16
     assert all(row["us"] > 0 and row["floor_us"] > 0 for row in rows)
     assert set(rows[0]["notes"]) == {"router_us", "experts_us", "rest_us"}
-    assert all(row["peers"]["transformers"] > 0 for row in rows[6:])
+    model = rows[7]["notes"]
+    assert rows[7]["us"] == pytest.approx(model["overlapped_us"] + model["link_us"], abs=0.2)
+    assert all(row["peers"]["transformers"] > 0 for row in rows[8:])
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback():
