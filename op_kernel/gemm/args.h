@@ -158,9 +158,12 @@ class KernelArgs {
     return route(schedule_.chunk_tokens * schedule_.choices.value - 1);
   }
 
+  // Ids that change while they are sorted, as a late peer's can after a timeout, leave positions
+  // unwritten. Whatever those hold must still name a route.
   __device__ Route route(const RowTile& tile, int row) const {
     const bool sorted = has_ids(schedule_.routing.source) && listed();
-    return route(sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row);
+    const uint32_t index = sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row;
+    return route(static_cast<int32_t>(least<uint32_t>(index, last_route().index)));
   }
 
   __device__ RouteWeight& route_weight(int32_t route) const {
