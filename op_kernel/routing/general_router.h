@@ -24,12 +24,7 @@ struct Inputs {
 
 class GeneralRouter {
  public:
-  static constexpr int32_t kNoExpert = -1;
-
-  struct Route {
-    int32_t expert = kNoExpert;
-    float weight = 0;
-  };
+  static constexpr int32_t kNoExpert = Route::kNoExpert;
 
   __device__ GeneralRouter(const Tiling& tiling, const Inputs& inputs)
       : tiling_(tiling), options_(tiling.options), inputs_(inputs) {}

@@ -19,6 +19,13 @@ __device__ inline float weight_of(float score, float total, const Tiling& tiling
   return score / (total + 1e-20F) * tiling.scaling;
 }
 
+struct Route {
+  static constexpr int32_t kNoExpert = -1;
+
+  int32_t expert = kNoExpert;
+  float weight = 0;
+};
+
 template <class Logit, class Bias = void>
 class Router {
   static constexpr bool kBiased = !std::is_void_v<Bias>;
@@ -41,7 +48,8 @@ class Router {
     return Chooser<Rank, decltype(key_of)>(tiling_, key_of, kBiased);
   }
 
-  __device__ void write(Rank choice, Strided<float> weights, Strided<int32_t> ids) const {
+  // Lane j < topk gets the token's j-th route.
+  __device__ Route route(Rank choice) const {
     const bool chose = wave::lane() < tiling_.topk;
     const int expert = chose ? selection::index_of(choice) : 0;
     const float mine = logit(expert);
@@ -55,9 +63,13 @@ class Router {
       if (!tiling_.renormalize) total = sum_of_odds(top);
     }
     if (tiling_.renormalize) total = wave::sum(chose ? score : 0.0F);
+    return {expert, weight_of(score, total, tiling_)};
+  }
 
+  __device__ void write(Rank choice, Strided<float> weights, Strided<int32_t> ids) const {
+    const auto [expert, weight] = route(choice);
     if (!writes()) return;
-    weights.row(token_)[wave::lane()] = weight_of(score, total, tiling_);
+    weights.row(token_)[wave::lane()] = weight;
     ids.row(token_)[wave::lane()] = expert;
   }
 

@@ -5,16 +5,28 @@
 namespace tilemoe::ops::topk_route {
 namespace {
 
-// The narrower top-k ops give the same bits, sooner. Returns whether one of them takes the call.
-bool delegates(const Call& call, Plan& plan) {
-  const bool softmax = call.scoring_func == ScoringFunc::kSoftmax;
-  const bool takes_bias = !softmax && (call.Bias == DType::kFloat32 || call.Bias == call.Logit);
-  if (call.has_expert_scale || call.has_given_ids || call.has_padding || call.has_num_tokens ||
-      call.group_best != 0 || call.bias_on_logits || call.logit_cap != 0 ||
-      call.scoring_func == ScoringFunc::kSqrtSoftplus || call.Id != DType::kInt32 ||
-      (call.has_correction_bias && !takes_bias))
-    return false;
+// Whether a narrower top-k op could take the call but for its padding. Those give the same bits,
+// sooner.
+bool is_narrow(const Call& call) {
+  const bool takes_bias = call.scoring_func == ScoringFunc::kSigmoid &&
+                          (call.Bias == DType::kFloat32 || call.Bias == call.Logit);
+  return !call.has_expert_scale && !call.has_given_ids && call.group_best == 0 &&
+         !call.bias_on_logits && call.logit_cap == 0 &&
+         call.scoring_func != ScoringFunc::kSqrtSoftplus && call.Id == DType::kInt32 &&
+         (takes_bias || !call.has_correction_bias);
+}
 
+Stage stage_for(const Call& call, const Platform& platform) {
+  const bool fp32 = call.Logit == DType::kFloat32;
+  if (!is_narrow(call) || call.Logit == DType::kFloat16) return kGeneral;
+  if (call.has_correction_bias) return fp32 ? kBiasedFp32 : kGeneral;
+  if (call.num_expert_group == 1 && call.R <= kFewPerLane * platform.wave)
+    return fp32 ? kFewFp32 : kFewBf16;
+  return fp32 ? kAnyFp32 : kAnyBf16;
+}
+
+void delegate(const Call& call, Plan& plan) {
+  const bool softmax = call.scoring_func == ScoringFunc::kSoftmax;
   Composer c(plan);
   const NamedValues tensors{{"gating_output", c.argument(kLogits)},
                             {"topk_weights", c.argument(kTopkWeights)}};
@@ -36,17 +48,22 @@ bool delegates(const Call& call, Plan& plan) {
                                 {"need_renorm", call.renormalize},
                                 {"scoring_func", call.scoring_func}});
   }
-  return true;
 }
 
 }  // namespace
 
 void tile(const Call& call, Plan& plan) {
-  if (delegates(call, plan)) return;
+  if (is_narrow(call) && !call.has_padding && !call.has_num_tokens) {
+    delegate(call, plan);
+    return;
+  }
   router::Problem problem = router::general_problem(call);
   problem.options.bias = call.Bias;
   problem.options.expert_scale = call.Scale;
-  router::tile(problem, plan);
+  const Tiling& tiling = plan.make_tiling<Tiling>() = router::tiling_for(problem, plan.platform);
+  Launch launch = router::launch_for(tiling, plan.platform);
+  launch.stage = stage_for(call, plan.platform);
+  if (call.T > 0) plan.launches.push_back(launch);
 }
 
 }  // namespace tilemoe::ops::topk_route

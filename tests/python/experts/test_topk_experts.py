@@ -66,12 +66,15 @@ def test_a_few_tokens_are_routed_and_sorted_in_one_launch(run, platform, most):
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "biased"])
 @pytest.mark.parametrize("sizes", CHOICES.values(), ids=CHOICES)
-def test_padding_leaves_the_bits_of_the_other_rows(device, sizes, scoring):
-    """Padding takes the general router, which must agree with the three special ones."""
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_padding_leaves_the_bits_of_the_other_rows(device, sizes, scoring, dtype):
+    """The padded routers, and the general one that group_best takes, agree with the three ops."""
     experts = Experts(device, tokens=6, experts=sizes[0], hidden=8, intermediate=8)
-    logits = torch.randn(6, sizes[0], device=device).mul(8).round().div(4)
+    logits = torch.randn(6, sizes[0], device=device).mul(8).round().div(4).to(dtype)
     logits[0, 1] = torch.nan
     padding = torch.arange(6, device=device) % 4 == 1
+    five = torch.tensor([5], dtype=torch.int32, device=device)
+    marks = {"padding": torch.arange(6, device=device) == 1, "num_tokens": five}  # The same rows.
     bias = torch.randn(sizes[0], device=device) if scoring == "biased" else None
     options = {"scoring_func": scoring.replace("biased", "sigmoid"), "correction_bias": bias}
     for renormalize in False, True:
@@ -81,9 +84,11 @@ def test_padding_leaves_the_bits_of_the_other_rows(device, sizes, scoring):
         else:
             weights, ids = ops.biased_grouped_topk(logits, bias, *choice)
         named = dict(zip(("topk", "num_expert_group", "topk_group"), sizes[1:], strict=True))
-        got = ops.topk_route(logits, padding=padding, renormalize=renormalize, **named, **options)
-        assert torch.equal(got.topk_weights, weights.masked_fill(padding[:, None], 0))
-        assert torch.equal(got.topk_ids, ids.masked_fill(padding[:, None], -1))
+        named |= marks | options | {"renormalize": renormalize}
+        for best in 0, 1 if bias is None else 2:
+            got = ops.topk_route(logits, group_best=best, **named)
+            assert torch.equal(got.topk_weights, weights.masked_fill(padding[:, None], 0))
+            assert torch.equal(got.topk_ids, ids.masked_fill(padding[:, None], -1))
         y = fused(experts, logits, *choice, **options).masked_fill(padding[:, None], 0)
         assert torch.equal(fused(experts, logits, *choice, padding=padding, **options), y)
 
