@@ -78,7 +78,7 @@ def by_expert(weights, ids):
 )
 @pytest.mark.parametrize("padding", [None, torch.arange(TOKENS + 3) >= 6])
 def test_a_router_keeps_its_routes_and_gives_padding_none(router, wanted, padding):
-    Routing(MoERunner(router=router))
+    router._compute_routing = Routing(MoERunner(router=router))
     recorded = []
     router.set_capture_fn(recorded.append)
     with override_forward_context(SimpleNamespace(is_padding=padding)):

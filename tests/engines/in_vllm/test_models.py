@@ -47,7 +47,7 @@ def test_a_model_gives_what_transformers_does(checkpoint, log, family, scheme, l
     model = checkpoint(family, scheme)
     found, counted = served(model)
     assert log() == [f"tilemoe computes {LAYERS}: {line}"]
-    assert counted == {"from_logits": LAYER_CALLS}
+    assert counted == {"router": LAYER_CALLS, "local": LAYER_CALLS}
     model.verify(found, CLOSE_IN_FP8 if "fp8" in line else CLOSE)
 
 

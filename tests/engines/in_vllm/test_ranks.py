@@ -11,6 +11,8 @@ from vllm_on_cpu import LAYER_CALLS
 
 DATA, TENSOR = {"data_parallel_size": 2}, {"tensor_parallel_size": 2}
 EXPERT = {"enable_expert_parallel": True}
+LOCAL = {"router": LAYER_CALLS, "local": LAYER_CALLS}
+EXCHANGED = {"router": LAYER_CALLS, "exchanged": LAYER_CALLS}
 
 
 def run(model, folder, settings, die=False, nodes=1, ranks=2):
@@ -33,7 +35,7 @@ def test_expert_parallel_ranks_use_our_exchange_and_fail_the_step_if_one_dies(ch
     reports = run(model, tmp_path, DATA | EXPERT, die=True)
     for report in reports:
         assert "silu; our router; our exchange between 2 ranks" in report["log"]
-        assert report["calls"] == {"exchanged": LAYER_CALLS}
+        assert report["calls"] == EXCHANGED
         # Rank 0's long prompt puts both on the normal exchange for one step.
         assert report["exchanges"] == {"combine": 2, "ll_combine": LAYER_CALLS - 2}
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE_IN_FP8)
@@ -43,26 +45,26 @@ def test_expert_parallel_ranks_use_our_exchange_and_fail_the_step_if_one_dies(ch
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "settings", "way", "line"),
+    ("family", "settings", "calls", "line"),
     [
-        ("gpt_oss", TENSOR, "from_logits", "our router\n"),
-        ("deepseek_v3", TENSOR | EXPERT, "from_logits", "our router\n"),
-        ("qwen3_moe", DATA, "local", "vLLM's all-gather\n"),
+        ("gpt_oss", TENSOR, LOCAL, "our router\n"),
+        ("deepseek_v3", TENSOR | EXPERT, LOCAL, "our router\n"),
+        ("qwen3_moe", DATA, LOCAL, "vLLM's all-gather\n"),
         (
             "qwen2_moe",
             DATA | EXPERT,
-            "local",
+            LOCAL,
             "all-gather, because 2 ranks do not divide 7 experts",
         ),
-        ("gpt_oss", DATA | EXPERT, "exchanged", "our exchange between 2 ranks"),
-        ("llama4_text", DATA | EXPERT, "exchanged", "our exchange between 2 ranks"),
+        ("gpt_oss", DATA | EXPERT, EXCHANGED, "our exchange between 2 ranks"),
+        ("llama4_text", DATA | EXPERT, {"exchanged": LAYER_CALLS}, "our exchange between 2 ranks"),
     ],
 )
-def test_each_kind_of_parallelism(checkpoint, tmp_path, family, settings, way, line):
+def test_each_kind_of_parallelism(checkpoint, tmp_path, family, settings, calls, line):
     model = checkpoint(family)
     reports = run(model, tmp_path, settings)
     assert line in reports[0]["log"]
-    assert [report["calls"] for report in reports] == [{way: LAYER_CALLS}] * 2
+    assert [report["calls"] for report in reports] == [calls] * 2
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE)
 
 
@@ -71,7 +73,7 @@ def test_sequence_parallel_ranks_use_our_exchange(checkpoint, tmp_path):
     model = checkpoint("deepseek_v3")
     reports = run(model, tmp_path, DATA | TENSOR | EXPERT, ranks=4)
     assert "our exchange between 4 ranks" in reports[0]["log"]
-    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 4
+    assert [report["calls"] for report in reports] == [EXCHANGED] * 4
     model.verify(reports[0]["sequences"] + reports[3]["sequences"], CLOSE)
 
 
@@ -80,7 +82,7 @@ def test_expert_parallel_ranks_on_two_nodes(checkpoint, tmp_path):
     model = checkpoint("deepseek_v3")
     reports = run(model, tmp_path, DATA | EXPERT, nodes=2)
     assert "our exchange between 2 ranks on 2 nodes" in reports[0]["log"]
-    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 2
+    assert [report["calls"] for report in reports] == [EXCHANGED] * 2
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], CLOSE)
 
 
@@ -92,7 +94,7 @@ def test_eplb_moves_experts_between_ranks(checkpoint, tmp_path, scheme, bound):
     every_step = {"window_size": 1, "step_interval": 1, "use_async": False}
     eplb = {"enable_eplb": True, "eplb_config": every_step | {"num_redundant_experts": 2}}
     reports = run(model, tmp_path, DATA | EXPERT | eplb)
-    assert [report["calls"] for report in reports] == [{"exchanged": LAYER_CALLS}] * 2
+    assert [report["calls"] for report in reports] == [EXCHANGED] * 2
     assert reports[0]["placements"] > 2
     model.verify(reports[0]["sequences"] + reports[1]["sequences"], bound)
 

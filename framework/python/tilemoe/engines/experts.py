@@ -1,4 +1,4 @@
-"""One layer of an engine's routed experts, and the three ways to run it."""
+"""One layer of an engine's routed experts, and the two ways to run it."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from tilemoe.errors import Error
 from tilemoe.group import Group
 from tilemoe.layer import routed
 
-# How often this process has run a layer "local", "from_logits" or "exchanged". A graph's replays
+# How often this process has run a layer "local" or "exchanged", and our "router". A graph's replays
 # are not counted.
 calls: Counter[str] = Counter()
 
@@ -55,13 +55,6 @@ class ServedExperts:
         calls["local"] += 1
         routes = {"topk_ids": ids, "topk_weights": weights, "weight_first": self.weight_on_input}
         y: Tensor = self._of(layer)(ops.fused_experts, x, None, **routes, **options)
-        return y
-
-    def from_logits(self, layer: Any, x: Tensor, logits: Tensor, **options: Any) -> Tensor:
-        """The same, with the router. The options are those of `fused_topk_experts`."""
-        calls["from_logits"] += 1
-        routes = {"logits": logits, "weight_first": self.weight_on_input}
-        y: Tensor = self._of(layer)(ops.fused_topk_experts, x, None, **routes, **options)
         return y
 
     def exchanged(

@@ -47,13 +47,11 @@ class Method:
     moe: Any
     served: ServedExperts
     options: Options
-    records_routes: bool
 
-    routing: Routing | None = None
     group: Group | None = None
     router_note = "vLLM's router"
 
-    is_monolithic = False  # If so, vLLM calls apply_monolithic with the logits, and no router.
+    is_monolithic = False
     supports_eplb = True
     supports_internal_mk = True  # We move the tokens between ranks.
     supports_pre_processed_weights = False
@@ -74,7 +72,8 @@ class Method:
         if not self.options.router:
             return
         try:
-            self.routing, self.router_note = Routing(runner), "our router"
+            runner.router._compute_routing = Routing(runner)
+            self.router_note = "our router"
             adopt_gate(runner.gate, self.served.invariant)
         except Declined as reason:
             self.router_note = f"vLLM's router, because {reason}"
@@ -85,9 +84,6 @@ class Method:
         if self._exchanges:
             notes.append(self._join(layer))
         self.moe_kernel = _Kernel(reduced=self.group is not None)
-        self.is_monolithic = bool(
-            self.routing and self.routing.fuses and not (self._exchanges or self.records_routes)
-        )
         REPORT.taken(layer.layer_name, "; ".join(notes))
 
     @property
@@ -114,15 +110,6 @@ class Method:
         except Declined as reason:
             return f"vLLM's all-gather, because {reason}"
         return exchange.described(self.group)
-
-    def apply_monolithic(
-        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
-    ) -> Tensor:
-        assert self.routing is not None
-        choice = self.routing.choice(len(x), input_ids)
-        return self.served.from_logits(
-            layer, x, router_logits, expert_map=layer.expert_map, **choice
-        )
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_shared_experts: Any
@@ -153,7 +140,6 @@ def take_over(layer: Any, make: Callable[[], Any], config: Any, options: Options
     served = describe.experts_of(layer, method)
     mix_in(Method, method)
     method.served, method.options = served, options
-    method.records_routes = config.aux_output_config.enable_return_routed_experts
     sizes = method.maybe_roundup_sizes(moe.hidden_dim, moe.intermediate_size_per_partition)
     try:
         one_expert = torch.nn.Module()

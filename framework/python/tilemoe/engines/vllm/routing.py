@@ -8,16 +8,22 @@ from vllm import envs
 from vllm.forward_context import get_forward_context
 
 from tilemoe import ops
+from tilemoe.engines.experts import calls
 from tilemoe.engines.report import Declined, decline_if
 from tilemoe.layer.router import top_k
 
 _ROUTERS = {"FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter"}
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
-_FEW_TOKENS = 16  # With more, the vendor's product is as fast as ours.
+# Past both, the vendor's product for the logits is as fast as ours.
+_FEW_TOKENS, _FEW_PRODUCTS = 16, 1 << 25
 
 
 class Routing:
-    """It reads the router's tensors at each call, since vLLM may replace them after loading."""
+    """Stands for a router's `_compute_routing`, after which vLLM records the routes and maps them
+    to EPLB's slots.
+
+    It reads the router's tensors at each call, since vLLM may replace them after loading.
+    """
 
     def __init__(self, runner: Any) -> None:
         self._router = router = runner.router
@@ -47,8 +53,6 @@ class Routing:
             "topk_group": groups[1],
             "routed_scaling_factor": float(router.routed_scaling_factor) if scaled else 1.0,
         }
-        # vLLM goes on to record these routes, and to map them to EPLB's slots.
-        router._compute_routing = self._routes
 
     @property
     def _bias(self) -> Any:
@@ -58,13 +62,7 @@ class Routing:
     def _table(self) -> Any:
         return getattr(self._router, "_hash_indices_table", None)
 
-    @property
-    def fuses(self) -> bool:
-        """Whether `fused_topk_experts` can stand for all that vLLM does with the routes."""
-        plain_bias = self._bias is None or self._bias.dtype == torch.float32
-        return plain_bias and self._router.eplb_state is None
-
-    def choice(self, tokens: int, input_ids: Tensor | None) -> dict[str, Any]:
+    def _arguments(self, tokens: int, input_ids: Tensor | None) -> dict[str, Any]:
         """The arguments of `topk_route`."""
         choice = dict(self._choice)
         if self._table is not None:
@@ -76,10 +74,11 @@ class Routing:
             choice["padding"] = padding[:tokens]
         return choice
 
-    def _routes(
+    def __call__(
         self, _x: Tensor, logits: Tensor, _id_dtype: Any, *, input_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return top_k(logits, self.choice(len(logits), input_ids))
+        calls["router"] += 1
+        return top_k(logits, self._arguments(len(logits), input_ids))
 
 
 def adopt_gate(gate: Any, invariant: bool) -> None:
@@ -90,9 +89,10 @@ def adopt_gate(gate: Any, invariant: bool) -> None:
     stock = gate.forward
 
     def forward(x: Tensor) -> Any:
-        if torch.compiler.is_compiling() or (len(x) > _FEW_TOKENS and not invariant):
-            return stock(x)
         weight = gate.weight
+        few = max(_FEW_TOKENS, _FEW_PRODUCTS // weight.numel())
+        if torch.compiler.is_compiling() or (len(x) > few and not invariant):
+            return stock(x)
         dtype = getattr(gate, "out_dtype", None) or weight.dtype
         if x.itemsize != 2 or not {weight.dtype, dtype} <= {x.dtype, torch.float32}:
             return stock(x)
