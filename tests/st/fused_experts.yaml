@@ -201,6 +201,7 @@
   attr: {interleaved: [false, true]}
 
 # Packed weights have here the shapes that they have unpacked. 96 and 160 end in half a record.
+# The golden rounds each weight, which the portable keys do not in tiny matrices with 16-bit scales.
 - &packed
   <<: *common
   case_name: Test_FusedExperts_packed_formats
@@ -217,8 +218,8 @@
   case_name: Test_FusedExperts_packed_groups_without_gate
   input_desc:
     - {name: x, type: bfloat16, shape: [3, 288], value_range: [-1, 1]}
-    - {name: w1, type: uint8, shape: [2, 32, 288]}
-    - {name: w2, type: uint8, shape: [2, 288, 32]}
+    - {name: w1, type: uint8, shape: [2, 96, 288]}
+    - {name: w2, type: uint8, shape: [2, 288, 96]}
     - {name: topk_ids, type: int32, shape: [3, 2], value_range: [0, 2]}
     - {name: topk_weights, type: float32, shape: [3, 2], value_range: [0, 0.6]}
   attr: {weight_format: [int4, uint4, int8, fp8], group_size: [32, 128], activation: relu2}

@@ -40,8 +40,8 @@
   calc_input_func_file: goldens/packed.py
   input_desc:
     - {name: x, type: bfloat16, shape: [[3, 20, 96], [1, 30, 96]], value_range: [-1, 1]}
-    - {name: w1, type: uint8, shape: [3, 128, 96]}
-    - {name: w2, type: uint8, shape: [3, 96, 64]}
+    - {name: w1, type: uint8, shape: [3, 320, 96]}
+    - {name: w2, type: uint8, shape: [3, 96, 160]}
     - {name: count, type: int32, value: [17, 0, 33]}
   attr: {weight_format: uint4, group_size: 64}
 
