@@ -76,4 +76,4 @@
   input_desc: *small
   attr: {topk: 4}
   expect: failed
-  expect_message: "moe_layer: fused_topk_experts: topk is 4"
+  expect_message: "moe_layer: topk_route: topk is 4"

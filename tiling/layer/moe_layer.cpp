@@ -111,14 +111,6 @@ class Layer {
     const bool adds = call_.identity_experts > 0 && (!in_op || call_.has_w1_scale);
     const NamedAttrs options{{"weight_first", call_.weight_on_input && !weighs},
                              {"identity_experts", adds ? 0 : call_.identity_experts}};
-    if (!exchange_ && call_.has_router && !weighs && !adds && call_.max_workspace == 0 &&
-        call_.Correction == DType::kFloat32) {
-      const auto [tensors, attrs] = choice_of(c_, call_);
-      const NamedValues logits{{"logits", logits_of(c_, call_)}};
-      return experts_.run(c_, "fused_topk_experts", experts_.encode(c_, x), logits | tensors,
-                          attrs | options, y);
-    }
-
     Routes routes = find_routes(c_, call_);
     const bool unpads = call_.has_topk_ids && (call_.has_padding || call_.has_num_tokens);
     const bool widens = routes.weights.dtype != DType::kFloat32 && (exchange_ || weighs);

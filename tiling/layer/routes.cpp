@@ -11,6 +11,17 @@ Value product(Composer& c, const Call& call, const Value& x, const Value& w, con
                 {{"out_dtype", "float32"}, {"invariant", call.invariant}})["y"];
 }
 
+Value logits_of(Composer& c, const Call& call) {
+  Value x = c.argument(kX);
+  if (call.has_router_scale) {
+    const double factor = std::pow(static_cast<double>(call.H), -0.5);
+    x = c.call("rms_norm", {{"x", x}, {"scale", c.argument(kRouterScale)}},
+               {{"epsilon", call.router_norm}, {"factor", factor}})["y"];
+  }
+  return blaming("the router",
+                 [&] { return product(c, call, x, c.argument(kRouter), c.argument(kRouterBias)); });
+}
+
 NamedValues padding_of(const Composer& c) {
   return {{"padding", c.argument(kPadding)}, {"num_tokens", c.argument(kNumTokens)}};
 }
@@ -28,38 +39,23 @@ Routes Routes::of_tokens(int64_t first, int64_t count) const {
   return {weights.narrow(0, first, count), ids.narrow(0, first, count)};
 }
 
-Value logits_of(Composer& c, const Call& call) {
-  Value x = c.argument(kX);
-  if (call.has_router_scale) {
-    const double factor = std::pow(static_cast<double>(call.H), -0.5);
-    x = c.call("rms_norm", {{"x", x}, {"scale", c.argument(kRouterScale)}},
-               {{"epsilon", call.router_norm}, {"factor", factor}})["y"];
-  }
-  return blaming("the router",
-                 [&] { return product(c, call, x, c.argument(kRouter), c.argument(kRouterBias)); });
-}
-
-Choice choice_of(const Composer& c, const Call& call) {
-  return {padding_of(c) | NamedValues{{"correction_bias", c.argument(kCorrectionBias)},
-                                      {"expert_scale", c.argument(kExpertScale)},
-                                      {"given_ids", c.argument(kGivenIds)},
-                                      {"token_ids", c.argument(kTokenIds)}},
-          {{"topk", call.topk},
-           {"renormalize", call.renormalize},
-           {"scoring_func", call.scoring_func},
-           {"num_expert_group", call.num_expert_group},
-           {"topk_group", call.topk_group},
-           {"routed_scaling_factor", call.routed_scaling_factor},
-           {"group_best", call.group_best},
-           {"bias_on_logits", call.bias_on_logits},
-           {"logit_cap", call.logit_cap}}};
-}
-
 Routes find_routes(Composer& c, const Call& call) {
   if (!call.has_router) return {c.argument(kTopkWeights), c.argument(kTopkIds)};
-  const auto [tensors, attrs] = choice_of(c, call);
-  return as_routes(
-      c.call("topk_route", tensors | NamedValues{{"logits", logits_of(c, call)}}, attrs));
+  const NamedValues tensors{{"logits", logits_of(c, call)},
+                            {"correction_bias", c.argument(kCorrectionBias)},
+                            {"expert_scale", c.argument(kExpertScale)},
+                            {"given_ids", c.argument(kGivenIds)},
+                            {"token_ids", c.argument(kTokenIds)}};
+  return as_routes(c.call("topk_route", padding_of(c) | tensors,
+                          {{"topk", call.topk},
+                           {"renormalize", call.renormalize},
+                           {"scoring_func", call.scoring_func},
+                           {"num_expert_group", call.num_expert_group},
+                           {"topk_group", call.topk_group},
+                           {"routed_scaling_factor", call.routed_scaling_factor},
+                           {"group_best", call.group_best},
+                           {"bias_on_logits", call.bias_on_logits},
+                           {"logit_cap", call.logit_cap}}));
 }
 
 Routes split_routes(Composer& c, const Call& call, const Routes& routes) {

@@ -17,17 +17,8 @@ struct Routes {
   Routes of_tokens(int64_t first, int64_t count) const;
 };
 
-// The arguments of topk_route.
-struct Choice {
-  NamedValues tensors;
-  NamedAttrs attrs;
-};
-
 // A launch whose threads each take some of the `items`.
 Launch launch_for(Stage stage, int64_t items, const Platform& platform);
-
-Value logits_of(Composer& c, const Call& call);
-Choice choice_of(const Composer& c, const Call& call);
 
 // The router's routes, or those that the caller gave.
 Routes find_routes(Composer& c, const Call& call);
