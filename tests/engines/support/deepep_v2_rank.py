@@ -7,6 +7,7 @@ its rows by e + 1.
 import itertools
 import os
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
@@ -36,6 +37,7 @@ def gains(weights, ids):
 
 
 def in_vllm(fp8, decoding):
+    from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed.device_communicators.all2all import DeepEPV2All2AllManager
     from vllm.forward_context import override_forward_context
     from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_v2
@@ -49,9 +51,14 @@ def in_vllm(fp8, decoding):
         manager = DeepEPV2All2AllManager(dist.group.WORLD)
     manager._gin_checked = True
     sizes = {"num_max_tokens_per_rank": MOST, "hidden": HIDDEN, "num_topk": TOPK}
-    buffer = manager.get_handle(sizes | {"num_experts": EXPERTS, "use_fp8_dispatch": fp8})
+    with set_current_vllm_config(VllmConfig()):
+        buffer = manager.get_handle(sizes | {"num_experts": EXPERTS, "use_fp8_dispatch": fp8})
+    layout = {"do_expand": not decoding, "do_cpu_sync": not decoding}
+    if metadata.version("vllm").startswith("0.33."):
+        layout = {"use_cudagraph": decoding}
+    torch.cuda.is_current_stream_capturing = lambda: False
     backend = deepep_v2.DeepEPV2PrepareAndFinalize(
-        buffer, 2, 2, RANK * LOCAL, EXPERTS, TOPK, fp8, use_cudagraph=decoding
+        buffer, 2, 2, RANK * LOCAL, EXPERTS, TOPK, fp8, **layout
     )
     deepep_v2.moe_kernel_quantize_input = lambda x, *_, **__: quantized(x)
 
