@@ -202,7 +202,7 @@ class ActivationBackward {
   const Route route_;
 };
 
-TILEMOE_KERNEL(streaming::kSumResidents)
+TILEMOE_KERNEL(2 * streaming::kThreads)
 void activate_rows_backward(TILEMOE_IN Arguments arguments,
                             TILEMOE_IN ActivateBackwardTiling tiling, TILEMOE_IN Context context) {
   grid::take_turn();
