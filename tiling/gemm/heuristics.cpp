@@ -211,7 +211,9 @@ SharedMemory lay_out_transposed(const Config& config, const Platform& platform) 
 int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
                         const Platform& platform) {
   const int64_t tiles_a_core = ceil_div(work_tiles, platform.cores);
-  int32_t blocks = platform.wide_memory ? 2 : 1;
+  // Two blocks have fewer stages each, which a few long tiles would miss.
+  const bool few_and_long = tiles_a_core < 8 && k_blocks > config.max_stages;
+  int32_t blocks = platform.wide_memory && !few_and_long ? 2 : 1;
   if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
   if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
   // With larger stages a third block leaves too few of them for a long k.
