@@ -201,12 +201,13 @@ __device__ inline bool elected() {
 
 // One asm statement for each rank. Its operands are the four coordinates, and then `extra`.
 // clang-format off
-#define TILEMOE_TMA_OF_RANK(rank, coordinates, option, last_operand, extra)                       \
+#define TILEMOE_TMA_OF_RANK(rank, coordinates, option, last_operand, constraint, extra)           \
   asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.tile"                        \
                ".mbarrier::complete_tx::bytes" option                                             \
                " [%0], [%1, {" coordinates "}], [%2]" last_operand ";"                            \
                :: "r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(corner[0]),      \
-                  "r"(corner[1]), "r"(corner[2 % kRank]), "r"(corner[3 % kRank]), extra           \
+                  "r"(corner[1]), "r"(corner[2 % kRank]), "r"(corner[3 % kRank]),                 \
+                  constraint(extra)                                                               \
                : "memory")
 #define TILEMOE_TMA(...)                                                                          \
   if constexpr (kRank == 2) TILEMOE_TMA_OF_RANK("2d", "%3, %4", __VA_ARGS__);                     \
@@ -222,9 +223,9 @@ __device__ void tma_load(std::byte* to, const std::byte* map, const int (&corner
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   if (evict_first) {
-    TILEMOE_TMA(".L2::cache_hint", ", %7", "l"(policy));
+    TILEMOE_TMA(".L2::cache_hint", ", %7", "l", policy);
   } else {
-    TILEMOE_TMA("", "", "l"(policy));
+    TILEMOE_TMA("", "", "l", policy);
   }
 }
 
@@ -233,7 +234,7 @@ __device__ void tma_multicast(std::byte* to, const std::byte* map, const int (&c
                               Barrier barrier) {
   static_assert(kRank >= 2 && kRank <= 4);
   constexpr uint16_t kBothBlocks = 0b11;
-  TILEMOE_TMA(".multicast::cluster", ", %7", "h"(kBothBlocks));
+  TILEMOE_TMA(".multicast::cluster", ", %7", "h", kBothBlocks);
 }
 #undef TILEMOE_TMA
 #undef TILEMOE_TMA_OF_RANK
