@@ -65,7 +65,9 @@ function(tilemoe_add_cuda target)
     list(APPEND compile -DTILEMOE_WITHOUT_SM_90A)
   endif()
   tilemoe_gencode_flags(gencode "${archs}")
-  tilemoe_compile_kernels(${target} objects SOURCES ${TILEMOE_PORTABLE_KERNELS} COMMAND ${compile} ${gencode})
+  set(node_switch ${PROJECT_SOURCE_DIR}/op_kernel/platform/nvidia/node_switch.cu)
+  tilemoe_compile_kernels(${target} objects SOURCES ${TILEMOE_PORTABLE_KERNELS} ${node_switch}
+                          COMMAND ${compile} ${gencode})
 
   tilemoe_add_gpu_library(${target} "${objects}" "${archs}")
   target_include_directories(${target} SYSTEM PRIVATE ${TILEMOE_CUDA_INCLUDE_DIR})

@@ -21,7 +21,7 @@ function(tilemoe_compile_kernels target out)
               -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source}
       DEPFILE ${object}.d
-      COMMENT "Building ${name}.hip for ${target}")
+      COMMENT "Building ${path} for ${target}")
     list(APPEND ${out} ${object})
   endforeach()
   set(${out} ${${out}} PARENT_SCOPE)

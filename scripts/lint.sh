@@ -7,7 +7,7 @@ need_python ruff mypy
 cd "$ROOT" || exit
 
 mapfile -t sources < <(find . \( -name '.?*' -o -name build -o -name build_out \) -prune -o \
-  -regex '.*\.\(c\|h\|cpp\|hip\)' -printf '%P\n' | sort)
+  -regex '.*\.\(c\|h\|cpp\|cu\|hip\)' -printf '%P\n' | sort)
 
 if [[ ${1:-} == --fix ]]; then
   shift

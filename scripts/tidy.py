@@ -78,6 +78,8 @@ def main() -> int:
     known = _flags(build)
     work = []
     for file in (Path(name).absolute() for name in sys.argv[3:]):
+        if file.suffix == ".cu":  # Only nvcc can parse it.
+            continue
         if file.name != "runtime.h" and file.parent.name in ("amd", "nvidia"):
             variants = _device_header_flags(build, file)
         elif file.suffix == ".h":

@@ -43,31 +43,56 @@ class GpuGraphs : public Graphs {
                     const std::function<Callback(Callback)>& replace,
                     const Kernels& earlier) override {
     const OnDevice scope(device);
-    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
-    unsigned long long capture = 0;
-    hipGraph_t graph = nullptr;
-    check(hipStreamGetCaptureInfo_v2(native(stream), &status, &capture, &graph),
-          "asking for a stream's graph");
-    std::vector<hipGraphNode_t> before = nodes_of(graph);
+    const Capture capture = capture_of(stream);
+    std::vector<hipGraphNode_t> before = nodes_of(capture.graph);
     std::ranges::sort(before);
     enqueue();
 
-    Kernels kernels{.capture = capture};
-    for (hipGraphNode_t node : nodes_of(graph)) {
+    Kernels kernels{.capture = capture.id};
+    for (hipGraphNode_t node : nodes_of(capture.graph)) {
       if (std::ranges::binary_search(before, node)) continue;
       hipGraphNodeType type{};
       check(hipGraphNodeGetType(node, &type), "reading a graph's node");
       if (type == hipGraphNodeTypeKernel) kernels.nodes.push_back(node);
       if (type != hipGraphNodeTypeHost) continue;
       redirect(node, replace);
-      if (earlier.capture != capture) continue;
-      for (void* kernel : earlier.nodes)
-        check(vendor::add_edge(graph, static_cast<hipGraphNode_t>(kernel), node), "adding an edge");
+      order_after(capture, earlier, node);
     }
     return kernels;
   }
 
+  void add_switch(int device, void* stream, void* kernel, const Switch& control,
+                  const Kernels& earlier) override {
+    const OnDevice scope(device);
+    const Capture capture = capture_of(stream);
+    hipGraphNode_t reader = nullptr;
+    check(vendor::add_switch(capture.graph, static_cast<hipGraphNode_t>(kernel), control, &reader),
+          "adding a switch to a kernel node");
+    if (reader != nullptr) order_after(capture, earlier, reader);
+  }
+
  private:
+  struct Capture {
+    unsigned long long id = 0;
+    hipGraph_t graph = nullptr;
+  };
+
+  static Capture capture_of(void* stream) {
+    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+    Capture capture;
+    check(hipStreamGetCaptureInfo_v2(native(stream), &status, &capture.id, &capture.graph),
+          "asking for a stream's graph");
+    return capture;
+  }
+
+  static void order_after(const Capture& capture, const Kernels& earlier, hipGraphNode_t node) {
+    if (earlier.capture != capture.id) return;
+    for (void* kernel : earlier.nodes) {
+      check(vendor::add_edge(capture.graph, static_cast<hipGraphNode_t>(kernel), node),
+            "adding an edge");
+    }
+  }
+
   static std::vector<hipGraphNode_t> nodes_of(hipGraph_t graph) {
     size_t count = 0;
     check(hipGraphGetNodes(graph, nullptr, &count), "counting a graph's nodes");

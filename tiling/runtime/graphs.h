@@ -26,6 +26,14 @@ class Graphs {
     std::vector<void*> nodes;
   };
 
+  // Lets the host switch off a kernel node, in a graph whose executable it never sees. The words
+  // are in host-visible memory.
+  struct Switch {
+    const uint32_t* off;  // Once it is set, the node may be skipped, in all later launches too.
+    uint32_t* has_run;    // The node's scratch. Nodes that share one may be switched off later.
+    uint32_t stamp;       // Not 0, and unlike that of any other node with this scratch.
+  };
+
   virtual ~Graphs() = default;
 
   // Captures the work as a graph of its own, or returns null if `enqueue` fails.
@@ -37,6 +45,11 @@ class Graphs {
   virtual Kernels intercept(int device, void* stream, const std::function<void()>& enqueue,
                             const std::function<Callback(Callback)>& replace,
                             const Kernels& earlier) = 0;
+
+  // Puts a kernel of the stream's capture under a switch, which is read once the kernels `earlier`
+  // have ended. A platform that cannot skip a node does nothing.
+  virtual void add_switch(int device, void* stream, void* kernel, const Switch& control,
+                          const Kernels& earlier) = 0;
 };
 
 }  // namespace tilemoe

@@ -137,7 +137,8 @@ NcclTransport::NcclTransport(const NcclApi& api, const NcclApi::UniqueId& id, co
                              Graphs& graphs, const GroupShape& shape)
     : shared_(std::make_shared<Communicator>(api, &device)),
       node_size_(shape.node_size),
-      graphs_(std::in_place, device, graphs, shared_->gate,
+      switches_(device),
+      graphs_(std::in_place, device, graphs, shared_->gate, switches_,
               std::bind_front(&NcclTransport::enqueue, this)) {
   if (const char* blocking = std::getenv("NCCL_COMM_BLOCKING"); blocking && *blocking == '1')
     refuse("NCCL_COMM_BLOCKING is 1, but a blocking communicator cannot be aborted; unset it");
@@ -206,6 +207,7 @@ bool NcclTransport::failed() {
 
 void NcclTransport::abort() {
   shared_->gate.shut();
+  switches_.turn_off();
   shared_->end();
 }
 

@@ -84,6 +84,7 @@ class NcclTransport final : public Transport {
 
   std::shared_ptr<Communicator> shared_;  // The thread that ends it may outlive this.
   int32_t node_size_;
+  Switches switches_;                 // Freed only once the communicator has been told to end.
   std::optional<SwapGraphs> graphs_;  // Dropped first, since the communicator waits for its graphs.
   std::future<void> ended_;
 };

@@ -1,6 +1,7 @@
 #include "op_host/exchange/internode/swap_graphs.h"
 
 #include <algorithm>
+#include <new>
 #include <tuple>
 
 namespace tilemoe::internode {
@@ -14,10 +15,21 @@ Graphs::Callback Gate::before(Graphs::Callback guarded) {
   return {pass, &entries_.try_emplace(key, Entry{this, guarded}).first->second};
 }
 
-SwapGraphs::SwapGraphs(const Device& device, Graphs& graphs, Gate& gate, Enqueue enqueue)
+Switches::Switches(const Device& device)
+    : memory_(device.backend->allocate_host_visible(device.id.index, sizeof(Words))),
+      words_(new (memory_.get()) Words{}) {}
+
+Graphs::Switch Switches::next() {
+  const uint32_t stamp = ++count_;
+  return {&words_->off, &words_->has_run[stamp % words_->has_run.size()], stamp};
+}
+
+SwapGraphs::SwapGraphs(const Device& device, Graphs& graphs, Gate& gate, Switches& switches,
+                       Enqueue enqueue)
     : device_(device.id.index),
       graphs_(graphs),
       gate_(gate),
+      switches_(switches),
       enqueue_(std::move(enqueue)),
       recorder_(device) {}
 
@@ -42,6 +54,8 @@ SwapGraphs::Gated SwapGraphs::gated(Messages messages, void* stream,
 
 bool SwapGraphs::capture(Messages messages, void* stream) {
   Gated swap = gated(messages, stream, captured_.front());
+  for (void* kernel : swap.kernels.nodes)
+    graphs_.add_switch(device_, stream, kernel, switches_.next(), captured_.front());
   std::shift_left(captured_.begin(), captured_.end(), 1);
   captured_.back() = std::move(swap.kernels);
   return swap.ok;

@@ -10,6 +10,10 @@
 //   graph's start. A kernel whose messages the proxy has not taken ends only by the abort, so no
 //   more swaps than that can be posted between the thread's end and the gate's shutting.
 //
+// NCCL's kernel looks at the abort flag only after 10,000 polls of host memory, some 12 ms. So in
+// the caller's graphs it is also under a Graphs::Switch, which is turned off once the gate is shut.
+// A skipped kernel delivers nothing, as an aborted one may.
+//
 // An eager swap of sizes that recur is recorded once and then replayed. So it is gated too, a peer
 // may capture it or not, and the caller is spared the thread that a non-blocking communicator
 // starts for each group of calls.
@@ -49,12 +53,31 @@ class Gate {
   std::map<std::pair<void*, uintptr_t>, Entry> entries_;
 };
 
+// The switches of a rail's captured kernels. Destroying them waits for the device.
+class Switches {
+ public:
+  explicit Switches(const Device& device);
+
+  Graphs::Switch next();
+  void turn_off() { std::atomic_ref(words_->off).store(1); }
+
+ private:
+  struct Words {
+    uint32_t off;
+    std::array<uint32_t, 16383> has_run;  // Kernels take them in rotation.
+  };
+
+  Memory memory_;
+  Words* words_;
+  uint32_t count_ = 0;
+};
+
 class SwapGraphs {
  public:
   // Gives the messages to NCCL, for that stream. Returns whether it could.
   using Enqueue = std::function<bool(Messages messages, void* stream)>;
 
-  SwapGraphs(const Device& device, Graphs& graphs, Gate& gate, Enqueue enqueue);
+  SwapGraphs(const Device& device, Graphs& graphs, Gate& gate, Switches& switches, Enqueue enqueue);
 
   // Adds a swap to the stream's capture.
   bool capture(Messages messages, void* stream);
@@ -91,6 +114,7 @@ class SwapGraphs {
   int device_;
   Graphs& graphs_;
   Gate& gate_;
+  Switches& switches_;
   Enqueue enqueue_;
   PrivateStream recorder_;
   std::array<Graphs::Kernels, kRunAhead> captured_;  // Of the caller's latest swaps, oldest first.

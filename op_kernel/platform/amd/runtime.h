@@ -13,6 +13,7 @@
 #include "tiling/error.h"
 #include "tiling/plan.h"
 #include "tiling/platform.h"
+#include "tiling/runtime/graphs.h"
 
 namespace tilemoe::vendor {
 
@@ -95,6 +96,12 @@ inline hipError_t launch(const void* kernel, const Launch& launch, bool /*early*
 
 inline hipError_t add_edge(hipGraph_t graph, hipGraphNode_t from, hipGraphNode_t to) {
   return hipGraphAddDependencies(graph, &from, &to, 1);
+}
+
+// HIP's kernels cannot disable a node.
+inline hipError_t add_switch(hipGraph_t /*graph*/, hipGraphNode_t /*kernel*/,
+                             const Graphs::Switch& /*control*/, hipGraphNode_t* /*reader*/) {
+  return hipSuccess;
 }
 
 inline hipError_t allocate_host_visible(void** data, size_t bytes) {

@@ -14,6 +14,7 @@
 #include "tiling/error.h"
 #include "tiling/plan.h"
 #include "tiling/platform.h"
+#include "tiling/runtime/graphs.h"
 
 #define hipDeviceEnablePeerAccess cudaDeviceEnablePeerAccess
 #define hipDeviceGetByPCIBusId cudaDeviceGetByPCIBusId
@@ -221,6 +222,10 @@ inline cudaError_t add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNo
   return cudaGraphAddDependencies(graph, &from, &to, 1);
 #endif
 }
+
+// Adds the node that reads the switch, before `kernel`. An older CUDA leaves `*reader` as it is.
+cudaError_t add_switch(cudaGraph_t graph, cudaGraphNode_t kernel, const Graphs::Switch& control,
+                       cudaGraphNode_t* reader);
 
 inline cudaError_t allocate_host_visible(void** data, size_t bytes) {
   return cudaHostAlloc(data, bytes, cudaHostAllocMapped | cudaHostAllocPortable);

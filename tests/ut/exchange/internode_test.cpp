@@ -167,6 +167,9 @@ class FakeNccl final : public Graphs {
     return {};
   }
 
+  void add_switch(int /*device*/, void* /*stream*/, void* /*kernel*/, const Switch& /*control*/,
+                  const Kernels& /*earlier*/) override {}
+
   void replay(int /*device*/, const Executable& executable, void* /*stream*/) override {
     const Swap& swap = *static_cast<Swap*>(executable.get());
     Comm& comm = *swap.comm;
