@@ -47,13 +47,14 @@ void Rail::connect() {
   flush(Sizes::kPassing, own_stream_.get());
   own_stream_.wait();
   agree_on_verdicts(leg);
+  if (cut() != Cut::kNone) {
+    const auto name = [](int32_t rank) { return concat("rank ", rank); };
+    fail(Status::kTimeout, "rank ", shape_.rank, " could not connect to ",
+         join(awaited(), name, " or "), transport_->blocks() ? "" : "; NCCL_DEBUG=WARN shows why");
+  }
   std::atomic_ref(status_.swap_ended).store(1);
   watchdog_ = std::make_unique<Watchdog>(*transport_, status_, timeout_s_);
   bytes_sent_ = 0;
-  if (cut() == Cut::kNone) return;
-  const auto name = [](int32_t rank) { return concat("rank ", rank); };
-  fail(Status::kTimeout, "rank ", shape_.rank, " could not connect to ",
-       join(awaited(), name, " or "), transport_->blocks() ? "" : "; NCCL_DEBUG=WARN shows why");
 }
 
 // A pair has verdicts if either end wants them, which it says in a header that is otherwise blank.
@@ -170,7 +171,7 @@ std::vector<int32_t> Rail::awaited() const {
   const int32_t known = std::atomic_ref(status_.awaited_node).load();
   if (known >= 0) return {rank_on(known)};
   std::vector<int32_t> ranks;
-  if (transport_->blocks() || (cut() == Cut::kNone && !watchdog_->sees_a_wait())) return ranks;
+  if (transport_->blocks() || (cut() != Cut::kLost && !watchdog_->sees_a_wait())) return ranks;
   for (int32_t node = 0; node < nodes_; ++node) {
     if (node != node_) ranks.push_back(rank_on(node));
   }

@@ -32,6 +32,7 @@ void Watchdog::watch(const std::stop_token& stop) {
   std::unique_lock lock(mutex);
   std::condition_variable_any never;
   while (!never.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) {
+    if (acquire(status_.cut) != 0) return;
     if (const Cut cause = verdict(Clock::now()); cause != Cut::kNone) return cut(cause);
   }
 }
@@ -44,6 +45,7 @@ Cut Watchdog::verdict(Clock::time_point now) {
   } else if (const FaultKind kind = status_.poison.fault.kind;
              kind == FaultKind::kTimeout || kind == FaultKind::kAborted ||
              now - healthy_until_ >= timeout_ / 8) {
+    waiting_ = false;  // The fault lies elsewhere.
     return Cut::kLate;
   }
 

@@ -21,7 +21,8 @@ class Watchdog {
   // Ends the rail for good. Any thread may call it, and the first cause stands.
   void cut(Cut cause);
 
-  // Whether a swap has been under way since the watchdog's last look but one.
+  // Whether a swap has been under way since the watchdog's last look but one. After a cut,
+  // whether it was that swap which was given up.
   bool sees_a_wait() const { return waiting_; }
 
  private:
