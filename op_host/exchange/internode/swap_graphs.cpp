@@ -17,7 +17,7 @@ Graphs::Callback Gate::before(Graphs::Callback guarded) {
 
 Switches::Switches(const Device& device)
     : memory_(device.backend->allocate_host_visible(device.id.index, sizeof(Words))),
-      words_(new (memory_.get()) Words{}) {}
+      words_(new(memory_.get()) Words{}) {}
 
 Graphs::Switch Switches::next() {
   const uint32_t stamp = ++count_;

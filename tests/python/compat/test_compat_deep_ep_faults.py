@@ -20,7 +20,7 @@ from deep_ep_support import (
     same,
 )
 from processes import exit_codes
-from spanning import in_nodes_of
+from spanning import fail_fast_on_unequal_frames, in_nodes_of, timeout_for_a_mismatch
 
 import tilemoe
 from tilemoe import MismatchError, RankTimeoutError
@@ -121,10 +121,12 @@ def _one_rank_errs(rank, device, alone):
 
 
 def _on_one_node_and_several(rank, device):
+    fail_fast_on_unequal_frames()
     for size in RANKS, 1:
         for alone in MOST + 2, MOST:  # A new bound, and an earlier one.
             with in_nodes_of(size):
                 _one_rank_errs(rank, device, alone)
+            os.environ["TILEMOE_TIMEOUT_S"] = str(timeout_for_a_mismatch(device))  # Once warm.
 
 
 def test_one_rank_errs(device, tmp_path):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from deep_ep_support import EXPERTS, MOST, RANKS, batch, layout_of, low_latency_buffer
 from processes import exit_codes
-from spanning import group_in_nodes_of
+from spanning import fail_fast_on_unequal_frames, group_in_nodes_of, timeout_for_a_mismatch
 
 from tilemoe import Handle, InvalidArgumentError, LocalGroup, MismatchError
 
@@ -144,6 +144,7 @@ def _deep_ep(rank, device):
 
 
 def _in_processes(rank, device):
+    fail_fast_on_unequal_frames()
     for mode in MODES:
         for fault, words in FAULTS.items():
             with group_in_nodes_of(1, **SIZES, device=device) as group:
@@ -152,9 +153,12 @@ def _in_processes(rank, device):
                     assert torch.equal(mine.agreeing(), RANKS * mine.x)
                 assert re.search(words, mine.failure(fault))
                 dist.barrier()
-    with group_in_nodes_of(1, **SIZES, device=device) as group:
+    sizes = SIZES | {"timeout_s": timeout_for_a_mismatch(device)}
+    with group_in_nodes_of(1, **sizes, device=device) as group:
         mine = Rank(group, "slots" if rank == 2 else "normal")  # As a layer would choose.
-        assert re.search(FAULTS["another_bound"], mine.failure("another_bound"))
+        message = mine.failure("another_bound")  # A rank that gave up waiting names itself first.
+        named = "disagree on max_tokens", "rank [01] has 2", "rank 2 has 3"
+        assert all(re.search(words, message) for words in named), message
         dist.barrier()
     _deep_ep(rank, device)
 

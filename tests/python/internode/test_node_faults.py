@@ -92,12 +92,35 @@ def _one_rank_is_absent(rank, device):
     if rank != 3:
         cause = "rank 2 .* for rank 3" if rank == 2 else "rank 1 .* for rank 3 on node 1"
         _fails_in_time(group, Trip(group, 2, "normal").dispatch, cause)
-        assert group.status().awaited == ((1,), (3,), (3,))[rank]
+        assert group.status().awaited == ((1,), (3,), (3,))[rank], group.status()
     dist.barrier()
 
 
 def test_one_rank_is_absent(device, tmp_path):
     assert exit_codes(_one_rank_is_absent, 4, device, tmp_path) == [0] * 4
+
+
+def _dies_between_the_halves(rank, device):
+    """Its node's other rank must not use what was never delivered, such as indices."""
+    torch._C._set_deterministic_algorithms(True)  # Fresh memory then holds no index in range.
+    group = _warm_group(device, "packed", timeout_s=2 if device.type == "cpu" else TIMEOUT_S)
+    trip = Trip(group, 5, "packed")
+    got = group.ll_dispatch(trip.x, trip.ids, layout="packed", defer=True)
+    torch.get_device_module(device).synchronize()
+    dist.barrier()
+    if rank == 1:
+        signal.raise_signal(signal.SIGKILL)
+
+    def the_rest():
+        group.receive()
+        group.ll_combine(got.x, got.handle, trip.weights)
+
+    # Rank 2's peer on the rail is rank 0, which is held up.
+    _fails_in_time(group, the_rest, "rank [01]" if rank >= 2 else "rank 1")
+
+
+def test_a_rank_dies_between_the_halves_of_a_dispatch_by_expert(device, tmp_path):
+    assert exit_codes(_dies_between_the_halves, 4, device, tmp_path) == [0, -signal.SIGKILL, 0, 0]
 
 
 def test_a_rank_that_was_only_slow_gets_an_error_and_no_sums():
@@ -129,6 +152,22 @@ def test_what_sizes_the_frames_must_agree(words, bounds, invariant):
         ranks.each(round_trip)
 
 
+def _tiny_frames_differ(rank, device):
+    group = _warm_group(device, "slots", 1)
+    x, ids = torch.ones(1, 128, device=device), torch.zeros(1, 1, device=device).long()
+    start = time.monotonic()
+    group.ll_dispatch(x, ids, max_tokens=1 + rank)
+    torch.cuda.synchronize()
+    with pytest.raises(MismatchError, match="disagree on max_tokens"):
+        group.check()
+    assert time.monotonic() - start < TIMEOUT_S + SLACK_S
+    dist.barrier()
+
+
+def test_frames_that_leave_nccl_waiting_are_named_by_the_deadline(gpu, tmp_path):
+    assert exit_codes(_tiny_frames_differ, 2, gpu, tmp_path) == [0] * 2
+
+
 def _ctrl_c(rank, device):
     group = group_in_nodes_of(1, **settings(device, timeout_s=60))
     trip = Trip(group, 5, "normal")
@@ -147,12 +186,19 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(tmp_path):
 
 
 def _replay_in_time(graph, times=1):
-    """With NCCL's kernels to find the abort flag, but no deadline to wait for."""
     start = time.monotonic()
     for _ in range(times):
         graph.replay()
     torch.cuda.synchronize()
     assert time.monotonic() - start < times * TIMEOUT_S / 2
+
+
+def _kernels_of(graph):
+    """Times say little on a shared GPU, but each of NCCL's kernels would take 12 ms."""
+    on_device = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=on_device, acc_events=True) as profile:
+        _replay_in_time(graph)
+    return " ".join({event.name for event in profile.events()})
 
 
 def _replays(how, rank, device):
@@ -190,6 +236,10 @@ def _replays(how, rank, device):
     time.sleep(0.1)  # The watchdog has now seen the poison.
     messages = LAYERS * 3 * 4  # A layer has three swaps.
     _replay_in_time(graph, PROXY_SLOTS // messages + 2 if rank == 1 else 1)
+    if rank == 1 and not torch.version.hip:
+        kernels = _kernels_of(graph)
+        assert "tilemoe" in kernels
+        assert "nccl" not in kernels, kernels
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])

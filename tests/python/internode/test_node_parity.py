@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from exchange_golden import Tokens
 from processes import exit_codes
-from spanning import group_in_nodes_of
+from spanning import fail_fast_on_unequal_frames, group_in_nodes_of, timeout_for_a_mismatch
 
 import tilemoe
 from tilemoe import InvalidArgumentError, InvalidDataError, MismatchError, RankTimeoutError
@@ -18,8 +18,8 @@ RANKS, EXPERTS, MOST = 4, 7, 4
 TOKENS = Tokens([MOST] * RANKS, experts=EXPERTS, topk=2, hidden=16)
 
 
-def far_and_near(device, **more):
-    sizes = TOKENS.settings(device, ll_max_tokens=MOST, max_topk=3, timeout_s=30) | more
+def far_and_near(device, timeout_s):
+    sizes = TOKENS.settings(device, ll_max_tokens=MOST, max_topk=3, timeout_s=timeout_s)
     return [group_in_nodes_of(size, **sizes) for size in (2, RANKS)]
 
 
@@ -191,7 +191,7 @@ def _disagreements(device, x, ids):
         "x has 3 rows on rank 0, but dispatch delivered 16": lambda g: combine(g, 3),
     }.items():
         forms = set()
-        for group in far_and_near(device):
+        for group in far_and_near(device, timeout_s=timeout_for_a_mismatch(device)):
             with group:
                 kind, message = outcome(group, call)
                 assert (kind, group.status().poisoned) == (MismatchError, True)
@@ -246,7 +246,8 @@ def test_notify_dispatch_gives_and_reports_the_same(dtype):
 
 
 def _all(rank, device):
-    far, near = far_and_near(device)
+    fail_fast_on_unequal_frames()
+    far, near = far_and_near(device, timeout_s=30 if device.type == "cpu" else 10)
     x, ids, weights = TOKENS.of(rank, device)
     _bad_arguments(far, near, x, ids, weights)
     dist.barrier()

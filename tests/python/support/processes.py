@@ -6,8 +6,10 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
+from multiprocessing.connection import wait
 
 import pytest
 import torch
@@ -17,10 +19,13 @@ import torch.distributed as dist
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "tilemoe", "pytest"])
 
+DEADLINE_S = 120
+_AFTER_A_FAILURE_S = 5  # For the other ranks to say what they saw, and not to wait out a timeout.
+
 
 def _enter(work, rank, ranks, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    faulthandler.dump_traceback_later(115)  # Where a rank hung.
+    faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     if device.type != "cpu":
@@ -36,7 +41,9 @@ def _enter(work, rank, ranks, store, device):
 def running(work, ranks, device, tmp_path):
     """Starts `work(rank, device)` on each rank, and kills what is left at the end."""
     processes = [
-        CONTEXT.Process(target=_enter, args=(work, rank, ranks, tmp_path / "store", device))
+        CONTEXT.Process(
+            target=_enter, args=(work, rank, ranks, tmp_path / "store", device), name=f"rank {rank}"
+        )
         for rank in range(ranks)
     ]
     for process in processes:
@@ -65,10 +72,23 @@ def interrupted(after_s=0.5):
     assert time.monotonic() - start < after_s + 5
 
 
-def ends_of(processes):
-    deadline = time.monotonic() + 120
+def _show_stacks(processes):
     for process in processes:
-        process.join(max(deadline - time.monotonic(), 0))
+        print(f"{process.name} has not ended:", file=sys.stderr, flush=True)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(0.1)  # So that the stacks are not interleaved.
+
+
+def ends_of(processes):
+    """The exit codes. A rank that does not end in time has None, and prints its stack."""
+    deadline = time.monotonic() + DEADLINE_S
+    while alive := [process for process in processes if process.is_alive()]:
+        if any(process.exitcode == 1 for process in processes):  # An exception.
+            deadline = min(deadline, time.monotonic() + _AFTER_A_FAILURE_S)
+        if not wait([process.sentinel for process in alive], max(deadline - time.monotonic(), 0)):
+            _show_stacks(alive)
+            break
     return [process.exitcode for process in processes]
 
 
