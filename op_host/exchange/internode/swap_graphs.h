@@ -12,7 +12,8 @@
 //
 // NCCL's kernel looks at the abort flag only after 10,000 polls of host memory, some 12 ms. So in
 // the caller's graphs it is also under a Graphs::Switch, which is turned off once the gate is shut.
-// A skipped kernel delivers nothing, as an aborted one may.
+// A later kernel may still run, and across NVLink its header may land in a receive that was meant
+// for a skipped one. The peer then finds the wrong stamp, or takes the stamp for a bad verdict.
 //
 // An eager swap of sizes that recur is recorded once and then replayed. So it is gated too, a peer
 // may capture it or not, and the caller is spared the thread that a non-blocking communicator

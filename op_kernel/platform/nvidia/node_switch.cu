@@ -9,8 +9,9 @@ namespace tilemoe::vendor {
 
 namespace {
 
-// A graph may update its nodes only once it has been uploaded. Its owner need not call
-// cudaGraphUpload, but a launch uploads it too, so the first launch disables nothing.
+// CUDA asks for cudaGraphUpload before a graph updates its own nodes, which PyTorch never calls.
+// This relies on the first launch to upload the graph, and so disables nothing in that launch. That
+// a launch suffices is not documented; it holds in CUDA 13.0.
 __global__ void read_switch(Graphs::Switch control, cudaGraphDeviceNode_t node) {
   const volatile uint32_t& off = *control.off;
   volatile uint32_t& has_run = *control.has_run;
