@@ -82,6 +82,12 @@ class _Engine:
             max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **asked
         )
 
+    def _repeating(self, prompts: list[list[int]], tokens: int, **asked: Any) -> Any:
+        """A bias, which does not enter the log-probability, has each repeat its first token. Left
+        to choose, two engines would soon decode other tokens, and read other numbers of experts."""
+        sampling = [self._greedy(tokens, logit_bias={p[0]: 100}, **asked) for p in prompts]
+        return self._generate(prompts, sampling)
+
     def _generate(self, prompts: list[list[int]], sampling: Any) -> Any:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
         return self._llm.generate(requests, sampling, use_tqdm=False)
@@ -89,7 +95,7 @@ class _Engine:
     def warm_up(self) -> None:
         """Triton compiles each kernel at its first use."""
         for tokens in DECODE:
-            self._generate(_prompts(tokens, _CONTEXT), self._greedy(3))
+            self._repeating(_prompts(tokens, _CONTEXT), 3)
         self._generate(_prompts(*PREFILL), self._greedy(1))
 
     def logprobs(self) -> dict[str, list[float]]:
@@ -103,9 +109,7 @@ class _Engine:
         }
 
     def _decoded(self, prompts: list[list[int]]) -> list[float]:
-        """A bias, which does not enter the log-probability, has each repeat its first token."""
-        sampling = [self._greedy(2, logprobs=0, logit_bias={prompt[0]: 100}) for prompt in prompts]
-        results = zip(prompts, self._generate(prompts, sampling), strict=True)
+        results = zip(prompts, self._repeating(prompts, 2, logprobs=0), strict=True)
         return [result.outputs[0].logprobs[1][prompt[0]].logprob for prompt, result in results]
 
     def _prefilled(self, tokens: int) -> list[float]:
@@ -136,7 +140,7 @@ class _Engine:
             graphs[id(graph)].stop()
 
         with mock.patch.object(torch.cuda.CUDAGraph, "replay", replay):
-            self._generate(_prompts(tokens, _CONTEXT), self._greedy(_STEPS))
+            self._repeating(_prompts(tokens, _CONTEXT), _STEPS)
         steps = [spans for spans in graphs.values() if len(spans) > _STEPS // 2]
         if len(steps) != 1:
             raise RuntimeError(f"a decode step replays {len(steps)} graphs, and not one")
