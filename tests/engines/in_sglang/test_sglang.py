@@ -57,6 +57,8 @@ def test_a_model_gives_what_transformers_does(checkpoint, tmp_path, family, sche
     found, calls, log = served(model, tmp_path)
     assert f"tilemoe computes model.layers.{{0-1}}.mlp.experts: {line}; SGLang's router" in log
     assert calls == [{"local": LAYER_CALLS}]
+    in_place = scheme in (None, "fp8_by_block", "fp8_by_row")
+    assert ("update: True" if in_place else "update: False tilemoe has rearranged") in log
     model.verify(found, CLOSE_IN_FP8 if "fp8" in line else CLOSE)
 
 

@@ -5,7 +5,9 @@ import torch
 import vllm
 from checkpoints import CLOSE, CLOSE_IN_FP8, LONG_PROMPT, PROMPTS
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm_on_cpu import LAYER_CALLS, engine, sequences
 
 import tilemoe
@@ -106,6 +108,11 @@ def rotate_experts(model):
                 weights.data.copy_(torch.cat([weights[-1:], weights[:-1]]))
 
 
+def addresses(model):
+    """Those of the experts' parameters, which a captured graph holds."""
+    return {name: p.data_ptr() for name, p in model.named_parameters() if "_experts." in name}
+
+
 def rotate_routers(model):
     for name, weights in model.named_parameters():
         if ".mlp.gate." in name:
@@ -113,7 +120,7 @@ def rotate_routers(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["fp8_by_tensor", "nvfp4_modelopt"])
+@pytest.mark.parametrize("scheme", ["fp8_by_block", "fp8_by_tensor", "nvfp4_modelopt"])
 def test_weights_can_be_moved_and_reloaded_in_place(checkpoint, scheme):
     model, tolerance = checkpoint("qwen3_moe", scheme), CLOSE_IN_FP8 if "fp8" in scheme else CLOSE
     with engine(model.folder) as llm:
@@ -124,13 +131,19 @@ def test_weights_can_be_moved_and_reloaded_in_place(checkpoint, scheme):
         llm.apply_model(rotate_routers)
         model.verify(sequences(llm), tolerance)
         llm.apply_model(rotate_experts)
+        [captured] = llm.apply_model(addresses)
         llm.collective_rpc("reload_weights")
+        assert captured
+        assert llm.apply_model(addresses) == [captured]
         assert sequences(llm) == first
 
 
 @pytest.mark.slow
 def test_in_invariant_mode_a_layer_has_the_same_bits_in_any_batch(checkpoint, log, monkeypatch):
-    """The rest of vLLM's model is invariant only on a GPU."""
+    """The rest of vLLM's model is invariant only on a GPU. Its kernels for that would replace
+    PyTorch's for good, in later tests' references too."""
+    monkeypatch.setattr(batch_invariant, "init_batch_invariance", lambda: None)
+    monkeypatch.setattr(CPUAttentionBackend, "supports_batch_invariance", lambda: True)
     monkeypatch.setattr(vllm.envs, "VLLM_BATCH_INVARIANT", True, raising=False)
     x = torch.randn(len(LONG_PROMPT), 128).bfloat16()
     with engine(checkpoint("qwen3_moe", "fp8_by_block").folder) as llm:

@@ -25,6 +25,7 @@ def main(result, *flags):
         info = reply["meta_info"]
         rows = info["input_token_ids_logprobs"][1:] + info["output_token_ids_logprobs"]
         found.append((prompt + reply["output_ids"], [[entry[0] for entry in row] for row in rows]))
+    print("update:", *engine.update_weights_from_disk(engine.server_args.model_path)[:2])
     Path(result).write_text(json.dumps(found))
     engine.shutdown()
 

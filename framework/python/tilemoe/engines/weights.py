@@ -29,6 +29,10 @@ class Format:
     def __str__(self) -> str:
         return "16-bit"
 
+    def replaces(self, layer: Any) -> bool:
+        """Whether `convert` will put new tensors in place of those that the engine loads."""
+        return False
+
     def convert(self, layer: Any) -> None:
         """After each loading."""
 
@@ -45,6 +49,10 @@ class Fp8(Format):
 
     def __str__(self) -> str:
         return "fp8"
+
+    def replaces(self, layer: Any) -> bool:
+        values, scale = layer.w13_weight, getattr(layer, f"w13_{self.scales}")
+        return bool(scale.dim() < 3 or values.dtype != devices.native_fp8(values.device))
 
     def convert(self, layer: Any) -> None:
         for matrix in MATRICES:
@@ -69,6 +77,9 @@ class Packed(Format):
 
     def __str__(self) -> str:
         return str(self.packing)
+
+    def replaces(self, layer: Any) -> bool:
+        return True
 
     def convert(self, layer: Any) -> None:
         for matrix in MATRICES:

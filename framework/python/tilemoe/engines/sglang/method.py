@@ -29,6 +29,11 @@ class Method:
     group: Group | None
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self.served.format.replaces(layer):  # SGLang would write a checkpoint's bytes over them.
+            layer._derived_weight_cache_error = (
+                f"tilemoe has rearranged the weights of {layer.layer_name} ({self.served.format}), "
+                "so they cannot be updated in place"
+            )
         self.served.format.convert(layer)
         layer.deprecate_flag = True  # Without it, a DeepEPMoE runs kernels of its own.
 

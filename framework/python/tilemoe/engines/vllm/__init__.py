@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader import reload
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from tilemoe.engines import exchange
@@ -18,6 +19,7 @@ from tilemoe.engines.vllm.options import options_of
 def start(worker: Any) -> None:
     options_of(worker.vllm_config)
     _hook_layers()
+    _hook_reloading()
     follow(worker, "load_model", lambda _: REPORT.write())
     for step in "execute_model", "sample_tokens", "execute_dummy_batch":
         follow(worker, step, _check_step)
@@ -56,3 +58,21 @@ def _hook_layers() -> None:
             method.adopt_router(runner)
 
     RoutedExperts._get_quant_method, MoERunner.__init__ = get_quant_method, init
+
+
+@functools.cache
+def _hook_reloading() -> None:
+    """From 0.36 vLLM loads new weights straight into the old tensors, unless a module refuses. It
+    then loads fresh tensors, has them converted, and copies the results to where graphs read."""
+    if not hasattr(reload, "direct"):
+        return
+    stock = reload.direct._module_refusal
+
+    def refusal(model: Any) -> Any:
+        for layer in model.modules():
+            served = getattr(getattr(layer, "quant_method", None), "served", None)
+            if isinstance(layer, RoutedExperts) and served and served.format.replaces(layer):
+                return f"{served.format} weights that tilemoe rearranges"
+        return stock(model)
+
+    reload.direct._module_refusal = refusal
