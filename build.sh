@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The one entry to tilemoe's source tree. It writes to .venv, build and build_out.
+[ -n "${BASH_VERSION:-}" ] || exec bash "$0" "$@"
 set -euo pipefail
 
 # shellcheck source=scripts/setup.sh

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from tilemoe import devices
+from tilemoe import UnavailableError, devices
 
 from . import checkpoints, engine
 
@@ -161,7 +161,11 @@ def _prepare(
 
 def main() -> int:
     args = _arguments()
-    device = devices.resolve(devices.GPU_PLATFORM)
+    try:
+        device = devices.resolve(devices.GPU_PLATFORM)
+    except UnavailableError as error:
+        print(f"this benchmark needs a GPU, and {error}", file=sys.stderr)
+        return 2
     args.logs.mkdir(parents=True, exist_ok=True)
     if not args.json:
         print(f"{devices.name_of(device)}; us of stock and of tilemoe, and their ratio", flush=True)
