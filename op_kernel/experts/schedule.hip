@@ -39,9 +39,10 @@ __device__ inline void place_routes(const KernelArgs& args, const ScheduleTiling
   const sorting::Sort sort(tiling.sort, routes_of(args, schedule.routing), context.workspace);
   sort.place(
       [&](int32_t index, int expert, int32_t rank) {
-        args.scratch(schedule.order)[sort.run(expert).start + rank] = index;
+        const uint32_t position = sort.run(expert).start + rank;
+        args.scratch(schedule.order)[position] = index;
         const bool here = expert < schedule.experts;  // A map may name an expert past the last.
-        args.route_weight(index) = {args.topk_weight(args.route(index)), here};
+        args.route_weight(index) = {args.topk_weight(args.route(index)), here, position};
       },
       [&](int32_t index) { args.route_weight(index) = {0, false}; });
   if (block::index() + 1 < block::count()) return;

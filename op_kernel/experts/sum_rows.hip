@@ -21,6 +21,11 @@ __device__ inline streaming::Addend identity_addend(const KernelArgs& args, cons
   return {args.rows(tiling.x).at(route.token), args.topk_weight(route)};
 }
 
+__device__ inline const std::byte* row_of(const View& in, const SumTiling& tiling, Route route,
+                                          RouteWeight weight) {
+  return tiling.in.sorted ? in.at(0, weight.position) : in.at(route.token, route.choice);
+}
+
 // Each token's rows, weighted, in the order of its choices. The route weights are older than the
 // previous launch, so they load before the PDL wait.
 template <class T, int kRows, bool kIdentity = false>
@@ -44,7 +49,8 @@ void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
         const RouteWeight route_weight = args.route_weight(route.index);
         if (!route_weight.routed)
           return kIdentity ? identity_addend(args, tiling, route) : streaming::Addend{};
-        return streaming::Addend{in.at(token, choice), tiling.weighted ? route_weight.weight : 1};
+        return streaming::Addend{row_of(in, tiling, route, route_weight),
+                                 tiling.weighted ? route_weight.weight : 1};
       },
       [] { grid::take_turn(); });
   grid::await_previous();  // For the lanes that had nothing to sum.
@@ -68,7 +74,7 @@ void sum_sparse_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tili
     RouteWeight route{};
     if (choice < tiling.rows.topk) route = args.route_weight(token * tiling.rows.topk + choice);
     const int offset = pieces.offset(piece);
-    const Addend addend{in.at(token, route.routed ? choice : 0) + offset,
+    const Addend addend{row_of(in, tiling, {0, token, route.routed ? choice : 0}, route) + offset,
                         tiling.weighted ? route.weight : 1};
     sum_piece<T, kOwnerRows>(wave::ballot(route.routed), addend, out.at(token) + offset,
                              pieces.bytes(piece),

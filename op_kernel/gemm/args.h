@@ -145,9 +145,9 @@ class KernelArgs {
     for (const int gemm : one_by_one(schedule_.gemms)) scratch(schedule_.tile_counters)[gemm] = 0;
   }
 
-  // How many work tiles this GEMM's blocks had drawn, beyond the one that each starts on.
-  __device__ int advance_tile_counter() const {
-    return atomic::add(scratch(schedule_.tile_counters) + context_.part, 1);
+  // How many work tiles this GEMM's blocks have drawn, beyond the one that each starts on.
+  __device__ int32_t* tile_counter() const {
+    return scratch(schedule_.tile_counters) + context_.part;
   }
 
   __device__ Route route(int32_t index) const {

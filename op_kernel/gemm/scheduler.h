@@ -10,6 +10,8 @@ namespace tilemoe::gemm {
 // goes down a band of row tiles for each tile of columns, and then to the next band.
 class TileScheduler {
  public:
+  static constexpr unsigned kBand = 16;
+
   __device__ TileScheduler(const KernelArgs& args, const GemmParams& params)
       : args_(args), params_(params), row_tiles_(args.tile_count()) {}
 
@@ -18,15 +20,25 @@ class TileScheduler {
   // `await` is as for KernelArgs::tile.
   template <class Await = NoWait>
   __device__ WorkTile at(unsigned index, Await await = {}) const {
-    constexpr unsigned kBand = 16;
-    const unsigned first = index / (kBand * params_.work_per_row_tile) * kBand;
-    const unsigned height = least(kBand, row_tiles_ - first);
-    const unsigned within = index - first * params_.work_per_row_tile;
     const GemmDesc& desc = params_.desc;
-    const auto across = static_cast<int32_t>(within / height);
-    return {args_.tile(static_cast<int>(first + within % height), await),
-            (across >> desc.split_bits) * params_.tile_columns, across & (desc.splits() - 1)};
+    const auto [row_tile, across] = place_of(index);
+    return {args_.tile(row_tile, await), (across >> desc.split_bits) * params_.work_columns,
+            across & (desc.splits() - 1)};
   }
+
+  struct Place {
+    int32_t row_tile;
+    int32_t across;
+  };
+
+  __device__ Place place_of(unsigned index) const {
+    const unsigned first = index / (kBand * params_.work_per_row_tile) * kBand;
+    const unsigned height = least(unsigned{kBand}, row_tiles_ - first);
+    const unsigned within = index - first * params_.work_per_row_tile;
+    return {static_cast<int32_t>(first + within % height), static_cast<int32_t>(within / height)};
+  }
+
+  __device__ int row_tiles() const { return row_tiles_; }
 
  private:
   const KernelArgs args_;

@@ -7,6 +7,7 @@
 //   Barrier                        an mbarrier. A phase ends when all arrivals and bytes are in.
 //     init(arrivals), arrive(), expect(bytes), arrive_expecting(bytes)
 //     arrive_after_copies()          once the thread's cp.async copies so far are complete
+//     arrive_after_copies_and_stores()   the same, and it releases the thread's stores
 //     wait(parity)                   until the latest phase of that parity is complete
 //     sleep(parity)                  the same, and it takes no issue slots meanwhile
 //     arrive_in(rank)                at the same mbarrier of that block of the cluster
@@ -15,6 +16,7 @@
 //   publish_barriers()             after init, and before the block's barrier
 //   fence_async_proxy()            orders the thread's stores to shared memory before wgmma's reads
 //   acquire_for_wgmma()            after a wait at a Barrier, lets wgmma read what cp.async wrote
+//   acquire_for_tma()              after load_acquire, lets TMA read what that made visible
 //   write_tensor_map<kSwizzle>(to, scratch, blank, data, dimensions)   a warp writes a TMA
 //                                  descriptor, which its block may use after a barrier. Each lane
 //                                  brings a word of `blank`.
@@ -24,8 +26,9 @@
 //                                  hoisted, and so holds no register through a mainloop.
 //   keep_here(value)               what is computed from it stays in this branch
 //   add_release(at, value), load_acquire(at)   of an int32_t in global memory, on this device
-//   elected()                      true in one lane of the warp, always the same
-//   tma_load(to, map, corner, barrier, evict_first)   the box at those coordinates; zeros where
+//   draw(counter)                  an atomic increment, whose result is not awaited until it is
+//   used elected()                      true in one lane of the warp, always the same tma_load(to,
+//   map, corner, barrier, evict_first)   the box at those coordinates; zeros where
 //                                  the tensor has none
 //   tma_multicast(to, map, corner, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.

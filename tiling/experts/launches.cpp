@@ -50,8 +50,7 @@ class Chunk {
   void add_launches() {
     if (tokens_ == 0) return;
     make_schedule();
-    const bool activates_apart = problem_.z.present() && !config_.saves_z();
-    if (activates_apart) gemms_[0] = gemms_[0].without_activation();
+    if (activates_apart()) gemms_[0] = gemms_[0].without_activation();
     Launches gemms(config_, workload_, schedule_, row_tiles_, plan_);
     const auto add_gemm = [&](int32_t index, const Matrix& a, const Matrix& d,
                               const Operand& z = {}) {
@@ -67,11 +66,18 @@ class Chunk {
                      : quantizes_a(second) ? by_route(plan_.workspace, float32, second.k)
                                            : by_route(plan_.workspace, second.a, second.k);
 
-    // What only the first GEMM needs shares its place in the workspace with y.
+    // What only the first GEMM needs shares its place in the workspace with y. If the second is
+    // chained to it, that is with the rows that it writes last. A quantised x needs 53% of y at
+    // most.
     Arena before_y = plan_.workspace;
     const bool x_is_ready = problem_.x.format.scaled() == first.a.scaled() || quantizes_a(first);
+    if (schedule_.chained && problem_.summed && !x_is_ready) {
+      const int64_t positions = routes_ * 2 / 5;
+      gemms.link_only(static_cast<int32_t>(positions));
+      before_y.add<std::byte>(positions * problem_.out.format.bytes_of(second.n));
+    }
     const Matrix x = x_is_ready ? problem_.x : quantize_x(before_y);
-    if (h.format.scaled() && gemms.tile_columns(first) % h.format.scale_block.columns != 0) {
+    if (quantizes_h_apart()) {
       const Matrix exact = by_route(before_y, float32, first.n);
       add_gemm(0, x, exact);
       // Rows of the workspace may be converted whether they are routed or not.
@@ -85,7 +91,7 @@ class Chunk {
       const Matrix splits = by_route(before_y, float32, int64_t{first.splits()} * first.n);
       add_gemm(0, x, splits);
       sum_splits(splits.values);
-    } else if (activates_apart) {
+    } else if (activates_apart()) {
       const Matrix exact = by_route(before_y, float32, first.n);
       add_gemm(0, x, exact);
       activate(exact.values, h.values);
@@ -94,7 +100,8 @@ class Chunk {
     }
 
     if (problem_.summed) {
-      const Matrix y = by_route(plan_.workspace, problem_.out.format, second.n);
+      Matrix y = by_route(plan_.workspace, problem_.out.format, second.n);
+      y.values.sorted = schedule_.chained;
       add_gemm(1, h, y);
       sum_routes(y.values);
     } else if (two_gemms) {
@@ -111,19 +118,29 @@ class Chunk {
   }
 
   // A GEMM that quantises its A by groups as it loads it saves a launch. But each tile of columns
-  // repeats the work, so that pays only for short rows, and about one to an expert.
+  // repeats the work, so that pays only for about one row to an expert.
   bool quantizes_a(const GemmDesc& desc) const {
-    constexpr int32_t kMostKBlocks = 16;
-    const bool few = tokens_ <= kQuantisedRows && has_ids(problem_.routing.source) &&
-                     workload_.expected_routes <= workload_.experts &&
-                     k_blocks_in(desc.b_row_bytes()) <= kMostKBlocks;
+    const bool few =
+        has_ids(problem_.routing.source) && workload_.expected_routes <= workload_.experts;
     return config_.quantizes_a && desc.a.scaled_along_row() && (is_single_token() || few);
   }
 
-  int32_t tile_rows() const {
-    const bool quantizes = std::ranges::any_of(
-        workload_.gemms, [&](const GemmDesc& desc) { return quantizes_a(desc); });
-    return quantizes ? kQuantisedRows : config_.tile.rows;
+  // Whether the first GEMM cannot quantise h, as a group of its columns spans tiles.
+  bool quantizes_h_apart() const {
+    const Format& h = workload_.gemms.size() == 2 ? gemms_[1].a : problem_.out.format;
+    if (workload_.gemms.size() == 2 && quantizes_a(gemms_[1])) return false;
+    return h.scaled() && config_.tile_columns(gemms_[0]) % h.scale_block.columns != 0;
+  }
+
+  bool activates_apart() const { return problem_.z.present() && !config_.saves_z(); }
+
+  bool chains() const {
+    const bool adjacent = workload_.gemms.size() == 2 && !quantizes_h_apart() && !activates_apart();
+    // Rows by expert may be overwritten by their results, but a wider one would reach other rows.
+    const bool may_clobber =
+        !problem_.summed && !problem_.second.scatters && problem_.x.format.scaled();
+    // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
+    return config_.chains && adjacent && !may_clobber && workload_.cores == plan_.platform.cores;
   }
 
   // A matrix in the workspace, with a row for each route or else for each token.
@@ -156,15 +173,13 @@ class Chunk {
   }
 
   void make_schedule() {
-    const Platform& platform = plan_.platform;
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
     const ScheduleShape shape{
         .tokens = tokens_,
-        .tile_rows = tile_rows(),
+        .tile_rows = config_.tile.rows,
         .gemms = gemms,
         .single_token = is_single_token(),
-        // Chained GEMMs compute at once, and so could take twice the cores that they are allowed.
-        .chains = config_.chains && gemms == 2 && workload_.cores == platform.cores,
+        .chains = chains(),
         .marks_routes = problem_.second.weighted,
     };
     const PlannedSchedule planned = add_schedule(problem_, shape, plan_);
@@ -200,7 +215,7 @@ class Chunk {
   void quantize(const QuantizeTiling& given) {
     const int32_t wave = plan_.platform.wave;
     QuantizeTiling& tiling = plan_.make_tiling<QuantizeTiling>() = given;
-    const int64_t rows = tiling.by_tile     ? row_tiles_ * tile_rows()
+    const int64_t rows = tiling.by_tile     ? row_tiles_ * config_.tile.rows
                          : tiling.per_route ? routes_
                                             : tokens_;
     tiling.schedule = schedule_;

@@ -6,7 +6,7 @@
 //   GEMM       gather a tile's rows of x, multiply by w1, activate, and write h
 //   activate   in that GEMM's place, if z is saved and the GEMM cannot do both
 //   quantize   h, if that GEMM's tiles are narrower than the columns that share a scale.
-//              For a few tokens, Hopper's GEMMs do both as they load their rows.
+//              For a few routes, Hopper's GEMMs do both as they load their rows.
 //   GEMM       h by w2, and write a row of y for each route
 //   sum        each token's rows of y, weighted, in the order of its choices; or split-K's splits
 #pragma once

@@ -27,6 +27,7 @@ class Scheduling {
     const bool sorted = listed && has_ids(source);
     const bool marked = listed && !sorted && shape_.marks_routes;
     const bool chained = shape_.chains && listed;
+    const Region<int32_t> counts = workspace.add<int32_t>(listed ? 1 + shape_.gemms : 0);
     schedule_ = {
         .routing = problem_.routing,
         .experts = static_cast<int32_t>(problem_.experts),
@@ -38,8 +39,8 @@ class Scheduling {
         .gemms = shape_.gemms,
         .single_token = single,
         .chained = chained,
-        .tile_count = workspace.add<int32_t>(listed ? 1 : 0),
-        .tile_counters = workspace.add<int32_t>(listed ? shape_.gemms : 0),
+        .tile_count = counts,
+        .tile_counters = {counts.offset + int64_t{sizeof(int32_t)}},
         .runs = workspace.add<Run>(listed ? row_tiles : 0),
         .finished = workspace.add<int32_t>(chained ? row_tiles : 0),
         .order = workspace.add<int32_t>(sorted ? routes_ : 0),

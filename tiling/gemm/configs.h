@@ -87,8 +87,6 @@ inline constexpr int32_t kBRowsPerScale = 16;
 inline constexpr int32_t kScaleSlices = 4;
 inline constexpr int32_t kSliceBytes = kKBlockBytes / kScaleSlices;
 
-inline constexpr int32_t kQuantisedRows = 8;  // See Config::quantizes_a.
-
 struct TileShape {
   int32_t rows;    // Of A: routes.
   int32_t b_rows;  // A column of D takes one, or two with a gate.
@@ -99,6 +97,7 @@ struct CostRates {
   double multiply_adds;   // In 16 bits.
   double fragment_bytes;  // From shared memory to registers; 0 if the MMAs read it themselves.
   double widened = 0;     // Packed weights.
+  double ramp = 0;        // The clocks that a launch loses, beyond what one of small tiles does.
 };
 
 struct Config {
@@ -122,7 +121,8 @@ struct Config {
   bool takes_scaled = true;
   bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
-  bool quantizes_a = false;        // Whether its producers can quantise up to kQuantisedRows.
+  bool quantizes_a = false;        // Whether its producers can quantise A as they load it.
+  bool strips = false;             // Whether a work tile can be several tiles of columns wide.
   bool a_by_tma = false;           // Whether it gains from an A whose rows are in order.
   bool clusters = false;           // Whether its blocks can work in clusters of two.
   bool chains = false;             // Whether the second GEMM can overlap the end of the first.
@@ -135,10 +135,15 @@ struct Config {
   constexpr bool saves_z() const { return key == kHopperWide; }
 
   constexpr int32_t row_step() const { return partial_rows > 0 ? partial_rows : tile.rows; }
+  constexpr int32_t tile_columns(const GemmDesc& desc) const {
+    return tile.b_rows / desc.b_rows_per_column();
+  }
+  constexpr int32_t column_tiles(const GemmDesc& desc) const {
+    return ceil_div(desc.n, tile_columns(desc));
+  }
   constexpr int32_t waves() const {
     return tile.rows / wave_tile.rows * (tile.b_rows / wave_tile.b_rows);
   }
-  constexpr int32_t stage_bytes() const { return (tile.rows + tile.b_rows) * kKBlockBytes; }
   constexpr int32_t stage_scales() const {
     const int32_t slices = chip == Chip::kAny && takes_scaled ? kScaleSlices : 1;
     return tile.rows + tile.b_rows / kBRowsPerScale * slices;
@@ -215,12 +220,13 @@ inline constexpr Config kConfigs[] = {
 
     // Registers for a fourth block let the next launch start beside three of these (PDL).
     {.key = kHopperNarrow, .chip = Chip::kSm90, .tile = {16, 64}, .wave_tile = {16, 16},
-     .max_stages = 12, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
-     .swaps_ab = true, .quantizes_a = true, .rates = kWgmmaRates},
+     .max_stages = 6, .stage_k_blocks = 2, .producer_threads = 128, .blocks_per_core = 3,
+     .min_blocks = 4, .swaps_ab = true, .quantizes_a = true, .strips = true, .chains = true,
+     .rates = kWgmmaRates},
 
     {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
      .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
-     .a_by_tma = true, .clusters = true, .rates = kWgmmaRates},
+     .a_by_tma = true, .clusters = true, .chains = true, .rates = {4096, 0, 0, 2000}},
 
     {.key = kPackedNarrow, .chip = Chip::kAny, .tile = {16, 128}, .wave_tile = {16, kPanelRows},
      .max_stages = 2, .register_stages = 4, .blocks_per_core = 16, .min_blocks = 2, .packed = true,

@@ -64,10 +64,15 @@ struct GemmDesc {
   // operands, a float32 D, and no bias or activation.
   int32_t split_bits = 0;
 
+  // Whether the epilogue has a factor or a bias for each B row.
+  constexpr bool has_terms_by_b_row() const {
+    return (b.format.scaled() && !b.format.scaled_along_row()) || bias.present() ||
+           smooth.present();
+  }
+
   // Whether the epilogue is SiLU with a gate, or nothing without one, and B is in order.
   constexpr bool is_plain_swiglu() const {
-    const bool scaled_by_row = b.format.scaled() && !b.format.scaled_along_row();
-    return !scaled_by_row && !bias.present() && !weighted && !smooth.present() && !shuffled &&
+    return !has_terms_by_b_row() && !weighted && !shuffled &&
            activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
   }
 

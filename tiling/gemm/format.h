@@ -40,7 +40,6 @@ struct Format {
   constexpr bool scaled_along_row() const { return scale_block.columns != ScaleBlock::kWholeRow; }
 
   constexpr int32_t bytes_of(int32_t elements) const { return ceil_div(elements * bits, 8); }
-  constexpr int32_t elements_in(int32_t bytes) const { return 8 * bytes / bits; }
 };
 
 struct Matrix {

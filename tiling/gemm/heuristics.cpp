@@ -17,12 +17,13 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
   const int32_t slots = specialized ? kTileSlots : 1;
   Arena shared(16);
   const int32_t staged_rows = transposed ? rows + b_rows : config.staged_rows(platform.abilities());
-  const int32_t staged = stages * staged_rows * kKBlockBytes;
+  const int32_t k_blocks = stages * config.stage_k_blocks;
+  const int32_t staged = k_blocks * staged_rows * kKBlockBytes;
   shared.add<std::byte>(specialized ? staged + kStageAlignment + 2 * kTensorMapBytes
                                     : std::max(staged, config.pass_bytes()));
   const SharedLayout layout{
       .stages = stages,
-      .scales = shared.add<float>(stages * config.stage_scales()),
+      .scales = shared.add<float>(k_blocks * config.stage_scales()),
       .sources = shared.add<const std::byte*>(specialized ? rows : rows + b_rows),
       .rows = shared.add<OutputRow>(slots * rows),
       .factors = shared.add<float>(slots * b_rows),
@@ -111,10 +112,27 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double row_bytes = desc.b.format.bytes_of(desc.k / desc.splits());
   const double b_rows_a_core =
       (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
-  return std::max(
-      (b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes * b_bytes /
-          kKBlockBytes / chip.memory_bytes,
-      tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
+  return rates.ramp +
+         std::max(
+             (b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes *
+                 b_bytes / kKBlockBytes / chip.memory_bytes,
+             tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
+}
+
+// resident_blocks() for the key whose stages are larger. Its GEMMs all take the last one's choice.
+int32_t resident_transposed(const Config& config, const Workload& workload, int64_t row_tiles,
+                            const Platform& platform) {
+  constexpr int32_t kLongKBlocks = 64;  // A third block would leave too few stages for these.
+  int64_t tiles = 0;
+  for (const GemmDesc& desc : workload.gemms)
+    tiles = std::max(tiles, row_tiles * config.column_tiles(desc));
+  const int64_t tiles_a_core = ceil_div(tiles, platform.cores);
+  const int32_t k_blocks = k_blocks_in(workload.gemms.back().b_row_bytes());
+  if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3))
+    return k_blocks < kLongKBlocks ? 3 : 2;
+  if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) return 2;
+  const bool few_and_long = tiles_a_core < 8 && k_blocks > config.max_stages;
+  return platform.wide_memory && !few_and_long ? 2 : 1;
 }
 
 bool takes_all(const Config& config, const Workload& workload) {
@@ -204,23 +222,45 @@ SharedMemory lay_out_transposed(const Config& config, const Platform& platform) 
   return two.bytes <= platform.shared_bytes ? two : with_stages(config, platform, 1, true);
 }
 
-// Memory does best on few streams of B, each read far ahead, and so on one block a core, or
-// two if it is wider. But if
-// there are few work tiles, all should start at once, or in two even turns. And tiles of few
-// k-blocks end so often that a block alone would leave memory idle.
-int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
-                        const Platform& platform) {
-  const int64_t tiles_a_core = ceil_div(work_tiles, platform.cores);
-  // Two blocks have fewer stages each, which a few long tiles would miss.
-  const bool few_and_long = tiles_a_core < 8 && k_blocks > config.max_stages;
-  int32_t blocks = platform.wide_memory && !few_and_long ? 2 : 1;
-  if (tiles_a_core == 4 || k_blocks <= max_stages(config, 2)) blocks = 2;
-  if (tiles_a_core <= 3 || k_blocks <= max_stages(config, 3)) blocks = 3;
-  // With larger stages a third block leaves too few of them for a long k.
-  constexpr int32_t kLongKBlocks = 64;
-  if (config.key == kHopperNarrowTransposed && k_blocks >= kLongKBlocks)
-    blocks = std::min(blocks, 2);
+// Memory does best on few streams of B, each read far ahead, and so on one block a core, or two if
+// it is wider. But if there are few tiles, all should start at once. And tiles of few k-blocks end
+// so often that a block alone would leave memory idle.
+int32_t resident_blocks(const Config& config, const Workload& workload, const GemmDesc& own,
+                        int64_t row_tiles, const Platform& platform) {
+  if (config.key == kHopperNarrowTransposed)
+    return resident_transposed(config, workload, row_tiles, platform);
+  constexpr int32_t kLongKBlocks = 32;
+  const auto tiles_a_core = [&](const GemmDesc& desc) {
+    return ceil_div(row_tiles * config.column_tiles(desc), platform.cores);
+  };
+  const int32_t k_blocks = k_blocks_in(own.b_row_bytes());
+  const bool many = tiles_a_core(own) >= 8;
+  // After a first GEMM of few tiles, the second's blocks must be small to start beside its.
+  int32_t blocks = std::min(tiles_a_core(own), tiles_a_core(workload.gemms.front())) <= 3 ? 3 : 2;
+  if (k_blocks >= kLongKBlocks || (many && k_blocks >= 12 && !own.b.format.scaled()))
+    blocks = platform.wide_memory && many ? 2 : 1;
   return std::min(blocks, config.blocks_per_core);
+}
+
+// A strip has about kKBlocks in all, or fewer if every work tile then still starts at once. Its
+// tiles share one set of EpilogueParams, so those must have nothing for each B row.
+int32_t strip_tiles(const Config& config, const GemmDesc& desc, int64_t row_tiles, int32_t blocks) {
+  constexpr int32_t kKBlocks = 8;
+  if (!config.strips || desc.has_terms_by_b_row()) return 1;
+  const int32_t tiles = config.column_tiles(desc);
+  const int32_t longest = ceil_div(kKBlocks, std::max(k_blocks_in(desc.b_row_bytes()), 1));
+  int32_t strip = 1;
+  while (strip < std::min(longest, tiles) && row_tiles * ceil_div(tiles, strip) > blocks) ++strip;
+  return strip;
+}
+
+bool is_brief(const Workload& workload, const Platform& platform) {
+  constexpr double kSetUpClocks = 6000;
+  const GemmDesc& first = workload.gemms.front();
+  const int64_t experts = std::min(workload.experts, workload.expected_routes);
+  const double bytes = static_cast<double>(experts) * first.b_rows() * first.b_row_bytes();
+  return !first.packing.packed() && workload.expected_routes <= workload.experts &&
+         bytes / platform.cores / rates_of(platform).memory_bytes < kSetUpClocks;
 }
 
 // Only two row tiles of one expert share B. If just half the experts have two, it takes many turns

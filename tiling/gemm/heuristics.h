@@ -41,9 +41,16 @@ SharedMemory lay_out_panels(const Config& config, const GemmDesc& desc, int64_t 
 // stages.
 SharedMemory lay_out_transposed(const Config& config, const Platform& platform);
 
-// How many persistent blocks should share a core, for this many work tiles of this many k-blocks.
-int32_t resident_blocks(const Config& config, int64_t work_tiles, int32_t k_blocks,
-                        const Platform& platform);
+// How many persistent blocks should share a core in one of a workload's GEMMs, which has at most so
+// many row tiles.
+int32_t resident_blocks(const Config& config, const Workload& workload, const GemmDesc& desc,
+                        int64_t row_tiles, const Platform& platform);
+
+// How many tiles of columns make a work tile, if the launch can have so many blocks.
+int32_t strip_tiles(const Config& config, const GemmDesc& desc, int64_t row_tiles, int32_t blocks);
+
+// Whether the first GEMM takes less time than the second needs to set itself up.
+bool is_brief(const Workload& workload, const Platform& platform);
 
 // Whether blocks should work in clusters of two, which multicast B.
 bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload);

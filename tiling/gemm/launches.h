@@ -8,22 +8,20 @@
 
 namespace tilemoe::gemm {
 
-// The launches of a workload's GEMMs, which share a schedule and the shape of their blocks.
+// The launches of a workload's GEMMs, which share a schedule and a configuration.
 class Launches {
  public:
   // `row_tiles` is the most that the schedule can have.
   Launches(const Config& config, const Workload& workload, const Schedule& schedule,
            int64_t row_tiles, Plan& plan);
 
-  // The columns of D that one block computes together.
-  int32_t tile_columns(const GemmDesc& desc) const {
-    return config_.tile.b_rows / desc.b_rows_per_column();
-  }
-
   // Adds the launch of the workload's GEMM number `index`, with a tiling struct of its own. With
   // Config::saves_z(), it may also write to `z` what its activation takes.
   void add(int32_t index, const Matrix& a, const Matrix& d, PdlPrefetch prefetch,
            const Operand& z = {});
+
+  // Chained GEMMs will overlap only on the first `positions` of the schedule's order.
+  void link_only(int32_t positions) { linked_positions_ = positions; }
 
   // What add() would add, for a caller whose kernel does more than the GEMM.
   struct Described {
@@ -34,22 +32,26 @@ class Launches {
                      const Operand& z = {}) const;
 
  private:
-  int32_t work_per_row_tile(const GemmDesc& desc) const {
-    return ceil_div(desc.n, tile_columns(desc)) * desc.splits();
-  }
+  // How one GEMM's work is cut and shared out.
+  struct Grid {
+    int32_t per_core;  // Blocks.
+    int32_t strip;     // The tiles of columns in a work tile.
+    int32_t work_per_row_tile;
+    int32_t blocks;
+  };
+  Grid grid_of(int32_t index) const;
 
-  int64_t map_bytes_per_gemm() const {
-    return int64_t{max_blocks_} * kTensorMapsPerBlock * kTensorMapBytes;
-  }
+  Links links() const;
+  L2Hints l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const;
+  int64_t map_bytes_before(int64_t index) const;
 
   const Config& config_;
   const Workload& workload_;
   const Schedule& schedule_;
   const int64_t row_tiles_;
   Plan& plan_;
-  SharedMemory shared_{};
-  int32_t max_blocks_;
   TmaParams tma_{};
+  int32_t linked_positions_ = INT32_MAX;
 };
 
 }  // namespace tilemoe::gemm

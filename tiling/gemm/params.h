@@ -17,6 +17,20 @@ enum class PdlPrefetch : int32_t {
   kWeights,     // It writes only A. The GEMM may also read the schedule, and fetch B.
 };
 
+// Which row tiles two chained GEMMs overlap on; see sm90/chain.h.
+struct Links {
+  int32_t row_tiles;   // The first so many,
+  int32_t positions;   // as far as they lie within the first so many of the schedule's order.
+  int32_t work_tiles;  // Those that the first GEMM has in a row tile.
+};
+
+// What each block asks L2 to fetch; see sm90/l2_hints.h.
+struct L2Hints {
+  int32_t first_bytes;
+  int32_t next_bytes;
+  Operand next_b;
+};
+
 struct GemmParams {
   GemmDesc desc;
   Matrix a;           // As it lies in memory. The kernel quantises one that lacks desc.a's scales.
@@ -24,14 +38,18 @@ struct GemmParams {
   int32_t row_bytes;  // Of B, and of A as the MMAs take it.
   int32_t k_blocks;
   int32_t tile_columns;       // Of D.
-  int32_t work_per_row_tile;  // The tiles of columns, times the splits; or if paired, their pairs.
-  int32_t first_gemm_tiles;   // Those of the schedule's first GEMM.
+  int32_t work_columns;       // The same, or with Config::strips a multiple of it.
+  int32_t work_per_row_tile;  // Those across D, times the splits; or if paired, their pairs.
+  Links links;
+  L2Hints hints;
   PdlPrefetch prefetch;
-  bool paired;      // Whether the blocks are in clusters of two, which share B.
+  bool paired;  // Whether the blocks are in clusters of two, which share B.
+  bool brief;   // Whether it ends before the next launch could be ready, and so admits it early.
+  bool plain;   // Whether desc.is_plain_swiglu(), and D has no scales.
   bool a_in_order;  // Whether a tile's rows of A have consecutive numbers, and a map is free.
 };
 
-// A block's unit of work: a row tile by a tile of columns, over one split of k.
+// A block's unit of work: a row tile by GemmParams::work_columns, over one split of k.
 struct WorkTile {
   RowTile tile;
   int32_t column;  // The first.
@@ -63,12 +81,12 @@ inline constexpr int32_t kTileBarriers = 3 * kTileSlots + 5;
 
 inline constexpr int32_t kLargestRecordBytes = Packing{WeightFormat::kFp8, 32}.record_bytes();
 
-// A block's shared memory. It starts with the pipeline's stages, each of one k-block of A's rows
-// and then of B's. A warp-specialised block has slack to align them, and after them the scratch in
+// A block's shared memory. It starts with the pipeline's stages, whose every k-block has A's rows
+// and then B's. A warp-specialised block has slack to align them, and after them the scratch in
 // which it builds tensor maps. If its B is packed, its stages hold only A, and B is in `panels`.
 struct SharedLayout {
   int32_t stages;
-  Region<float> scales;              // [stages, Config::stage_scales()]
+  Region<float> scales;              // [stages' k-blocks, Config::stage_scales()]
   Region<const std::byte*> sources;  // [rows + B rows]: where each lies in global memory
   Region<OutputRow> rows;            // [slots, rows]
   Region<float> factors;             // [slots, B rows]: B's scales by row

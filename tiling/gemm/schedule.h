@@ -57,7 +57,8 @@ struct alignas(16) Run {
 
 struct alignas(8) RouteWeight {
   float weight;
-  bool routed;  // Whether the route's expert is here.
+  uint32_t routed : 1;     // Whether the route's expert is here.
+  uint32_t position : 31;  // In the order, if the routes were sorted.
 };
 
 struct Schedule {

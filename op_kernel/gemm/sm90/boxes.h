@@ -43,41 +43,65 @@ class BoxLoader {
     return boxes;
   }
 
-  __device__ void load(const Boxes& boxes, Stride<int> k_blocks, Cluster<kKey>& cluster,
+  __device__ void load(const Boxes& boxes, Stride<int> stages, Cluster<kKey>& cluster,
                        PipelineState& stage) const {
-    constexpr int kBoxBytes = kBoxRows * kKBlockBytes;
-    for (const int k_block : k_blocks) {
+    for (const int index : stages) {
       pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      const hopper::Barrier full = pipeline_.full(stage.index);
-      std::byte* to = Pipeline<kKey>::row(stage.index, kRows);
       if (boxes.multicast) cluster.meet();
-      if (hopper::elected()) {
-        full.arrive_expecting(aligned_ ? kBoxes * kBoxBytes : 0);
-        TILEMOE_UNROLL
-        for (int box = 0; box < kBoxes && aligned_; ++box) {
-          const std::byte* map = box == 0 ? first_map_ : second_map_;
-          const int byte = boxes.bytes[box] + (kTransposed ? 0 : k_block * kKBlockBytes);
-          const int row = boxes.rows[box] + (kTransposed ? k_block * kBoxRows : 0);
-          const auto load_at = [&]<int kRank>(const int(&corner)[kRank]) {
-            if (!boxes.multicast) {
-              hopper::tma_load(to + box * kBoxBytes, map, corner, full, evict_first_);
-            } else if (box % 2 == cluster.rank()) {
-              hopper::tma_multicast(to + box * kBoxBytes, map, corner, full);
-            }
-          };
-          if (!kTransposed && desc().shuffled) {
-            load_at({0, k_block * kKBlockWords, 0, row / kShuffledRows});
-          } else {
-            load_at({byte, row});
-          }
-        }
-      }
+      if (hopper::elected()) fill(boxes, index * kDepth, cluster.rank(), stage.index);
       wave::sync();
       stage.advance();
     }
   }
 
  private:
+  static constexpr int kDepth = Pipeline<kKey>::kStageKBlocks;
+  static constexpr int kBoxBytes = kBoxRows * kKBlockBytes;
+
+  // Loads a stage with the k-blocks from `first` on. It branches once, and not for each box.
+  __device__ void fill(const Boxes& boxes, int first, int rank, int stage) const {
+    const hopper::Barrier full = pipeline_.full(stage);
+    const int k_blocks = kDepth == 1 ? 1 : least(params_.k_blocks - first, kDepth);
+    full.arrive_expecting(aligned_ ? k_blocks * kBoxes * kBoxBytes : 0);
+    if (!aligned_) return;
+    const auto load_all = [&](auto corner_of, auto load_box) {
+      TILEMOE_UNROLL
+      for (int i = 0; i < kDepth * kBoxes; ++i) {
+        const int k_block = i / kBoxes;
+        const int box = i % kBoxes;
+        if (k_block > 0 && k_block == k_blocks) break;
+        const int row = k_block * Pipeline<kKey>::kKBlockRows + kRows + box * kBoxRows;
+        load_box(box, stages_ + (stage * Pipeline<kKey>::kStageRows + row) * kKBlockBytes,
+                 box == 0 ? first_map_ : second_map_, corner_of(first + k_block, box));
+      }
+    };
+    const auto load_from = [&](auto corner_of) {
+      const auto alone = [&](bool evict_first) {
+        load_all(corner_of, [&](int /*box*/, std::byte* to, const std::byte* map, auto corner) {
+          hopper::tma_load(to, map, corner.at, full, evict_first);
+        });
+      };
+      if (!boxes.multicast) return evict_first_ ? alone(true) : alone(false);
+      load_all(corner_of, [&](int box, std::byte* to, const std::byte* map, auto corner) {
+        if (box % 2 == rank) hopper::tma_multicast(to, map, corner.at, full);
+      });
+    };
+    if (!kTransposed && desc().shuffled) [[unlikely]] {
+      return load_from([&](int k_block, int box) {
+        return Corner<4>{{0, k_block * kKBlockWords, 0, boxes.rows[box] / kShuffledRows}};
+      });
+    }
+    load_from([&](int k_block, int box) {
+      return kTransposed ? Corner<2>{{boxes.bytes[box], boxes.rows[box] + k_block * kBoxRows}}
+                         : Corner<2>{{k_block * kKBlockBytes, boxes.rows[box]}};
+    });
+  }
+
+  template <int kRank>
+  struct Corner {
+    int at[kRank];
+  };
+
   __device__ const GemmDesc& desc() const { return params_.desc; }
 
   const GemmParams& params_;
@@ -87,6 +111,7 @@ class BoxLoader {
   const std::byte* const first_map_ = uniform(maps_[0]);
   const std::byte* const second_map_ = uniform(maps_[maps_.count() - 1]);
   const bool evict_first_;
+  std::byte* const stages_ = Pipeline<kKey>::row(0);
   const int to_second_box_ = uniform(desc().gate == Gate::kNone     ? kBoxRows
                                      : desc().gate == Gate::kHalves ? desc().n
                                                                     : 0);

@@ -2,15 +2,19 @@
 //
 // Persistent blocks run out of work tiles at different times. The next launch's blocks take their
 // places (PDL), but would then wait for the whole grid. Both GEMMs go through the row tiles in
-// order, so by then the early ones are long complete. For the first half of the row tiles:
+// order, so by then the early ones are long complete. Enough of those to fill that time are linked:
 //
 //   first GEMM    Once the consumers have stored a work tile, as done[slot] shows, the setup warp
 //                 adds 1 to its row tile's count, with a release.
 //   second GEMM   The row producers wait for that count to be full, with an acquire, in place of
 //                 the PDL wait. Its other warps read nothing that the first GEMM writes.
 //
-// For the other half they make the PDL wait, and only then admit the next launch. The launch that
-// lists the row tiles zeroes the counts.
+// For the other row tiles they make the PDL wait. The second GEMM admits the next launch at once,
+// since the first had waited for all before it. The launch that lists the row tiles zeroes the
+// counts.
+//
+// The wide consumers store a tile beside the next one, or after the last. So there the setup warp
+// waits for one more slot, and the work tile of kNoRows is done once they have stored all.
 //
 // A launch starts early only when every block of the one before is running or has ended, so the
 // counts do fill; if launches run one at a time, they are full. Should a count be late all the
@@ -21,9 +25,10 @@
 
 namespace tilemoe::gemm {
 
-// WorkTile::link for a row tile.
-__device__ inline int32_t link_of(const KernelArgs& args, int row_tile, int row_tiles) {
-  return args.chained() && row_tile < row_tiles / 2 ? row_tile : -1;
+// WorkTile::link for row tile `number` of `count`.
+__device__ inline int32_t link_of(const Links& links, const RowTile& tile, int number, int count) {
+  const bool early = number < least(links.row_tiles, count / 2);
+  return early && tile.first + tile.rows <= links.positions ? number : -1;
 }
 
 // The setup warp's part.
@@ -33,30 +38,41 @@ class ChainSignal {
   __device__ ChainSignal(const KernelArgs& args, const Pipeline<kKey>& pipeline)
       : args_(args), pipeline_(pipeline) {}
 
-  // Signals the work tile before this one, once that is done.
+  // Signals the work tile that is stored when the one before this is done.
   __device__ void follow_with(const WorkTile& work, const PipelineState& slot) {
-    if (link_ >= 0) {
-      pipeline_.done(slot_.index).sleep(slot_.phase);
-      if (wave::lane() == 0) hopper::add_release(args_.finished(link_), 1);
-    }
-    link_ = args_.is_first_gemm() && work.tile.rows > 0 ? work.link : -1;
+    signal();
+    const int32_t link = args_.is_first_gemm() && work.tile.rows > 0 ? work.link : -1;
+    due_ = kDefers ? deferred_ : link;
+    deferred_ = link;
     slot_ = slot;
+    if (kDefers && work.tile.rows == kNoRows) signal();
   }
 
  private:
+  static constexpr bool kDefers = Pipeline<kKey>::kDefersStores;
+
+  __device__ void signal() const {
+    if (due_ < 0) return;
+    pipeline_.done(slot_.index).sleep(slot_.phase);
+    if (wave::lane() == 0) hopper::add_release(args_.finished(due_), 1);
+  }
+
   const KernelArgs& args_;
   const Pipeline<kKey>& pipeline_;
-  int32_t link_ = -1;
+  int32_t due_ = -1;  // Once slot_ is done.
+  int32_t deferred_ = -1;
   PipelineState slot_{kTileSlots};
 };
 
 // The row producers' part: waits until a work tile's rows of A may be read.
-__device__ inline void await_rows(const KernelArgs& args, const GemmParams& params,
-                                  const WorkTile& work) {
+template <int32_t kKey>
+__device__ void await_rows(const KernelArgs& args, const GemmParams& params, const WorkTile& work) {
   constexpr int kMostPolls = 1024;
-  const bool linked = !args.is_first_gemm() && work.link >= 0;
+  const bool linked = Pipeline<kKey>::kChains && !args.is_first_gemm() && work.link >= 0;
   for ([[maybe_unused]] const int poll : one_by_one(linked ? kMostPolls : 0)) {
-    if (hopper::load_acquire(args.finished(work.link)) >= params.first_gemm_tiles) return;
+    if (hopper::load_acquire(args.finished(work.link)) < params.links.work_tiles) continue;
+    if constexpr (config_of(kKey).a_by_tma) hopper::acquire_for_tma();
+    return;
   }
   grid::take_turn();
 }

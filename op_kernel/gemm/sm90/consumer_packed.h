@@ -45,8 +45,6 @@ class PackedConsumer : PackedLayout<kKey> {
     epilogue.store(acc, rows);
   }
 
-  __device__ static void flush() {}
-
  private:
   using Epilogue = PackedEpilogue<kKey>;
 

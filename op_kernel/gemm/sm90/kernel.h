@@ -6,6 +6,7 @@
 #include "op_kernel/gemm/sm90/chain.h"
 #include "op_kernel/gemm/sm90/panels.h"
 #include "op_kernel/gemm/sm90/producer_rows.h"
+#include "op_kernel/gemm/sm90/producer_rows_narrow.h"
 #include "op_kernel/gemm/sm90/producer_rows_packed.h"
 #include "op_kernel/gemm/sm90/producer_weights.h"
 
@@ -37,7 +38,8 @@ __device__ void run_row_producer(const KernelArgs& args, const Tiling& tiling,
                                  const Pipeline<kKey>& pipeline) {
   Producer producer(args, tiling, pipeline);
   PipelineState stage{pipeline.stages()};
-  for (PipelineState slot{kTileSlots};; slot.advance()) {
+  PipelineState slot{kTileSlots};
+  for (;; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
     const WorkTile& work = pipeline.work(slot.index);
     const int rows = uniform(work.tile.rows);
@@ -45,6 +47,7 @@ __device__ void run_row_producer(const KernelArgs& args, const Tiling& tiling,
     if (uniform(int{work.has_stages()}) != 0) producer.produce(work, rows, stage);
     pipeline.arrive_as_warp(pipeline.done(slot.index));
   }
+  if constexpr (Pipeline<kKey>::kDefersStores) pipeline.arrive_as_warp(pipeline.done(slot.index));
   grid::take_turn();
   // A thread must not exit before its cp.async copies have completed.
   commit_copies();
@@ -56,17 +59,24 @@ __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
                              const typename Consumer::Pipe& pipeline, const More&... more) {
   const bool follows = Consumer::Pipe::kChains && args.chained() && !args.is_first_gemm();
   if (!follows) grid::await_previous();
+  if (follows || params.brief) grid::admit_next();
   args.write_route_weights(pipeline.kConsumerThreads);
   PipelineState stage{pipeline.stages()};
   Consumer consumer(args, params, pipeline, more...);
-  for (PipelineState slot{kTileSlots};; slot.advance()) {
+  PipelineState slot{kTileSlots};
+  for (;; slot.advance()) {
     pipeline.posted(slot.index).wait(slot.phase);
     const int rows = uniform(pipeline.work(slot.index).tile.rows);
     if (rows == kNoRows) break;
     consumer.consume(rows, slot, stage);
     pipeline.arrive_as_warp(pipeline.done(slot.index));
   }
-  consumer.flush();
+  if constexpr (Consumer::Pipe::kDefersStores) {
+    consumer.flush();
+    // The setup warp may still be looking for the phase of `done` before the one that this ends.
+    pipeline.prepared(slot.index).wait(slot.phase);
+    pipeline.arrive_as_warp(pipeline.done(slot.index));
+  }
   if (follows) grid::await_previous();
 }
 
@@ -79,8 +89,10 @@ void gemm_sm90(TILEMOE_IN Arguments arguments, TILEMOE_IN Given given, TILEMOE_I
   constexpr Registers kRegisters = Consumer::kRegisters;
   constexpr bool kMovesRegisters = kRegisters.consumer > kRegisters.at_launch;
   constexpr bool kCanPair = config_of(kKey).clusters;
-  using Rows = std::conditional_t<Pipeline<kKey>::kPacked, PackedRowProducer<kKey>,
-                                  RowProducer<kKey, Consumer::kTransposed>>;
+  using PlainRows =
+      std::conditional_t<kKey == kHopperNarrow, NarrowRowProducer<kKey, Consumer::kTransposed>,
+                         RowProducer<kKey, Consumer::kTransposed>>;
+  using Rows = std::conditional_t<Pipeline<kKey>::kPacked, PackedRowProducer<kKey>, PlainRows>;
   using Loader = std::conditional_t<Pipeline<kKey>::kPacked, PanelLoader<kKey>,
                                     BoxLoader<kKey, Consumer::kTransposed>>;
   const Pipeline<kKey> pipeline(tiling.shared);

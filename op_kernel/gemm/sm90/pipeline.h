@@ -25,7 +25,7 @@
 // The weight producer posts no other tile before it has made the PDL wait, unless params.prefetch
 // is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
 //
-// Packed weights need no tensor maps, and their stages may have several k-blocks; see panels.h.
+// Packed weights need no tensor maps; see panels.h.
 // cluster.h adds what two blocks need to share their B, and chain.h lets two GEMMs overlap.
 //
 // A block starts on the work tile of its own number, and draws each further one from an atomic
@@ -61,6 +61,12 @@ __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& para
   return uniform(bits % sizeof(Word) == 0 && words <= UINT32_MAX ? 1 : 0) != 0;
 }
 
+// Where a tile's row lies in A.
+__device__ inline Route route_of_a(const KernelArgs& args, const GemmParams& params,
+                                   const RowTile& tile, int row) {
+  return params.a.values.sorted ? args.route(tile.first + row) : args.route(tile, row);
+}
+
 inline constexpr int32_t kNoRows = -1;
 
 // Of each thread. The producers may give some of theirs to the consumers (setmaxnreg).
@@ -91,13 +97,15 @@ class Pipeline {
   static constexpr int kBRows = config_of(kKey).tile.b_rows;
   static constexpr bool kPacked = config_of(kKey).packed;
   static constexpr bool kChains = config_of(kKey).chains;
+  static constexpr bool kDefersStores = kKey == kHopperWide;  // See deferred_rows.h.
   static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
-  static constexpr int kStageRows = kPacked ? kStageKBlocks * kRows : kRows + kBRows;
+  static constexpr int kKBlockRows = kPacked ? kRows : kRows + kBRows;
+  static constexpr int kStageRows = kStageKBlocks * kKBlockRows;
   static constexpr int kConsumerWarps = config_of(kKey).waves();
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
   static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
 
-  // A stage has a block scale for each of kSpans equal spans of its B rows.
+  // A k-block has a block scale for each of kSpans equal spans of its B rows.
   static constexpr int kSpans = 4;
   static constexpr int kSpanRows = kBRows / kSpans;
 
@@ -113,8 +121,8 @@ class Pipeline {
   // The whole block initialises the mbarriers. One warp's lanes would do so one after another, so
   // every warp takes some.
   __device__ void init(bool paired) const {
-    if (const int i = block::thread(); !kPacked && i < kSpans * stages())
-      scales(i / kSpans)[kRows + i % kSpans] = 1;
+    if (const int i = block::thread(); !kPacked && i < kSpans * kStageKBlocks * stages())
+      scales(0, i / kSpans)[kRows + i % kSpans] = 1;
     if (hopper::elected()) {
       for (const int stage : block::by_wave(stages())) {
         full(stage).init(kRowProducerThreads + 1);
@@ -153,8 +161,8 @@ class Pipeline {
   __device__ hopper::Barrier met(int turn) const { return barrier(3 * kTileSlots + 2 + turn); }
   __device__ hopper::Barrier drawn() const { return barrier(3 * kTileSlots + 4); }
 
-  // A stage holds the tile's rows of A, and then its B rows, or if those are packed its further
-  // k-blocks of A.
+  // For each of its k-blocks, a stage holds the tile's rows of A, and then its B rows unless those
+  // are packed.
   __device__ static std::byte* row(int stage, int row = 0) {
     auto* base = static_cast<std::byte*>(block::shared_base());
     const uint32_t slack = -shared_address(base) % kStageAlignment;
@@ -182,9 +190,10 @@ class Pipeline {
     return row(stages()) + writer * kTensorMapBytes;
   }
 
-  // A stage's scales: of each row of A, then of each span. Without block scales the spans' stay 1.
-  __device__ float* scales(int stage) const {
-    return block::shared(layout_.scales) + stage * (kRows + kSpans);
+  // The scales of a stage's k-block: of each row of A, then of each span. Without block scales the
+  // spans' stay 1.
+  __device__ float* scales(int stage, int k_block = 0) const {
+    return block::shared(layout_.scales) + (stage * kStageKBlocks + k_block) * (kRows + kSpans);
   }
 
   __device__ WorkTile& work(int slot) const { return block::shared(layout_.work)[slot]; }
@@ -193,6 +202,23 @@ class Pipeline {
   __device__ EpilogueParams epilogue_params(const KernelArgs& args, const GemmParams& params,
                                             int slot) const {
     return {args, params, layout_, {kRows, kBRows}, slot, kPacked};
+  }
+
+  // Calls `use(tile)` for each tile of columns in a work tile. A strip of several shares what it
+  // costs to choose a work tile and to look up its rows, which with a short k is most of its time.
+  template <class Use>
+  __device__ static void for_each_tile(const GemmParams& params, const WorkTile& work, Use use) {
+    if constexpr (config_of(kKey).strips) {
+      WorkTile tile = work;
+      const int first = uniform(work.column);
+      const int end = least(first + params.work_columns, params.desc.n);
+      for (const int column : Stride<int>{first, end, params.tile_columns}) {
+        tile.column = column;
+        use(tile);
+      }
+    } else {
+      use(work);
+    }
   }
 
   // One arrival for the whole warp, once all its lanes are here.

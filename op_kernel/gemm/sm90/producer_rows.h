@@ -1,9 +1,9 @@
 // The producer warps that gather a work tile's rows of A, and both operands' scales, by cp.async.
 #pragma once
 
-#include "op_kernel/gemm/sm90/pipeline.h"
-#include "op_kernel/gemm/sm90/quantised_rows.h"
+#include "op_kernel/gemm/sm90/chain.h"
 #include "op_kernel/gemm/sm90/row_boxes.h"
+#include "op_kernel/gemm/sm90/unaligned.h"
 
 namespace tilemoe::gemm {
 
@@ -19,7 +19,29 @@ class RowProducer {
         boxes_(args, params_, tiling.tma, pipeline) {}
 
   __device__ void produce(const WorkTile& work, int rows, PipelineState& stage) {
-    quantises_ ? quantise(work, stage) : copy(work, rows, stage);
+    locate(work);
+    const auto each_k_block = [&](auto copy_rows) {
+      await_rows<kKey>(args_, params_, work);
+      for (const int k_block : one_by_one(params_.k_blocks)) {
+        pipeline_.empty(stage.index).wait(stage.phase ^ 1);
+        if (scaled_) copy_scales(k_block, stage.index);
+        copy_rows(k_block);
+        stage.advance();
+      }
+    };
+    if (boxes_) {
+      const int end = uniform(work.tile.first) + rows;
+      each_k_block([&](int k_block) {
+        const hopper::Barrier full = pipeline_.full(stage.index);
+        boxes_.load(k_block, rows, end, Pipeline<kKey>::row(stage.index), full);
+        full.arrive_after_copies();
+      });
+    } else if (aligned_) [[likely]] {
+      const Offsets own = offsets();
+      each_k_block([&](int k_block) { gather(own, k_block, stage.index, rows); });
+    } else {
+      each_k_block([&](int k_block) { copy_by_bytes(work, k_block, stage.index); });
+    }
   }
 
  private:
@@ -27,7 +49,6 @@ class RowProducer {
   static constexpr int kSweep = kRowProducerThreads / kKBlockWords;  // The rows copied at once,
   static constexpr int kWarpSweep = wave::kSize / kKBlockWords;      // and a warp's part of them.
   static constexpr int kLookups = ceil_div(kRows, kRowProducerThreads);
-  static constexpr bool kCanQuantise = config_of(kKey).quantizes_a;
   static_assert(kSweep == 8, "a thread's words all have one swizzle");
 
   __device__ static unsigned thread() {
@@ -49,8 +70,7 @@ class RowProducer {
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
       const int row = row_to_look_up(i, own) < work.tile.rows ? row_to_look_up(i, own) : 0;
-      routes[i] = params_.a.values.sorted ? args_.route(work.tile.first + row)
-                                          : args_.route(work.tile, row);
+      routes[i] = route_of_a(args_, params_, work.tile, row);
     }
     const View values = args_.rows(params_.a.values);
     const View scales = args_.rows(params_.a.scales);
@@ -68,49 +88,6 @@ class RowProducer {
       b_scales_ = blocks.at<float>(work.tile.expert, row);
     }
     wave::sync();
-  }
-
-  // The previous launch writes A, so this and quantise() make the PDL wait before they read it.
-  __device__ void copy(const WorkTile& work, int rows, PipelineState& stage) {
-    locate(work);
-    const auto each_k_block = [&](auto copy_rows) {
-      grid::take_turn();
-      for (const int k_block : one_by_one(params_.k_blocks)) {
-        pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-        if (scaled_) copy_scales(k_block, stage.index);
-        copy_rows(k_block);
-        stage.advance();
-      }
-    };
-    if (boxes_) {
-      const int end = uniform(work.tile.first) + rows;
-      each_k_block([&](int k_block) {
-        const hopper::Barrier full = pipeline_.full(stage.index);
-        boxes_.load(k_block, rows, end, Pipeline<kKey>::row(stage.index), full);
-        full.arrive_after_copies();
-      });
-    } else if (aligned_) [[likely]] {
-      const Offsets own = offsets();
-      each_k_block([&](int k_block) { gather(own, k_block, stage.index, rows); });
-    } else {
-      each_k_block([&](int k_block) { copy_by_bytes(k_block, stage.index, work, 0); });
-    }
-  }
-
-  __device__ void quantise(const WorkTile& work, PipelineState& stage) const {
-    QuantisedRows<kKey> rows(args_, params_, work);
-    grid::take_turn();
-    for (const int k_block : one_by_one(params_.k_blocks)) {
-      if ((k_block & (rows.k_blocks() - 1)) == 0) rows.load(k_block);
-      pipeline_.empty(stage.index).wait(stage.phase ^ 1);
-      rows.store(pipeline_, k_block, stage.index);
-      if (aligned_) {
-        pipeline_.full(stage.index).arrive();
-      } else {
-        copy_by_bytes(k_block, stage.index, work, kRows);
-      }
-      stage.advance();
-    }
   }
 
   // B's block scales are contiguous along k.
@@ -171,39 +148,11 @@ class RowProducer {
     pipeline_.full(stage).arrive_after_copies();
   }
 
-  // For unaligned operands: the stage's rows from `start` on, B's too, since TMA cannot load them.
-  __device__ void copy_by_bytes(int k_block, int stage, const WorkTile& work, int start) const {
-    const unsigned word = thread() % kKBlockWords;
-    const int offset = k_block * kKBlockBytes + word * sizeof(Word);
-    const int first = start + static_cast<int>(thread() / kKBlockWords);
-    for (const int row : Stride<int>{first, kRows + Pipeline<kKey>::kBRows, kSweep}) {
-      if (kTransposed && row >= kRows) {
-        words(stage)[swizzled(row, word)] = read_transposed(k_block, work, row - kRows, word);
-        continue;
-      }
-      const int left = params_.row_bytes - offset;
-      if (row < kRows) {
-        words(stage)[swizzled(row, word)] = read_bytes(sources()[row] + offset, left);
-        continue;
-      }
-      const GemmDesc& desc = params_.desc;
-      const std::byte* from = weights_at(args_.view(b().values), desc, work.tile.expert,
-                                         weight_row(params_, work, row - kRows));
-      words(stage)[desc.shuffled ? in_core_matrix(row, word) : swizzled(row, word)] =
-          read_bytes(from + offset * (desc.shuffled ? kShuffledRows : 1), left);
-    }
-    commit_copies();
-    await_copies(0);
+  __device__ void copy_by_bytes(const WorkTile& work, int k_block, int stage) const {
+    UnalignedKBlock<kKey, kTransposed>(args_, params_, work, k_block)
+        .copy(words(stage), 0, static_cast<int>(thread()), kRowProducerThreads);
     hopper::fence_async_proxy();
-    pipeline_.full(stage).arrive();
-  }
-
-  __device__ Word read_transposed(int k_block, const WorkTile& work, int row, unsigned word) const {
-    const View weights = args_.view(b().values);
-    const int64_t k = k_block * hopper::kBoxSide + row % hopper::kBoxSide;
-    const int offset = 2 * box_start(params_, work, row / hopper::kBoxSide) + word * sizeof(Word);
-    return read_bytes(weights.at(work.tile.expert) + k * weights.strides.column + offset,
-                      static_cast<int>(weights.strides.column) - offset);
+    pipeline_.full(stage).arrive_after_copies_and_stores();
   }
 
   __device__ static Word* words(int stage) {
@@ -216,7 +165,6 @@ class RowProducer {
   const bool aligned_;
   const RowBoxes<kKey> boxes_;
   const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
-  const bool quantises_ = kCanQuantise && scaled_ && !params_.a.format.scaled();
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 
   // The scales that this thread copies for the current work tile, at its first k-block.

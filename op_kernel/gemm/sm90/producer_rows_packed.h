@@ -33,7 +33,7 @@ class PackedRowProducer {
 
   template <class Fill>
   __device__ void each_stage(const WorkTile& work, PipelineState& stage, Fill fill) const {
-    await_rows(args_, params_, work);
+    await_rows<kKey>(args_, params_, work);
     for (const int k_block : Stride<int>{0, params_.k_blocks, kDepth}) {
       pipeline_.empty(stage.index).sleep(stage.phase ^ 1);
       fill(k_block);

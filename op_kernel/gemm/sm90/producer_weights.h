@@ -2,6 +2,7 @@
 #pragma once
 
 #include "op_kernel/gemm/sm90/cluster.h"
+#include "op_kernel/gemm/sm90/l2_hints.h"
 #include "op_kernel/gemm/sm90/pipeline.h"
 #include "op_kernel/gemm/sm90/run_scheduler.h"
 
@@ -30,7 +31,7 @@ class WeightProducer {
     int index = cluster_.index();
     PipelineState slot{kTileSlots};
     for (;; slot.advance()) {
-      const WorkTile work = index < scheduler.count() ? scheduler.at(index, await_routes)
+      const WorkTile work = index < scheduler.count() ? choose(scheduler, index, await_routes)
                                                       : WorkTile{{.rows = kNoRows}};
       pipeline_.done(slot.index).wait(slot.phase ^ 1);
       if (wave::lane() == 0) pipeline_.work(slot.index) = work;
@@ -38,18 +39,11 @@ class WeightProducer {
 
       const int rows = uniform(work.tile.rows);
       if (rows == kNoRows) break;
-      const int k_blocks = uniform(work.has_stages() ? params_.k_blocks : 0);
-      const int stages = ceil_div(k_blocks, pipeline_.kStageKBlocks);
-      const int last_lap = greatest(stages - pipeline_.stages(), 0);
-      const auto source = loader_.locate(work, cluster_);
-      loader_.load(source, {0, last_lap, 1}, cluster_, stage);
-      // The atomic's latency hides behind the last k-blocks. Were the next tile drawn any sooner,
-      // tiles would start out of order.
-      const bool draws = args_.listed() && cluster_.rank() == 0 && wave::lane() == 0;
-      const int drawn = draws ? args_.advance_tile_counter() : index;
-      loader_.load(source, {last_lap, stages, 1}, cluster_, stage);
+      if (kHints && rows > 0 && index == cluster_.index()) prefetch_first(args_, params_, work);
+      const int drawn = load(work, index, stage);
       index = uniform(cluster_.broadcast(uniform(drawn))) + cluster_.count();
     }
+    if constexpr (kHints) prefetch_next(args_, params_);
     // A block stays until what it multicast has been used.
     if (cluster_.paired()) {
       slot.advance();
@@ -60,7 +54,38 @@ class WeightProducer {
   }
 
  private:
-  static constexpr bool kByRuns = config_of(kKey).clusters || config_of(kKey).chains;
+  static constexpr bool kHints = kKey == kHopperNarrow;
+  static constexpr bool kByRuns = config_of(kKey).clusters || config_of(kKey).packed;
+
+  template <class Scheduler, class Await>
+  __device__ WorkTile choose(const Scheduler& scheduler, int index, Await await) const {
+    WorkTile work = scheduler.at(index, await);
+    if constexpr (!kByRuns && Pipeline<kKey>::kChains)
+      work.link = link_of(params_.links, work.tile, scheduler.place_of(index).row_tile,
+                          scheduler.row_tiles());
+    return work;
+  }
+
+  // Loads a work tile's B. Meanwhile it draws the next, and returns that number or else `index`.
+  __device__ int load(const WorkTile& work, int index, PipelineState& stage) {
+    const int k_blocks = uniform(work.has_stages() ? params_.k_blocks : 0);
+    const int stages = ceil_div(k_blocks, pipeline_.kStageKBlocks);
+    const int last_lap = greatest(stages - pipeline_.stages(), 0);
+    const bool draws = args_.listed() && cluster_.rank() == 0 && wave::lane() == 0;
+    int drawn = index;
+    pipeline_.for_each_tile(params_, work, [&](const WorkTile& tile) {
+      const auto source = loader_.locate(tile, cluster_);
+      loader_.load(source, {0, last_lap, 1}, cluster_, stage);
+      // The atomic's latency hides behind the last k-blocks. Were the next tile drawn any sooner,
+      // tiles would start out of order.
+      const bool last =
+          !config_of(kKey).strips || tile.column + params_.tile_columns >=
+                                         least(work.column + params_.work_columns, params_.desc.n);
+      if (draws && last) drawn = hopper::draw(args_.tile_counter());
+      loader_.load(source, {last_lap, stages, 1}, cluster_, stage);
+    });
+    return drawn;
+  }
 
   __device__ auto make_scheduler() const {
     if constexpr (kByRuns) {

@@ -44,10 +44,11 @@ class RunScheduler {
     const auto across = static_cast<int32_t>(within / height);
 
     const auto work = [&](int32_t row_tile, int32_t column_tile, bool multicast) {
-      const int32_t column = column_tile * params_.tile_columns;
+      const int32_t column = column_tile * params_.work_columns;
       if (column >= params_.desc.n) return WorkTile{};
-      const int32_t link = kChains ? link_of(args_, run.first_tile + row_tile, row_tiles_) : -1;
-      return WorkTile{part_of(run, row_tile, tiles), column, 0, multicast, link};
+      const RowTile rows = part_of(run, row_tile, tiles);
+      const int32_t link = link_of(params_.links, rows, run.first_tile + row_tile, row_tiles_);
+      return WorkTile{rows, column, 0, multicast, link};
     };
     if (!kCanPair || !params_.paired) return work(tile, across, false);
     const bool alone = static_cast<unsigned>(tile | 1) == tiles;
@@ -63,7 +64,6 @@ class RunScheduler {
  private:
   static constexpr int kRows = config_of(kKey).tile.rows;
   static constexpr int kStep = config_of(kKey).row_step();
-  static constexpr bool kChains = config_of(kKey).chains;
   static constexpr bool kCanPair = config_of(kKey).clusters;
 
   // Where a tile's time follows its rows, a run is shared out evenly, and leaves no thin last tile.

@@ -24,6 +24,7 @@ void keep_registers() {}
 
 inline void fence_async_proxy() {}
 inline void acquire_for_wgmma() {}
+inline void acquire_for_tma() {}
 inline void publish_barriers() {}
 
 // The 128-byte swizzle flips bits 4 to 6 of an address by bits 7 to 9.
@@ -67,6 +68,8 @@ class Barrier {
     await_copies(0);
     arrive();
   }
+
+  void arrive_after_copies_and_stores() const { arrive_after_copies(); }
 
   void wait(uint32_t parity) const {
     while (state_->parity == parity) relax();
@@ -131,6 +134,7 @@ inline void add_release(int32_t* at, int32_t value) {
   __atomic_fetch_add(at, value, __ATOMIC_RELEASE);
 }
 inline int32_t load_acquire(const int32_t* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+inline int32_t draw(int32_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 inline bool elected() { return wave::lane() == 0; }
 
 inline void load_box(int block, std::byte* to, const std::byte* map, std::span<const int> corner,

@@ -43,6 +43,11 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(at_) : "memory");
   }
 
+  __device__ void arrive_after_copies_and_stores() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(at_) : "memory");
+    arrive();
+  }
+
   __device__ void wait(uint32_t parity) const {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -99,6 +104,8 @@ __device__ inline void acquire_for_wgmma() {
   asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
                    : "memory");
 }
+
+__device__ inline void acquire_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // TMA completes on mbarriers through the async proxy, so their initialisation is fenced for it too.
 __device__ inline void publish_barriers() {
@@ -190,6 +197,11 @@ __device__ inline int32_t load_acquire(const int32_t* at) {
   int32_t value;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
+}
+
+// The assembler would merge a warp's atomicAdds into one, and wait for it to share out the result.
+__device__ inline int32_t draw(int32_t* counter) {
+  return static_cast<int32_t>(atomicInc(reinterpret_cast<uint32_t*>(counter), INT32_MAX));
 }
 
 __device__ inline bool elected() {

@@ -144,7 +144,8 @@ def test_hoppers_keys_are_only_for_hopper(run):
     mixed = [*words, "shuffled=true", "interleaved=true"]
     assert "does not fit" in run(*mixed, "--tiling-key", 504, code=2)
     narrow = run(*words[:2], "T=1", *words[3:], "--platform", "H100", "--json")
-    assert max(launch["shared_bytes"] for launch in narrow["launches"]) <= 113 << 10, "two a core"
+    first, second = (launch["shared_bytes"] for launch in narrow["launches"][:2])
+    assert first + second <= 226 << 10, "the second GEMM starts beside the first"
 
 
 def test_chunks_keep_within_the_cap_and_may_overwrite_x(device, run):
@@ -179,17 +180,32 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
 
 @pytest.mark.parametrize("unaligned", [None, "x", "w1", "w2"])
 def test_a_few_tokens_are_quantised_inside_hoppers_products(device, unaligned):
-    """Both depths are more than the eight steps that the gatherers take at once."""
+    """Both depths are more than the eight k-blocks that the row producers take at once."""
     experts = Experts(device, FP8, tokens=9, experts=2, hidden=1280, intermediate=1152)
     if HOPPER_NARROW not in keys_that_fit(experts):
         pytest.skip("this device is not Hopper")
-    experts.ids[:2], experts.ids[2:] = 0, 1  # Tiles of 1, 2, 4, 6 and 8 routes.
+    experts.ids[:2], experts.ids[2:] = 0, 1  # Tiles of 1, 2, 4, 6 and 14 routes.
     in_a_batch = experts.run(tiling_key=HOPPER_NARROW)
     if unaligned:
         setattr(experts, unaligned, off_by_one(getattr(experts, unaligned)))
-    for tokens in (1, 3) if unaligned else (1, 3, 5, 8):
+    for tokens in (1, 3) if unaligned else (1, 3, 5, 9):
         y = experts.run(slice(tokens), tiling_key=HOPPER_NARROW, expected_routes=2)
         assert torch.equal(y, in_a_batch[:tokens])
+
+
+@hopper_forms
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_short_k_goes_through_strips_of_columns(device, dtype, tokens):
+    """The last strip is short, and in 16 bits so is its last tile."""
+    hidden, intermediate = (4752, 48) if dtype.itemsize == 2 else (4736, 128)
+    experts = Experts(
+        device, dtype, tokens=tokens, topk=8, hidden=hidden, intermediate=intermediate
+    )
+    if HOPPER_NARROW not in keys_that_fit(experts):
+        pytest.skip("this device is not Hopper")
+    y = experts.run(tiling_key=HOPPER_NARROW)
+    experts.check(y)
+    assert torch.equal(y, experts.run(tiling_key=HOPPER_WIDE))
 
 
 def test_x_is_copied_for_each_route_before_a_long_first_product(device):
