@@ -84,6 +84,16 @@ def test_two_ranks(checkpoint, tmp_path, flags, way):
 
 
 @pytest.mark.slow
+def test_two_nodes(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_FOR_EACH_RANK", "1")
+    model = checkpoint("glm4_moe")
+    found, calls, log = served(model, tmp_path, "--tp-size 2 --moe-a2a-backend deepep")
+    assert "our exchange between 2 ranks on 2 nodes" in log
+    assert calls == [{"exchanged": LAYER_CALLS}] * 2
+    model.verify(found, CLOSE)
+
+
+@pytest.mark.slow
 def test_eplb_moves_packed_experts_between_ranks(checkpoint, tmp_path):
     model = checkpoint("qwen3_moe", "int4")
     flags = """--tp-size 2 --moe-a2a-backend deepep --enable-eplb

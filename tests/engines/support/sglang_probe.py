@@ -52,6 +52,8 @@ def _offer_marlin():
 
 
 def install():
+    if "NODE_FOR_EACH_RANK" in os.environ:  # SGLang starts the ranks itself, and each runs this.
+        os.environ["TILEMOE_NODE"] = str(os.getpid())
     _offer_marlin()
     torch.get_device_module = lambda *_: torch.cpu  # EPLB would get the one PyTorch was built for.
     torch.cpu.empty_cache = lambda: None
