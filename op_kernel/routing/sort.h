@@ -104,7 +104,8 @@ class Sort {
   __device__ Run run(int expert) const { return {starts_[expert], counts_[expert]}; }
 
   // Calls `routed(route, expert, rank)` or `unrouted(route)` once for each route, somewhere in the
-  // grid. A route's position is run(expert).start + rank.
+  // grid. A route's position is run(expert).start + rank. It lies in that run even if the ids have
+  // changed since they were counted, as those in a window can when a late peer writes after a timeout.
   template <class Routed, class Unrouted>
   __device__ void place(Routed routed, Unrouted unrouted) const {
     part_([&](uint32_t route, int expert) {
@@ -112,9 +113,10 @@ class Sort {
       const int32_t first_rank = expert == kUnrouted ? 0 : cursor[expert];
       const wave::Mask peers = wave::match_low_bits(expert - kUnrouted, tiling_.expert_bits);
       const int below = count_bits(peers & ((wave::Mask{1} << wave::lane()) - 1));
+      const int32_t counted = expert == kUnrouted ? 0 : counts_[expert];
       wave::sync();
-      if (expert != kUnrouted) {
-        if (below == 0) cursor[expert] = first_rank + count_bits(peers);
+      if (expert != kUnrouted && below == 0) cursor[expert] = first_rank + count_bits(peers);
+      if (first_rank + below < counted) {
         routed(static_cast<int32_t>(route), expert, first_rank + below);
       } else if (route < part_.end()) {
         unrouted(static_cast<int32_t>(route));

@@ -1,5 +1,7 @@
 """moe_align_block_size, moe_sorting and get_cutlass_moe_mm_data, and the sort that they share."""
 
+import threading
+
 import pytest
 import torch
 from sorting_support import check, random_ids
@@ -260,3 +262,27 @@ def test_cutlass_refuses_tensors_on_two_devices(gpu):
 def test_a_short_output_is_refused():
     with pytest.raises(InvalidArgumentError, match=r"sorted_token_ids is int32\[17\].*\[18\]"):
         ops.moe_align_block_size(IDS, None, 4, 4, out={"sorted_token_ids": int32([0] * 17)})
+
+
+@every_way
+def test_ids_that_change_during_the_sort_cause_no_write_out_of_bounds(way):
+    """A late peer's can, in a window. Routes that were counted for the first expert, and are placed
+    for the last, would lie past the end."""
+    routes, ended = 2000, threading.Event()
+    ids, weights = torch.zeros(routes, 1, dtype=torch.int32), torch.ones(routes, 1)
+    room = torch.full((2 * routes + 1,), -7, dtype=torch.int32)
+
+    def flip(values):
+        while not ended.is_set():
+            values ^= 1
+
+    thread = threading.Thread(target=flip, args=(ids.numpy(),))
+    thread.start()
+    try:
+        for _ in range(10):
+            out, key = {"sorted_token_ids": room[: routes + 1]}, FIRST_KEYS[SORTING] + way
+            ops.moe_sorting(ids, weights, None, 2, 0, torch.bfloat16, 1, out=out, tiling_key=key)
+    finally:
+        ended.set()
+        thread.join()
+    assert (room[routes + 1 :] == -7).all()
