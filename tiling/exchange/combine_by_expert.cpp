@@ -1,4 +1,4 @@
-// convert_combine_input, and then combine. Each phase has a workspace of its own, so the sums are
+// The sums of convert_combine_input, and then combine. Each phase has a workspace of its own, so the sums are
 // made in the step that sends them.
 #include "tiling/exchange/combine_by_expert.h"
 
@@ -12,17 +12,27 @@ namespace tilemoe::ops::combine_by_expert {
 namespace {
 
 // Writes the rows of `sums` that answer a received row.
-void sum_routes(Composer& c, const Value& sums) {
-  Plan& plan = c.plan();
-  const Value total = c.scratch(DType::kInt32, {1});
-  plan.make_tiling<Tiling>() = {plan.group->rank, plan.group->rank_size, {total.offset}};
-  plan.launches.push_back({0, 1, plan.platform.wave});
-  const int64_t rows = sums.shape[0];
-  c.call("convert_combine_input", {{"packed_x", c.argument(kPackedX)},
-                                   {"slot_map", c.argument(kSlotMap).narrow(0, 0, rows)},
-                                   {"total", total},
-                                   {"weights", c.argument(kRecvTopkWeights).narrow(0, 0, rows)},
-                                   {"y", sums}});
+void sum_routes(const Call& call, const Value& sums, Plan& plan) {
+  const GroupShape& group = *plan.group;
+  const Platform& platform = plan.platform;
+  const Pieces pieces = Pieces::cut(call.H * itemsize(call.Row), platform, kSumDepth);
+  plan.make_tiling<Tiling>() = {
+      .pieces = pieces,
+      .rank = group.rank,
+      .rank_size = group.rank_size,
+      .rows = static_cast<int32_t>(sums.shape[0]),
+      .topk = static_cast<int32_t>(call.K),
+      .slots = static_cast<int32_t>(call.G * call.C),
+      .capacity = Divisor::of(call.C),
+      .in_window = sums.home == Value::Home::kWindow,
+      .sums = {sums.offset},
+  };
+  // A block fills a core. Ranks on one device each take their share, since a peer that is done
+  // first holds its own while it waits in the combine.
+  const int32_t threads = std::min(kThreads, platform.max_threads);
+  int32_t blocks = platform.blocks_for(ceil_div(sums.shape[0] * pieces.per_row, threads / platform.wave), 1);
+  if (group.one_device) blocks = std::min(blocks, group.max_blocks);
+  plan.launches.push_back({0, blocks, threads});
 }
 
 }  // namespace
@@ -39,7 +49,7 @@ void tile(const Call& call, Plan& plan) {
                 : c.scratch(call.Row, {rows, call.H});
   // Between nodes, rows are pushed whatever the key.
   const uint32_t steps = steps_of(call.phase, combine::sending_steps(!in_buffer));
-  if ((steps & (in_buffer ? kAnnounce : kTransfer)) != 0) sum_routes(c, sums);
+  if ((steps & (in_buffer ? kAnnounce : kTransfer)) != 0) sum_routes(call, sums, plan);
 
   static_assert(kPushFloat32 - kPullFloat16 == combine::kPushFloat32 - combine::kPullFloat16);
   call_as(Collective::kCombineByExpert, c, "combine",
