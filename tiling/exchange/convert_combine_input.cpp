@@ -1,5 +1,7 @@
 #include "tiling/exchange/convert_combine_input.h"
 
+#include "tiling/exchange/rows_in_use.h"
+
 namespace tilemoe::ops::convert_combine_input {
 namespace {
 
@@ -23,7 +25,7 @@ void tile(const Call& call, Plan& plan) {
                             ? long_pieces
                             : Pieces::cut(row_bytes, platform, streaming::kSumDepth);
 
-  Launch launch = streaming::launch(0, call.N * pieces.per_row, platform);
+  Launch launch = launch_for_rows(0, call, pieces, platform);
   Arena shared(alignof(Term));
   plan.make_tiling<Tiling>() = {
       .pieces = pieces,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tiling/exchange/rows_in_use.h"
+
 namespace tilemoe::ops::convert_dispatch_output {
 namespace {
 
@@ -67,7 +69,7 @@ void tile(const Call& call, Plan& plan) {
   tiling = tile_regrouping(call, sort, depth, platform);
   tiling.shared_gaps = gaps;
   if (plan.key() != kSmall)
-    plan.launches.push_back(streaming::launch(kCopy, call.N * tiling.pieces.per_row, platform));
+    plan.launches.push_back(launch_for_rows(kCopy, call, tiling.pieces, platform));
 }
 
 }  // namespace tilemoe::ops::convert_dispatch_output
