@@ -256,4 +256,20 @@ def make_function(op: Definition) -> Callable[..., Any]:
     exec(source, scope)
     function: Callable[..., Any] = scope[op.name]
     function.__module__, function.__doc__ = "tilemoe.ops", describe(op)
+
+    def by_name(named: dict[str, Any]) -> Any:
+        """An eager call of an op with one result. PyTorch fills in the defaults, which takes 10 µs
+        less than converting moe_layer's sixty arguments. A group is given by its name."""
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*named.values()):
+            return function(**named)
+        guard = torch._C._AutoDispatchBelowAutograd()
+        try:
+            return scope["_returning"](**named)
+        except RuntimeError as error:
+            arguments = tuple(named.get(p, defaults.get(p, _REQUIRED)) for p in op.parameters)
+            raise typed(error, arguments, None) from None
+        finally:
+            del guard
+
+    vars(function)["_by_name"] = by_name
     return function

@@ -13,6 +13,7 @@ from tilemoe.group.turns import busy
 from tilemoe.layer.weights import DTYPES, Experts, form_of
 from tilemoe.quantization import PLAIN, Packing
 
+_MOE_LAYER: Any = ops.moe_layer
 _REHEARSED: set[tuple[Any, ...]] = set()
 
 
@@ -117,20 +118,28 @@ def call_layer(group: Group, max_tokens: int, x: torch.Tensor, **named: Any) -> 
     return infer(group, named | {"x": x, "token_bound": max_tokens})
 
 
+def _eagerly(named: dict[str, Any]) -> torch.Tensor:
+    """By the op's quick way in, unless a profiler or a test has wrapped the op."""
+    op: Any = ops.moe_layer
+    y: torch.Tensor = op._by_name(named) if op is _MOE_LAYER else op(**named)
+    return y
+
+
 def infer(group: Group | None, named: dict[str, Any]) -> torch.Tensor:
     """`moe_layer`, taking its turn among the calls of the group's own methods."""
-    if group is None:
-        y: torch.Tensor = ops.moe_layer(**named)
-        return y
     if torch.compiler.is_compiling():
-        op: Any = ops.moe_layer if onnx.is_exporting() else _ON_A_GROUP
-        traced: torch.Tensor = op(**named, group=group.name)
+        op: Any = ops.moe_layer if group is None or onnx.is_exporting() else _ON_A_GROUP
+        traced: torch.Tensor = op(**named) if group is None else op(**named, group=group.name)
         return traced
+    if group is None:
+        return _eagerly(named)
     if not group._turn.acquire(False):  # As Group._round_trip, which would take 2 µs longer.
         raise busy("layer", group.rank)
     try:
         group._admit("layer")
-        result: torch.Tensor = ops.moe_layer(**named, group=group.name)
+        result = _eagerly(named | {"group": group.name})
+        if result.is_cpu and group.status().poisoned:  # The twin's call has ended, and failed.
+            group.check()
         return result
     finally:
         group._turn.release()
