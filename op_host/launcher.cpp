@@ -20,7 +20,12 @@ int64_t first_word(const Op& op, int32_t index) {
 }  // namespace
 
 Launcher::Launcher(const Device& device, const Op& op, const Plan& plan)
-    : device_(&device), op_(&op) {
+    : Launcher(device, op, plan, plan.group) {}
+
+Launcher::Launcher(const Device& device, const Op& op, const Plan& plan, const GroupShape* group)
+    : device_(&device),
+      op_(&op),
+      shares_queues_(group != nullptr && group->one_device && group->rank_size > 1) {
   for (size_t i = 0; i < plan.launches.size(); ++i) {
     const int32_t stage = plan.launches[i].stage;
     if (plan.crossing && stage == internode::kSwap) continue;
@@ -36,7 +41,15 @@ Launcher::Launcher(const Device& device, const Op& op, const Plan& plan)
     }
   }
   for (const Plan::Appended& call : plan.appended())
-    appended_.emplace_back(device, find_op(call.op), *call.plan);
+    appended_.emplace_back(device, find_op(call.op), *call.plan, group);
+}
+
+// Outside a graph a branch costs the host more than it gains, unless it moves rows between ranks.
+// Even then it must not get the hardware queue of a peer, which it could hold up for good.
+bool Launcher::forks(const Plan& plan, void* stream) const {
+  if (plan.branch.begin == plan.branch.end) return false;
+  return (plan.steps != 0 && !shares_queues_) ||
+         device_->backend->captures(device_->id.index, stream);
 }
 
 TensorWords Launcher::words_of(const Plan::Appended& call, const Op& callee, const TensorWords& own,
@@ -102,7 +115,7 @@ void Launcher::launch(const Plan& plan, const TensorWords& tensors, Context cont
   size_t item = 0;
   std::optional<void*> side;
   const auto in_turn = [&](const auto& enqueue) {
-    if (item == branch.begin && branch.begin < branch.end) side = backend.fork(device, stream);
+    if (item == branch.begin && forks(plan, stream)) side = backend.fork(device, stream);
     enqueue(item < branch.end ? side.value_or(stream) : stream);
     if (++item == branch.join && side) backend.join(device, *side, stream);
   };

@@ -23,6 +23,7 @@ class Launcher {
  public:
   // Throws kInvalidDefinition if a kernel is missing.
   Launcher(const Device& device, const Op& op, const Plan& plan);
+  Launcher(const Device& device, const Op& op, const Plan& plan, const GroupShape* group);
 
   // Enqueues every round of `plan`, which must equal the one that the launcher was made from.
   // A plan that crosses nodes needs its group's rail.
@@ -30,6 +31,7 @@ class Launcher {
               internode::Rail* rail = nullptr) const;
 
  private:
+  bool forks(const Plan& plan, void* stream) const;
   void launch_crossing(const Plan& plan, const TensorWords& tensors, Context context, void* stream,
                        internode::Rail& rail) const;
   TensorWords words_of(const Plan::Appended& call, const Op& callee, const TensorWords& own,
@@ -37,6 +39,7 @@ class Launcher {
 
   const Device* device_;
   const Op* op_;
+  bool shares_queues_;  // With peers that are streams of the same device.
   std::array<const Kernel*, Plan::kMaxLaunches> kernels_{};
   std::vector<Launcher> appended_;
 };

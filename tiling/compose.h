@@ -122,8 +122,6 @@ class Composer {
   Outputs call(std::string_view op, const NamedValues& tensors, const NamedAttrs& attrs = {},
                int32_t key = kAnyKey);
 
-  int64_t live_bytes() const { return live_.size(); }
-
   // Runs `body`, and then releases the values that it made.
   template <class Body>
   void scope(Body body) {
@@ -149,9 +147,9 @@ class Composer {
     plan_.append(std::move(call));
   }
 
-  // While a graph is being captured, the launches of `side` get a stream of their own beside those
-  // of `main`. Otherwise they come first: an eager call would lose more on the host than it gains.
-  // A plan can do this once, and `side` cannot be a collective.
+  // The launches of `side` get a stream of their own beside those of `main`, where
+  // Launcher::forks() says so. Otherwise they come first. A plan can do this once, and `side` must
+  // wait for no peer.
   template <class Side, class Main>
   void beside(Side side, Main main) {
     plan_.branch.begin = plan_.item_count();

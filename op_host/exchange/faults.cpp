@@ -4,8 +4,10 @@
 #include <array>
 #include <string>
 
+#include "op_host/registry.h"
 #include "tiling/dtype.h"
 #include "tiling/exchange/internode/frames.h"
+#include "tiling/layer/settings.h"
 
 namespace tilemoe {
 namespace {
@@ -51,7 +53,7 @@ std::string field_name(int64_t field, Collective op) {
 }
 
 std::string variant_name(Collective op, int64_t variant) {
-  if (op == Collective::kDispatch) return variant != 0 ? "a handle" : "no handle";
+  if (op == Collective::kDispatch) return variant % 2 != 0 ? "a handle" : "no handle";
   if (op == Collective::kCombine || op == Collective::kCombineByExpert)
     return variant != 0 ? "push" : "pull";
   if (op == Collective::kLlCombine)
@@ -90,6 +92,33 @@ const char* advice_on(int64_t field) {
   return field == kFieldLayer ? "; one may have skipped a call" : "";
 }
 
+// The first setting in which two layers differ, and its value in each.
+std::array<std::string, 3> layer_difference(int64_t first, int64_t second) {
+  using ops::moe_layer::Settings;
+  const Settings a = Settings::of(first);
+  const Settings b = Settings::of(second);
+  const auto flag = [&](const char* name, bool Settings::* setting) -> std::array<std::string, 3> {
+    return {name, a.*setting ? "it" : "not", b.*setting ? "it" : "not"};
+  };
+  if (a.invariant != b.invariant) return flag("invariant", &Settings::invariant);
+  if (a.overlap != b.overlap) return flag("overlap", &Settings::overlap);
+  if (a.weight_on_input != b.weight_on_input)
+    return flag("weight_on_input", &Settings::weight_on_input);
+  const auto& choices = find_op("moe_layer").scope.choices;
+  if (a.activation != b.activation)
+    return {"activation", choices.at(a.activation), choices.at(b.activation)};
+  return {"the activation's alpha, limit or caps", concat("those with the digest ", a.constants),
+          concat("those with the digest ", b.constants)};
+}
+
+// What ranks disagree on, the reporter's value and the peer's.
+std::array<std::string, 3> disagreement(const Fault& f) {
+  if (f.index == kFieldVariant && (f.limit ^ f.value) % (1 << kOwnVariantBits) == 0)
+    return layer_difference(f.limit, f.value);
+  return {field_name(f.index, f.op), field_value(f.index, f.op, f.limit),
+          field_value(f.index, f.op, f.value)};
+}
+
 std::string cause(const Fault& f) {
   const std::string reporter = concat("rank ", f.reporter);
   const std::string peer = concat("rank ", f.peer);
@@ -101,10 +130,11 @@ std::string cause(const Fault& f) {
       return concat(reporter, " timed out after ", static_cast<double>(f.limit) / 1e3,
                     " s waiting for ", peer, node);
     }
-    case FaultKind::kSignature:
-      return concat("ranks disagree on ", field_name(f.index, f.op), ": ", reporter, " has ",
-                    field_value(f.index, f.op, f.limit), ", ", peer, " has ",
-                    field_value(f.index, f.op, f.value), advice_on(f.index));
+    case FaultKind::kSignature: {
+      const auto [what, own, theirs] = disagreement(f);
+      return concat("ranks disagree on ", what, ": ", reporter, " has ", own, ", ", peer, " has ",
+                    theirs, advice_on(f.index));
+    }
     case FaultKind::kOverlap:
       return concat(reporter, " ran two calls at once; order each after the last, on one stream");
     case FaultKind::kHandle:

@@ -201,9 +201,9 @@ void place(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context co
 TILEMOE_KERNEL(kScatterResidents)
 void copy(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
   grid::take_turn();
-  streaming::for_each_piece(rows_in_use(t.total, tiling.rows), tiling.pieces, [&](int64_t row, int piece) {
-    scatter<kScatterDepth>(t, tiling, row, piece);
-  });
+  streaming::for_each_piece(
+      rows_in_use(t.total, tiling.rows), tiling.pieces,
+      [&](int64_t row, int piece) { scatter<kScatterDepth>(t, tiling, row, piece); });
 }
 
 const sorting::RegisterSort<Tensors, Tiling, Input> kSort(kOp, kSmall, kernel_entry<place>());

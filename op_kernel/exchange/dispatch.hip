@@ -197,7 +197,7 @@ class Dispatch {
     const auto token_of = [&](int batch) {
       return in_batch < batch_tokens ? batch * batch_tokens + in_batch : tokens();
     };
-    const int waves = ceil_div(wave::count(), 2);
+    const int waves = ceil_div(wave::count(), items() > 0 ? 2 : 1);
     if (wave::index() >= waves) return;
     load_ahead<4>(
         Stride<int>{block::index() * waves + wave::index(), ceil_div(tokens(), batch_tokens),

@@ -126,7 +126,7 @@ class Link : public CallState {
     const int32_t mine = tiling.signature[field];
     const int32_t theirs = header->signature[field];
     FaultCause cause = read(static_cast<const void*>(header + 1));
-    const bool differs = theirs != mine && field < kFieldBound;
+    const bool differs = conflict(field, mine, theirs) && field < kFieldBound;
     if (wave::any(differs) && !failed(peer)) {
       // A layer chooses its op by the token bound. If the bounds differ too, they are the cause.
       const bool bound_differs = field == kFieldBound && theirs != mine && theirs != 0 && mine != 0;

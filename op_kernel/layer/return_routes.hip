@@ -21,15 +21,16 @@ __device__ int32_t arrived_rows(const AddressRoutesTiling& tiling, const Context
   return least(tiling.round.in(context.workspace)->end, tiling.most_rows);
 }
 
-// The experts get a copy of the ids. After a timeout the late rank may still write to the window,
-// and a route that appeared then would have no address.
+// The experts get a copy of the ids, with only those whose rows have landed. And after a timeout a
+// late rank may still write to the window, where a route that appeared then would have no address.
 __device__ void copy_ids(const AddressRoutesTiling& tiling, const Context& context) {
   const int32_t topk = tiling.topk.value;
   const Ids ids{{tiling.ids.in(context.window), 1, 0}, tiling.wide_ids};
   const int32_t routes = arrived_rows(tiling, context) * topk;
   for (const int route : grid::by_thread(tiling.most_rows * topk)) {
+    const int32_t id = route < routes ? static_cast<int32_t>(ids(route, 0)) : -1;
     tiling.copied_ids.in(context.workspace)[route] =
-        route < routes ? static_cast<int32_t>(ids(route, 0)) : -1;
+        id >= tiling.experts.begin && id < tiling.experts.end ? id : -1;
   }
 }
 

@@ -82,9 +82,7 @@ void sum_returned(TILEMOE_IN Tensors t, TILEMOE_IN SumReturnedTiling tiling,
                   TILEMOE_IN Context context) {
   grid::take_turn();
   const Pieces& pieces = tiling.pieces;
-  Rows<std::byte> y = rows_of(t.y, sizeof(T));
-  y.data = y[tiling.first_row];
-  if (!tiling.to_y) y = {tiling.sums.in(context.workspace), tiling.pitch};
+  Rows<std::byte> y = tiling.sums.find(rows_of(t.y, sizeof(T)), context.workspace);
   y.data = as_global(y.data);
   streaming::for_each_piece(tiling.tokens, pieces, [&](int64_t token, int piece) {
     const OrderedRoutes routes = ordered_routes(tiling, context.workspace, token);

@@ -131,12 +131,9 @@ class GpuBackend final : public Backend, public GpuGraphs {
   }
 
   // A stream stays part of a capture until that ends, and so cannot be destroyed after the join.
-  // Each stream that is ever captured keeps one side stream, for the life of the process.
+  // Each stream that is ever forked keeps one side stream, for the life of the process.
   std::optional<void*> fork(int device, void* stream) override {
     const OnDevice scope(device);
-    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
-    check(hipStreamIsCapturing(native(stream), &status), "asking whether a stream is captured");
-    if (status != hipStreamCaptureStatusActive) return {};
     const std::scoped_lock lock(mutex_);
     void*& side = side_streams_[{device, stream}];
     if (side == nullptr) side = create_stream(device);

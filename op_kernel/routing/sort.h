@@ -105,7 +105,8 @@ class Sort {
 
   // Calls `routed(route, expert, rank)` or `unrouted(route)` once for each route, somewhere in the
   // grid. A route's position is run(expert).start + rank. It lies in that run even if the ids have
-  // changed since they were counted, as those in a window can when a late peer writes after a timeout.
+  // changed since they were counted, as those in a window can when a late peer writes after a
+  // timeout.
   template <class Routed, class Unrouted>
   __device__ void place(Routed routed, Unrouted unrouted) const {
     part_([&](uint32_t route, int expert) {

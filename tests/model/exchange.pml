@@ -25,6 +25,12 @@
 #define MAY_RETURN_ROUTES follows_dispatch[rank]
 #endif
 
+#ifdef PARTS_AT_ANY_TIME
+#define FIRST_OF_A_LAYER kFirstPart
+#else
+#define FIRST_OF_A_LAYER kDispatchRoutes
+#endif
+
 #ifdef ONE_MAILBOX
 #define MAILBOX 0
 #else
@@ -57,7 +63,8 @@
 
 mtype = {
   kNotifyDispatch, kDispatch, kCombinePull, kCombinePush,
-  kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush, kAwaitRoutes
+  kLlDispatch, kLlDispatchByExpert, kLlCombinePull, kLlCombinePush, kAwaitRoutes,
+  kDispatchRoutes, kFirstPart, kSecondPart
 };
 
 #define ANNOUNCE 1
@@ -73,6 +80,7 @@ typedef Headers { byte from[RANKS] }
 Headers mailbox[2], inbox[2];
 Words done_flags, barriers;
 Words recv_x, combine_x, landing;
+Words late_rows;  // The rows of recv_x that a second part fills.
 Words slots, outbox[2], ll_combine_x, ll_landing[2];
 
 // What the ranks agree on, by epoch. None is ever more than one call ahead of another.
@@ -82,6 +90,7 @@ bit odd;  // Whether the true epochs are an odd number above these.
 
 byte epoch[RANKS] = 1;
 byte last_dispatch[RANKS];
+mtype due[RANKS];  // The call that must come next, within a layer that sends its rows in parts.
 bool follows_dispatch[RANKS];
 bool follows_ll_dispatch[RANKS];
 bool uses_barrier[RANKS];  // Whether the rank's blocks use a grid barrier in this call.
@@ -140,8 +149,21 @@ inline notify_dispatch() {
 
 inline dispatch() {
   WHEN(RUNS(ANNOUNCE) && block == 0, post());
-  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); signal_done());
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); write(recv_x); fill(late_rows, 0); signal_done());
   WHEN(RUNS(FINISH) && block == 0, await_done(); read(recv_x, EPOCH))
+}
+
+// The overlapped dispatch, of op_kernel/layer/send_rows.hip: the routes, and then two parts.
+inline dispatch_routes() {
+  WHEN(RUNS(ANNOUNCE) && block == 0, post());
+  WHEN(RUNS(TRANSFER), receive(); read_inputs(); signal_done());
+  WHEN(RUNS(FINISH) && block == 0, await_done())
+}
+
+inline send_rows(buffer) {
+  WHEN(RUNS(ANNOUNCE) && block == 0, post());
+  WHEN(RUNS(TRANSFER), write(buffer); signal_done());
+  WHEN(RUNS(FINISH), receive(); await_done())
 }
 
 inline stage(buffer) {
@@ -217,6 +239,9 @@ proctype Block(byte rank; byte block) {
      :: my_op == kLlCombinePull -> pull(ll_combine_x)
      :: my_op == kLlCombinePush -> ll_combine_push()
      :: my_op == kAwaitRoutes -> await_routes()
+     :: my_op == kDispatchRoutes -> dispatch_routes()
+     :: my_op == kFirstPart -> send_rows(recv_x)
+     :: my_op == kSecondPart -> send_rows(late_rows)
      fi;
      d_step { running[rank] = running[rank] ^ 1 << block; my_op = 0; my_steps = 0 }
   od
@@ -236,7 +261,9 @@ inline choose_call() {
   :: OP = kLlCombinePull
   :: OP = kLlCombinePush
   :: MAY_RETURN_ROUTES -> OP = kAwaitRoutes
+  :: OP = FIRST_OF_A_LAYER
   fi;
+  WHEN(due[rank] != 0, OP = due[rank]);
   if
 #ifndef APART
   :: blocks[EPOCH] = 1
@@ -262,6 +289,30 @@ inline launch(some) {
   steps[rank] = 0
 }
 
+// The first part's experts run beside the sending half. The receiving half is not made to follow it.
+inline second_part() {
+  steps[rank] = ANNOUNCE | TRANSFER;
+  running[rank] = (1 << blocks[EPOCH]) - 1;
+  read(recv_x, last_dispatch[rank]);
+#ifndef NO_WAIT_FOR_PART
+  receive();
+  await_done();
+#endif
+  read(late_rows, EPOCH);
+  running[rank] == 0;
+  steps[rank] = 0
+}
+
+inline whole_call() {
+#ifdef APART
+  launch(ANNOUNCE);
+  launch(TRANSFER);
+  launch(FINISH)
+#else
+  launch(ANNOUNCE | TRANSFER | FINISH)
+#endif
+}
+
 inline age(value) { WHEN(value > 0, value--) }
 
 inline count_from_the_slowest() {
@@ -277,6 +328,7 @@ inline count_from_the_slowest() {
     age(done_flags.word[i]);
     age(barriers.word[i]);
     age(recv_x.word[i]);
+    age(late_rows.word[i]);
     age(combine_x.word[i]);
     age(landing.word[i]);
     age(slots.word[i]);
@@ -297,7 +349,13 @@ inline count_from_the_slowest() {
 
 inline end_call() {
   d_step {
-    WHEN(OP == kDispatch, last_dispatch[rank] = EPOCH);
+    WHEN(OP == kDispatch || OP == kFirstPart, last_dispatch[rank] = EPOCH);
+    if
+    :: OP == kDispatchRoutes -> due[rank] = kFirstPart
+    :: OP == kFirstPart -> due[rank] = kSecondPart
+    :: OP == kSecondPart -> due[rank] = kAwaitRoutes
+    :: else -> due[rank] = 0
+    fi;
     follows_dispatch[rank] = (OP == kDispatch || OP == kLlDispatchByExpert);
     follows_ll_dispatch[rank] = (OP == kLlDispatch);
     uses_barrier[rank] = false;
@@ -314,19 +372,17 @@ proctype Caller(byte rank) {
   do
   :: atomic {
        // The last moment at which views of the window are sure to hold.
-       read(recv_x, last_dispatch[rank]);
+       WHEN(due[rank] != kFirstPart, read(recv_x, last_dispatch[rank]));
+       WHEN(due[rank] == kAwaitRoutes, read(late_rows, EPOCH - 1));
        read_inputs();
 
        WHEN(OP == 0, choose_call());
        choose_own_way();
        WHEN(OP == kAwaitRoutes, return_routes());
-#ifdef APART
-       launch(ANNOUNCE);
-       launch(TRANSFER);
-       launch(FINISH);
-#else
-       launch(ANNOUNCE | TRANSFER | FINISH);
-#endif
+       if
+       :: OP == kSecondPart -> second_part()
+       :: else -> whole_call()
+       fi;
        WHEN(OP == kAwaitRoutes, read(landing, EPOCH));
        end_call()
      }

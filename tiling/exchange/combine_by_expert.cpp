@@ -1,5 +1,5 @@
-// The sums of convert_combine_input, and then combine. Each phase has a workspace of its own, so the sums are
-// made in the step that sends them.
+// The sums of convert_combine_input, and then combine. Each phase has a workspace of its own, so
+// the sums are made in the step that sends them.
 #include "tiling/exchange/combine_by_expert.h"
 
 #include <algorithm>
@@ -30,7 +30,8 @@ void sum_routes(const Call& call, const Value& sums, Plan& plan) {
   // A block fills a core. Ranks on one device each take their share, since a peer that is done
   // first holds its own while it waits in the combine.
   const int32_t threads = std::min(kThreads, platform.max_threads);
-  int32_t blocks = platform.blocks_for(ceil_div(sums.shape[0] * pieces.per_row, threads / platform.wave), 1);
+  int32_t blocks =
+      platform.blocks_for(ceil_div(sums.shape[0] * pieces.per_row, threads / platform.wave), 1);
   if (group.one_device) blocks = std::min(blocks, group.max_blocks);
   plan.launches.push_back({0, blocks, threads});
 }

@@ -5,7 +5,7 @@
 namespace tilemoe::ops::dispatch {
 
 void fill_signature(const Call& call, CallSignature& signature) {
-  signature[kFieldVariant] = call.has_token_slots ? 1 : 0;
+  signature[kFieldVariant] |= call.has_token_slots ? 1 : 0;
   signature[kFieldDType] = static_cast<int32_t>(call.Row);
   signature[kFieldWidth] = static_cast<int32_t>(call.H);
   signature[kFieldExperts] = static_cast<int32_t>(call.num_experts);
@@ -39,6 +39,7 @@ void tile(const Call& call, Plan& plan) {
   const bool fills_device = 2 * blocks > plan.group->max_blocks;
   tiling.pieces = Pieces::cut(call.H * tiling.itemsize, plan.platform,
                               fills_device ? kSmallDepth : kLargeDepth);
+  if (call.H == 0 && call.S == 0) tiling.pieces.per_row = 0;  // Only the routes travel.
   tiling.lookahead = fills_device ? 2 : 0;
   tiling.capacity = static_cast<int32_t>(call.C);
   tiling.id_bytes = call.has_topk_ids ? itemsize(call.Id) : 0;

@@ -25,6 +25,7 @@ LinkTiling link_of(const GroupShape& group, Collective op, uint32_t steps) {
       .failed = group.failed,
   };
   link.signature[kFieldOp] = static_cast<int32_t>(group.caller.value_or(op));
+  link.signature[kFieldVariant] = group.layer_settings;
   return link;
 }
 

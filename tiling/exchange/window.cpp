@@ -1,10 +1,21 @@
 #include "tiling/exchange/window.h"
 
+#include <algorithm>
+
 namespace tilemoe {
 namespace {
 
 // What a rank can send in one notify_dispatch, over all peers.
 constexpr int64_t kAllToAllBytes = 512 << 10;
+
+// A layer that returns a row for each route needs top-k rows a token in combine's two buffers. On
+// few ranks that is more than a combine does. The default max_topk is far above any model's, so it
+// gets that room only for one token.
+int64_t landing_rows(const GroupShape& group) {
+  const int64_t tokens =
+      group.max_topk < kMaxTopK ? group.max_tokens : std::min(group.max_tokens, 1);
+  return std::max(group.max_rows(), tokens * group.max_topk - group.max_rows());
+}
 
 }  // namespace
 
@@ -33,7 +44,7 @@ WindowLayout WindowLayout::of(const GroupShape& group) {
   window.recv_topk_weights = add_buffer<float>(arena, rows * group.max_topk);
   window.recv_src = add_buffer<int32_t>(arena, rows);
   window.combine_x = add_buffer<std::byte>(arena, rows * group.max_row_bytes);
-  window.landing = arena.add<std::byte>(rows * group.max_row_bytes);
+  window.landing = add_buffer<std::byte>(arena, landing_rows(group) * group.max_row_bytes);
   window.bytes = arena.size();
   return window;
 }

@@ -49,6 +49,9 @@ struct GroupShape {
   RankSet failed;           // The ranks that a recovery has left out.
   // The op whose name a collective goes by, if it runs as a part of that one.
   std::optional<Collective> caller;
+  // These two are set only for the collectives that moe_layer calls.
+  int32_t layer_settings = 0;  // The upper bits of kFieldVariant. See tiling/layer/settings.h.
+  bool exact = false;          // As dispatch's attribute, for the ops that have none.
 
   constexpr int64_t max_rows() const { return int64_t{rank_size} * max_tokens; }
 };
@@ -77,6 +80,15 @@ enum SignatureField : int32_t {
 };
 
 inline constexpr int32_t kIdentityFields = kFieldCount - kFieldBound;
+
+// Above these bits of kFieldVariant lie a layer's settings. A call that has none matches any.
+inline constexpr int32_t kOwnVariantBits = 8;
+
+// Whether two ranks' values of a field make their calls unfit for each other.
+constexpr bool conflict(int32_t field, int32_t mine, int32_t theirs) {
+  const bool unstated = mine >> kOwnVariantBits == 0 || theirs >> kOwnVariantBits == 0;
+  return (mine ^ theirs) << (field == kFieldVariant && unstated ? 32 - kOwnVariantBits : 0) != 0;
+}
 
 using CallSignature = std::array<int32_t, kFieldCount>;
 
@@ -191,7 +203,7 @@ struct WindowLayout {
   Buffer<float> recv_topk_weights;
   Buffer<int32_t> recv_src;
   Buffer<std::byte> combine_x;  // The rows that origins pull in a combine.
-  Region<std::byte> landing;    // [R, max_tokens] rows that owners push in a combine
+  Buffer<std::byte> landing;    // [R, max_tokens] rows that owners push in a combine, or more
 
   int64_t bytes;  // The window's size without the low-latency mode's part.
   int32_t mailbox_bytes;
@@ -199,9 +211,9 @@ struct WindowLayout {
 
   static WindowLayout of(const GroupShape& group);
 
-  // Both of combine's buffers as one, where an invariant layer's rows land by route.
+  // Both of combine's buffers as one, where a layer's rows land by route.
   constexpr Buffer<std::byte> route_landing() const {
-    return {{combine_x.offset}, landing.offset + combine_x.bytes - combine_x.offset};
+    return {{combine_x.offset}, landing.offset + landing.bytes - combine_x.offset};
   }
 
   constexpr int32_t payload_bytes() const { return mailbox_bytes - int32_t{sizeof(Header)}; }

@@ -1,11 +1,13 @@
 #include "tiling/layer/exchange.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "generated/ll_combine.h"
 #include "tiling/exchange/low_latency_window.h"
-#include "tiling/layer/landing.h"
+#include "tiling/layer/parts.h"
+#include "tiling/layer/settings.h"
 
 namespace tilemoe::ops::moe_layer {
 namespace {
@@ -14,10 +16,11 @@ namespace {
 // peers wait.
 constexpr int64_t kMostRounds = 64;
 
-// Between nodes, what a pass's rows may take, unless max_workspace is set. The normal mode's
-// experts have scratch besides.
+// Between nodes, what a pass's rows may take, unless max_workspace is set. By rank, the experts
+// have scratch besides.
 constexpr int64_t kPassBytes = int64_t{1} << 30;
 constexpr int64_t kLowLatencyPassBytes = 2 * kPassBytes;
+constexpr int64_t kInvariantPassBytes = 4 * kPassBytes;
 
 int64_t checked_bound(const Call& call) {
   const int64_t bound = call.token_bound == 0 ? call.max_tokens : call.token_bound;
@@ -27,6 +30,17 @@ int64_t checked_bound(const Call& call) {
   if (call.T > bound)
     refuse("x has ", call.T, " tokens, but max_tokens is ", bound, " (token_bound)");
   return std::max<int64_t>(bound, 1);
+}
+
+Settings settings_of(const Call& call) {
+  uint32_t digest = 0;
+  for (const double constant : {call.alpha, call.limit, call.gate_cap, call.up_cap}) {
+    digest = (digest ^ std::bit_cast<uint32_t>(static_cast<float>(constant))) * 0x9e3779b1U;
+    digest = (digest ^ digest >> 15) * 0x85ebca77U;
+  }
+  static_assert(static_cast<int32_t>(Activation::kSwigluSoftcap) < 32);
+  return {call.invariant, call.overlap, call.weight_on_input, static_cast<uint8_t>(call.activation),
+          static_cast<uint16_t>(digest >> 18)};
 }
 
 }  // namespace
@@ -70,16 +84,15 @@ int64_t Exchange::expected(int64_t bound, int64_t own, int64_t topk) const {
   return std::max<int64_t>(most_rows(bound, own) * topk * call_.E / call_.all_experts, 1);
 }
 
-// The landing buffer has 2 × ranks × max_tokens rows. If top-k is more than twice the ranks, tokens
-// may therefore have to go in several passes.
+// Tokens go in several passes if the landing buffer cannot hold all their routes. See WindowLayout.
 int64_t Exchange::passes(int64_t topk) const {
-  const int64_t tokens = one_node() ? window_.route_landing().bytes / (topk * row_bytes()) : 0;
-  return tokens == 0 ? topk : ceil_div(bound_, tokens);
+  const int64_t tokens = window_.route_landing().bytes / std::max<int64_t>(topk * row_bytes(), 1);
+  return ceil_div(bound_, std::max<int64_t>(tokens, 1));
 }
 
 bool Exchange::returns_routes(int64_t topk) const {
-  if (topk == 1) return false;
-  if (is_low_latency()) return one_node() && call_.overlap;
+  if (topk == 1 || !one_node()) return false;
+  if (is_low_latency()) return call_.overlap;
   return call_.invariant || (call_.overlap && passes(topk) == 1);
 }
 
@@ -95,6 +108,14 @@ NamedAttrs Exchange::agreed() const {
 }
 
 void Exchange::run(const Tokens& tokens, const Routes& routes, const Value& y) const {
+  GroupShape of_layer = group_;
+  of_layer.layer_settings = settings_of(call_).word();
+  c_.plan().group = &of_layer;
+  choose_way(tokens, routes, y);
+  c_.plan().group = &group_;
+}
+
+void Exchange::choose_way(const Tokens& tokens, const Routes& routes, const Value& y) const {
   if (!one_node()) return between_nodes(tokens, routes, y);
   if (is_low_latency() && returns_routes(routes.topk())) return by_slot(tokens, routes, y);
   if (is_low_latency()) return by_expert(tokens, routes, bound_, y);
@@ -170,15 +191,33 @@ Exchange::Received Exchange::dispatch(const Tokens& tokens, const Routes& routes
     return value ? in_window(buffer, value.dtype, {rows, value.shape[1]}) : Value{};
   };
   const Value weights = weighted ? routes.weights : Value{};
-  const NamedValues rest{{"topk_weights", weights},
-                         {"recv_x", like(window_.recv_x, tokens.x)},
-                         {"recv_scales", like(window_.recv_scales, tokens.scales)},
-                         {"recv_topk_ids", like(window_.recv_topk_ids, routes.ids)},
-                         {"recv_topk_weights", like(window_.recv_topk_weights, weights)},
-                         {"recv_src", in_window(window_.recv_src, DType::kInt32, {rows})}};
+  // The experts sort the ids in several reads, and after a timeout a late rank may still write to
+  // the window. So they get a copy, unless address_routes makes one or a count of 0 hides them.
+  const bool copies_ids = weighted && holds_worst(rows, routes.topk());
+  const NamedValues rest{
+      {"topk_weights", weights},
+      {"recv_x", like(window_.recv_x, tokens.x)},
+      {"recv_scales", like(window_.recv_scales, tokens.scales)},
+      {"recv_topk_ids", copies_ids ? Value{} : like(window_.recv_topk_ids, routes.ids)},
+      {"recv_topk_weights", like(window_.recv_topk_weights, weights)},
+      {"recv_src", in_window(window_.recv_src, DType::kInt32, {rows})}};
   return {c_.call("dispatch", sent(tokens, routes) | rest,
                   agreed() | NamedAttrs{{"capacity", rows}, {"exact", is_exact()}}),
           rows, routes.topk(), expected(bound, own, routes.topk())};
+}
+
+// The same with no rows or scales, which are left to send_rows().
+Exchange::Received Exchange::dispatch_routes(const Tokens& tokens, const Routes& routes,
+                                             int64_t bound) const {
+  Received received = dispatch({tokens.x.narrow(1, 0, 0), {}}, routes, bound, false);
+  for (auto& [name, value] : received.got.values) {
+    if (name == "recv_x") value = in_window(window_.recv_x, value.dtype, {received.rows, call_.D});
+    if (name == "recv_scales" && tokens.scales) {
+      value = in_window(window_.recv_scales, tokens.scales.dtype,
+                        {received.rows, tokens.scales.shape[1]});
+    }
+  }
+  return received;
 }
 
 // Each round packs some rows by expert, and calls `run(composer, batch)`.
@@ -239,7 +278,7 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound
   const Received received = dispatch(tokens, routes, bound, true);
   const Outputs& got = received.got;
   const Value sums = in_window(window_.combine_x, call_.Row, {received.rows, call_.D});
-  if (call_.E > 0 && capacity_ >= received.rows * received.topk) {
+  if (call_.E > 0 && holds_worst(received.rows, received.topk)) {
     // With scratch for every route, the GEMMs gather the rows where they have landed.
     experts_.run(c_, "fused_experts", received.tokens(),
                  {{"topk_ids", got["recv_topk_ids"]}, {"topk_weights", got["recv_topk_weights"]}},
@@ -270,18 +309,23 @@ void Exchange::by_rank(const Tokens& tokens, const Routes& routes, int64_t bound
 // tokens go in passes, each as if on a group of fewer, whose frames are as much smaller. Ranks that
 // differ in max_workspace may then differ in their frames, and are told so.
 void Exchange::between_nodes(const Tokens& tokens, const Routes& routes, const Value& y) const {
-  // By rank, a token has a row and a sum. By expert, each route has those and its activations.
-  const bool few = is_low_latency();
-  const int64_t token_bytes =
-      few ? routes.topk() * (2 * row_bytes() + call_.N * itemsize(call_.Row)) : 2 * row_bytes();
+  // By rank, a token has a row and a sum. By expert, each route has those and its activations. An
+  // invariant layer goes by expert at any size, since an owner must not add two of a token's
+  // routes.
+  const bool few = is_by_expert();
+  const int64_t route_bytes =
+      call_.D * itemsize(tokens.x.dtype) + row_bytes() + call_.N * itemsize(call_.Row);
+  const int64_t token_bytes = few ? routes.topk() * route_bytes : 2 * row_bytes();
   const int64_t budget = call_.max_workspace > 0 ? call_.max_workspace / 2
-                         : few                   ? kLowLatencyPassBytes
+                         : is_low_latency()      ? kLowLatencyPassBytes
+                         : few                   ? kInvariantPassBytes
                                                  : kPassBytes;
   const int64_t fit = budget / std::max<int64_t>(call_.rank_size * token_bytes, 1);
   const int64_t passes =
       std::min(ceil_div(bound_, std::max<int64_t>(fit, 1)), std::max(kMostRounds, call_.rank_size));
   const int64_t each = ceil_div(bound_, passes);
-  GroupShape fewer = group_;
+  GroupShape fewer = *c_.plan().group;
+  fewer.exact = is_exact() && !is_low_latency();
   (few ? fewer.ll_max_tokens : fewer.max_tokens) = static_cast<int32_t>(each);
   const GroupShape* const whole = std::exchange(c_.plan().group, &fewer);
   const auto pass = few ? &Exchange::by_expert : &Exchange::by_rank;
@@ -295,29 +339,56 @@ void Exchange::between_nodes(const Tokens& tokens, const Routes& routes, const V
   c_.plan().group = whole;
 }
 
-// A token goes to each of its ranks, and a row returns for each route. See
-// op_kernel/layer/return_routes.hip.
+// The GEMMs gather some experts' rows where they have landed, and send the results home. A part has
+// as many routes for each of its experts as the whole, so it takes the same key.
+void Exchange::return_routes(Composer& c, const Received& received, const Landing& landing,
+                             Range experts) const {
+  if (experts.begin >= call_.E) return;
+  // No weights were sent, and the experts use none when they scatter.
+  const Value unused =
+      in_window(window_.recv_topk_weights, DType::kFloat32, {received.rows, received.topk});
+  const Value ids = c.scratch(DType::kInt32, {received.rows, received.topk});
+  const Value addresses = landing.addresses(c, {.kind = Arrived::kReceived,
+                                                .rows = received.rows,
+                                                .round = received.got["recv_rows"],
+                                                .slots = received.rows * received.topk,
+                                                .ids = received.got["recv_topk_ids"],
+                                                .copied_ids = ids,
+                                                .experts = experts});
+  experts_.run(c, "fused_experts", received.tokens(),
+               {{"topk_ids", ids}, {"topk_weights", unused}, {kUnlisted, addresses}},
+               {{"expected_routes", received.expected_routes}},
+               landing.y({received.rows, call_.D}));
+}
+
+// A token goes to each of its ranks, and a row returns for each route. See send_rows.hip and
+// return_routes.hip in op_kernel/layer.
 void Exchange::by_route(const Tokens& tokens, const Routes& routes, int64_t bound,
                         const Value& y) const {
-  const Received received = dispatch(tokens, routes, bound, false);
-  const Outputs& got = received.got;
+  const bool in_parts = call_.overlap && parts_pay(call_, c_.plan(), bound, tokens, routes.topk());
+  const Received received =
+      in_parts ? dispatch_routes(tokens, routes, bound) : dispatch(tokens, routes, bound, false);
   const Landing landing(call_, window_.route_landing(), bound, received.topk);
-  if (const int64_t worst = received.rows * received.topk; call_.E > 0 && capacity_ >= worst) {
-    // No weights were sent, and the experts use none when they scatter.
-    const Value unused =
-        in_window(window_.recv_topk_weights, DType::kFloat32, {received.rows, received.topk});
-    const Value ids = c_.scratch(DType::kInt32, {received.rows, received.topk});
-    const Value addresses = landing.addresses(c_, {Arrived::kReceived,
-                                                   received.rows,
-                                                   got["recv_rows"],
-                                                   {},
-                                                   worst,
-                                                   got["recv_topk_ids"],
-                                                   ids});
-    experts_.run(c_, "fused_experts", received.tokens(),
-                 {{"topk_ids", ids}, {"topk_weights", unused}, {kUnlisted, addresses}},
-                 {{"expected_routes", received.expected_routes}},
-                 landing.y({received.rows, call_.D}));
+  const bool gathers = holds_worst(received.rows, received.topk);
+  const Range early{0, in_parts ? early_experts(call_) : 0};
+  const Range late{early.end, static_cast<int32_t>(call_.per_rank)};
+  if (in_parts) {
+    const auto send = [&](Composer& c, Range part, uint32_t steps) {
+      send_rows(c, call_, tokens, routes.ids, received.got, part, steps);
+    };
+    send(c_, early, kAllSteps);
+    // Ranks may differ in their scratch. One that needs rounds sends the same parts, but runs
+    // nothing beside them.
+    c_.repeat(1, [&](Composer& c) {
+      c.beside([&] { send(c, late, kAnnounce | kTransfer); },
+               [&] {
+                 if (gathers) return_routes(c, received, landing, early);
+               });
+    });
+    send(c_, late, kFinish);
+  }
+  if (gathers) {
+    return_routes(c_, received, landing, late);
   } else if (call_.E > 0) {
     in_rounds(received, [&](Composer& c, const Batch& batch) {
       const int64_t capacity = batch.tokens.x.shape[1];

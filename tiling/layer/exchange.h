@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "tiling/layer/experts.h"
+#include "tiling/layer/landing.h"
 #include "tiling/layer/routes.h"
 
 namespace tilemoe::ops::moe_layer {
@@ -19,17 +20,18 @@ class Exchange {
 
   bool is_low_latency() const { return bound_ <= group_.ll_max_tokens; }
 
+  // Whether rows arrive by expert, as in the low-latency mode. Then `capacity` is of no use.
+  bool is_by_expert() const {
+    return is_low_latency() ||
+           (!one_node() && call_.invariant && call_.choices > 1 && !call_.weight_on_input);
+  }
+
   // What a rank receives under even routing.
   int64_t expected_routes() const { return expected(bound_, call_.T, call_.choices); }
 
   // Whether the second GEMM sends each route's row home. run() then needs routes that are dense, in
   // the workspace.
   bool returns_routes(int64_t topk) const;
-
-  // Whether an invariant layer needs a round trip for each choice, which is left to the caller.
-  bool lacks_landing(int64_t topk) const {
-    return !is_low_latency() && returns_routes(topk) && passes(topk) >= topk;
-  }
 
   void run(const Tokens& tokens, const Routes& routes, const Value& y) const;
 
@@ -45,6 +47,7 @@ class Exchange {
     return (call_.rank_size - 1) * bound + own;
   }
   int64_t expected(int64_t bound, int64_t own, int64_t topk) const;
+  bool holds_worst(int64_t rows, int64_t topk) const { return capacity_ >= rows * topk; }
   int64_t passes(int64_t topk) const;
   NamedValues sent(const Tokens& tokens, const Routes& routes) const;
   NamedAttrs agreed() const;
@@ -55,11 +58,15 @@ class Exchange {
     return one_node() ? Composer::in_window(buffer, dtype, shape) : c_.scratch(dtype, shape);
   }
 
+  void choose_way(const Tokens& tokens, const Routes& routes, const Value& y) const;
   void by_expert(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
   void by_rank(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
   void between_nodes(const Tokens& tokens, const Routes& routes, const Value& y) const;
   void by_route(const Tokens& tokens, const Routes& routes, int64_t bound, const Value& y) const;
+  void return_routes(Composer& c, const Received& received, const Landing& landing,
+                     Range experts) const;
   Received dispatch(const Tokens& tokens, const Routes& routes, int64_t bound, bool weighted) const;
+  Received dispatch_routes(const Tokens& tokens, const Routes& routes, int64_t bound) const;
   void by_slot(const Tokens& tokens, const Routes& routes, const Value& y) const;
   Outputs dispatch_by_expert(const Tokens& tokens, const Routes& routes, int64_t bound) const;
 

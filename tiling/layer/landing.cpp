@@ -21,6 +21,7 @@ Value Landing::addresses(Composer& c, const Arrivals& arrivals) const {
         .most_rows = static_cast<int32_t>(arrivals.rows),
         .slots = static_cast<int32_t>(arrivals.slots),
         .wide_ids = arrivals.ids.dtype == DType::kInt64,
+        .experts = arrivals.experts,
         .topk = Divisor::of(topk_),
         .row_bytes = static_cast<int32_t>(row_bytes()),
         .landing_tokens = static_cast<int32_t>(tokens_),
@@ -45,7 +46,6 @@ void Landing::sum(Composer& c, const Routes& routes, bool by_owner, const Value&
     Plan& plan = inner.plan();
     LinkTiling& link = plan.make_tiling<AwaitRoutesTiling>().link;
     link = tile_link(plan, Collective::kMoeLayer, kAllSteps);
-    link.signature[kFieldVariant] = call_.invariant ? 1 : 0;
     link.signature[kFieldDType] = static_cast<int32_t>(call_.Row);
     plan.window_uses.push_back(buffer_.for_no_tensor());
     plan.launches.push_back({kAwaitRoutes, 1, exchange_threads(plan.platform)});
@@ -68,10 +68,7 @@ void Landing::sum(Composer& c, const Routes& routes, bool by_owner, const Value&
         .landing = buffer_,
         .weights = {routes.weights.offset},
         .ids = {routes.ids.offset},
-        .to_y = y.home == Value::Home::kArgument,
-        .first_row = static_cast<int32_t>(y.steps[0]),
-        .sums = {y.offset},
-        .pitch = y.strides[0] * itemsize(call_.Row),
+        .sums = RowsAt::of(y),
     };
     const Stage stage = call_.Row == DType::kFloat16 ? kSumReturnedFp16 : kSumReturnedBf16;
     plan.launches.push_back(streaming::launch(stage, tokens * pieces.per_row, platform));

@@ -20,6 +20,7 @@ struct Arrivals {
   // For kReceived: the ids in the window, and room for the copy that the experts must be given.
   Value ids;
   Value copied_ids;
+  Range experts;  // Those that the copy keeps.
 };
 
 class Landing {

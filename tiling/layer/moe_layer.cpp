@@ -60,7 +60,7 @@ class Layer {
 
   // What the capacity should follow, or 0 if the call has no use for one.
   int64_t expected_routes() const {
-    return exchange_ && !exchange_->is_low_latency() ? exchange_->expected_routes() : 0;
+    return exchange_ && !exchange_->is_by_expert() ? exchange_->expected_routes() : 0;
   }
 
  private:
@@ -115,8 +115,7 @@ class Layer {
     const bool unpads = call_.has_topk_ids && (call_.has_padding || call_.has_num_tokens);
     const bool widens = routes.weights.dtype != DType::kFloat32 && (exchange_ || weighs);
     const bool by_route = exchange_ && exchange_->returns_routes(call_.choices);
-    const bool by_choice = by_route && exchange_->lacks_landing(call_.choices);
-    if (unpads || widens || (by_route && call_.has_topk_ids) || by_choice || adds) {
+    if (unpads || widens || (by_route && call_.has_topk_ids) || adds) {
       Call split = call_;
       split.identity_experts = adds ? call_.identity_experts : 0;
       routes = split_routes(c_, split, routes);
@@ -124,9 +123,7 @@ class Layer {
     sum_of(adds ? 2 : 1, y, [&](const Value& parts) {
       if (adds) gather(x, routes.identity_slots, routes.weights, parts.select(1, 1));
       if (weighs) return with_weighted_input(x, routes, parts.select(1, 0));
-      const Tokens tokens = experts_.encode(c_, x);
-      if (by_choice) return choice_by_choice(tokens, routes, parts.select(1, 0));
-      run(tokens, routes, options, parts.select(1, 0));
+      run(experts_.encode(c_, x), routes, options, parts.select(1, 0));
     });
   }
 
@@ -142,17 +139,6 @@ class Layer {
         });
       }
     });
-  }
-
-  // An owner must not add two of a token's routes, so each choice has a round trip to itself.
-  void choice_by_choice(const Tokens& tokens, const Routes& routes, const Value& y) {
-    const Routes unit = unit_routes(c_, call_, 1);
-    const Value parts = c_.scratch(call_.Row, {call_.T, call_.choices, call_.D});
-    for (int64_t k = 0; k < call_.choices; ++k) {
-      c_.scope(
-          [&] { run(tokens, {unit.weights, routes.ids.narrow(1, k, 1)}, {}, parts.select(1, k)); });
-    }
-    gather(parts.view({call_.T * call_.choices, call_.D}), routes.slots, routes.weights, y);
   }
 
   void run(const Tokens& tokens, const Routes& routes, const NamedAttrs& options, const Value& y) {

@@ -13,6 +13,7 @@ enum Stage : int32_t {
   kUnitRoutes,
   kSplitRoutes,
   kNextRound,
+  kSendRows,
   kAddressRoutes,
   kAwaitRoutes,
   kSumReturnedFp16,
@@ -76,6 +77,52 @@ struct NextRoundTiling {
   Region<int32_t> shared_sums;  // One for each wave.
 };
 
+// Where some rows lie: in an argument from its row `first` on, or else in the workspace.
+struct RowsAt {
+  bool in_argument;
+  int32_t first;
+  Region<std::byte> scratch;
+  int64_t pitch;
+
+  static RowsAt of(const Value& rows) {
+    return {rows.home == Value::Home::kArgument,
+            static_cast<int32_t>(rows.steps[0]),
+            {rows.offset},
+            rows.strides[0] * itemsize(rows.dtype)};
+  }
+
+  template <class Rows>
+  constexpr Rows find(Rows argument, std::byte* workspace) const {
+    if (!in_argument) return {scratch.in(workspace), pitch};
+    return {argument.data + first * argument.pitch, argument.pitch};
+  }
+};
+
+// The 16-byte words that a lane holds of a row that it sends.
+inline constexpr int32_t kSendRowsDepth = 8;
+
+// See op_kernel/layer/send_rows.hip.
+struct SendRowsTiling {
+  LinkTiling link;
+  Range experts;  // The local ones, on any rank, whose rows this part completes.
+  Pieces pieces;
+  int32_t tokens;
+  int32_t topk;
+  int32_t per_rank;
+  int32_t itemsize;
+  int32_t id_words;     // 32-bit words in an id.
+  int32_t scale_count;  // Of a row.
+  RowsAt x;
+
+  // In the workspace.
+  Region<uint32_t> scales;
+  Region<int32_t> ids;
+  Region<int32_t> token_slots;
+  Region<int32_t> rank_counts;
+
+  Region<Peer> shared_peers;  // [R]
+};
+
 // The rows whose routes get an address.
 enum class Arrived : int32_t {
   kReceived,  // All that dispatch received. Their addresses lie by route, and the others' by slot.
@@ -89,6 +136,7 @@ struct AddressRoutesTiling {
   int32_t most_rows;
   int32_t slots;
   bool wide_ids;
+  Range experts;  // For kReceived, those whose ids are copied.
   Divisor topk;
   int32_t row_bytes;
   int32_t landing_tokens;  // Those whose routes the landing buffer holds.
@@ -123,12 +171,7 @@ struct SumReturnedTiling {
   Region<std::byte> landing;  // In the window.
   Region<float> weights;
   Region<std::byte> ids;
-
-  // The sums go to y, from its row `first_row` on, unless they are a step on the way there.
-  bool to_y;
-  int32_t first_row;
-  Region<std::byte> sums;
-  int64_t pitch;
+  RowsAt sums;  // In y, unless they are a step on the way there.
 };
 
 }  // namespace tilemoe::ops::moe_layer

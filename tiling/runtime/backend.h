@@ -76,8 +76,8 @@ class Backend {
   virtual void destroy_stream(int device, void* stream) noexcept = 0;
   virtual void synchronize(int device, void* stream) = 0;
 
-  // If `stream` is being captured in a graph: a second stream that starts from where it is, and
-  // that join() must bring back.
+  // If the device has streams: a second stream that starts from where `stream` is, and that
+  // join() must bring back.
   virtual std::optional<void*> fork(int device, void* stream) = 0;
   virtual void join(int device, void* side, void* stream) = 0;
 

@@ -203,7 +203,7 @@ class Round {
     const auto& mine = header_from(direction, tiling_.rank).terms;
     const auto& theirs = header_from(direction, source).terms;
     for (const int term : one_by_one(kTermCount)) {
-      if (is_identity(term) || theirs[term] == mine[term]) continue;
+      if (is_identity(term) || !conflict(term, mine[term], theirs[term])) continue;
       // A layer chooses its op by the token bound. If the bounds differ too, they are the cause.
       const bool bounds_differ = theirs[kFieldBound] != mine[kFieldBound] &&
                                  theirs[kFieldBound] != 0 && mine[kFieldBound] != 0;

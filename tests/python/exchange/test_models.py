@@ -51,6 +51,8 @@ def test_the_protocol_holds(tmp_path, model, switches):
         ("ONE_LANDING", r"assertion violated \(ll_landing\["),
         ("ROUTES_AT_ANY_TIME", r"assertion violated \((landing|(ll_)?combine_x)\."),
         ("NO_WAIT_FOR_ROUTES", r"assertion violated \(landing\."),
+        ("PARTS_AT_ANY_TIME", r"assertion violated \(recv_x\."),
+        ("NO_WAIT_FOR_PART", r"assertion violated \(late_rows\."),
         ("EXACT_FLAGS", "invalid end state"),  # A deadlock.
     ],
 )

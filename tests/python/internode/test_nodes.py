@@ -270,9 +270,24 @@ def test_a_layer_keeps_under_its_cap_by_passes(invariant):
             return layer(x[group.rank]), group.status().epoch
 
         for mine, (y, last_call) in zip(x, ranks.each(run), strict=True):
-            assert last_call + 1 == 2 * 3 * (config.topk if invariant else 1)  # Three passes.
+            assert last_call + 1 == 2 * (
+                6 if invariant else 3
+            )  # Passes, with a row for each route.
             if len(mine):
                 assert same_bytes(y, alone(mine)) if invariant else distance(y, alone(mine)) < 0.01
+
+
+@pytest.mark.parametrize("bound", [None, 7], ids=["exact", "whole_frames"])
+def test_an_invariant_layer_makes_one_round_trip_for_all_its_choices(bound):
+    config = tilemoe.LayerConfig(hidden=32, intermediate=16, num_experts=8, topk=5)
+    x = test_layer.tokens(12, config, "cpu").split([7, 0, 1, 4])
+    alone = test_layer.make(config, invariant=True, device="cpu")
+    with tilemoe.LocalGroup(
+        4, num_experts=8, hidden=32, max_tokens=9, node_size=2, device="cpu"
+    ) as ranks:
+        ys = ranks.each(lambda g: test_layer.make(config, g, invariant=True)(x[g.rank], bound))
+        assert ranks[0].status().epoch + 1 == 2
+        assert same_bytes(torch.cat(ys), alone(torch.cat(x)))
 
 
 @pytest.mark.parametrize("invariant", [True, False])

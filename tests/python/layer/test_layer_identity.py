@@ -1,6 +1,7 @@
 """Ranks that call different layers, or give different bounds, and those that only seem to."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -74,6 +75,30 @@ def test_unequal_bounds_are_caught_by_all(bound, invariant, device):
         layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
         x, bounds = tokens(2, PLAIN, device), (bound, bound - 1, bound)
         assert_all_are_told(ranks, lambda g: layers[g.rank](x, bounds[g.rank]), "max_tokens")
+
+
+@pytest.mark.parametrize(
+    "group", [{}, {"ll_max_tokens": 24}, {"node_size": 1}], ids=["normal", "low_latency", "nodes"]
+)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"overlap": True}, "overlap: rank . has (it|not)"),
+        ({"invariant": True}, "invariant: rank . has (it|not)|ll_dispatch_by_expert"),
+        ({"activation": "swiglu_limit_after"}, "activation: .*swiglu_limit_after"),
+        ({"limit": 3.0}, "alpha, limit or caps"),
+    ],
+    ids=["overlap", "invariant", "activation", "limit"],
+)
+def test_ranks_that_differ_in_a_setting_are_told_which(change, message, group):
+    config = dataclasses.replace(PLAIN, activation="swiglu_limit", limit=2.0)
+    of_config = {name: value for name, value in change.items() if hasattr(config, name)}
+    with group_of(2, PLAIN, **group) as ranks:
+        layers = [MoELayer.from_seed(config, group=ranks[0])]
+        layers.append(MoELayer.from_seed(dataclasses.replace(config, **of_config), group=ranks[1]))
+        for name in change.keys() - of_config.keys():
+            setattr(layers[1], name, change[name])
+        assert_all_are_told(ranks, lambda g: layers[g.rank](tokens(2, PLAIN)), message)
 
 
 def test_layers_are_the_same_however_their_ranks_made_them(device):

@@ -29,7 +29,7 @@ def test_deepseek_v3_on_eight_ranks_needs_less_than_five_gigabytes(run, kind):
     plan = run("tiling", "moe_layer", kind, *DEEPSEEK.split())
     assert plan["window_bytes"] > 2.8e9
     assert plan["window_bytes"] + plan["workspace_bytes"] < 5e9
-    assert len(weight_readers(plan)) == 1
+    assert len(weight_readers(plan)) == (2 if kind == "overlap=True" else 1)  # Each of its experts.
 
 
 def test_a_cap_is_kept_or_the_need_is_named(run):
@@ -103,21 +103,18 @@ def test_any_routing_keeps_its_bits_in_rounds(config, cap, sizes, invariant, dev
                 assert torch.equal(results[1], alone(x, routing=[t.to(device) for t in routing]))
 
 
-@pytest.mark.parametrize("most", [1, 7], ids=["choice_by_choice", "in_passes"])
-def test_more_routes_than_the_window_has_rows_for_keep_their_bits(most, device):
+@pytest.mark.parametrize(
+    ("most", "max_topk", "passes"), [(1, 32, 1), (7, 32, 2), (7, 9, 1)], ids=str
+)
+def test_more_routes_than_a_combine_has_rows_for_keep_their_bits(most, max_topk, passes, device):
+    """A group that names its max_topk has room for them. A pass is a dispatch and a return."""
     config = dataclasses.replace(PLAIN, topk=9)
     x = tokens(2 * most - 1, config, device)
     alone = MoELayer.from_seed(config, invariant=True, device=device)
-    with group_of(2, config, device, max_tokens=most) as ranks:
+    with group_of(2, config, device, max_tokens=most, max_topk=max_topk) as ranks:
         layers = [MoELayer.from_seed(config, group=group, invariant=True) for group in ranks]
         assert torch.equal(on_ranks(ranks, layers, x, alone.route(x), [most, most - 1]), alone(x))
-
-
-def test_a_rank_that_is_not_invariant_is_caught(device):
-    with group_of(2, PLAIN, device) as ranks:
-        layers, x = [make(PLAIN, g, invariant=g.rank == 0) for g in ranks], tokens(4, PLAIN, device)
-        with pytest.raises(tilemoe.MismatchError):
-            on_ranks(ranks, layers, x, layers[0].route(x), [2, 2])
+        assert ranks[0].status().epoch + 1 == 2 * passes
 
 
 def test_the_need_that_a_refusal_names_takes_few_rounds(run):

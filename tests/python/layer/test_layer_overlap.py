@@ -1,4 +1,5 @@
-"""The second GEMM sends each route's row home. That changes the collectives, and no bit."""
+"""Some experts run while rows still arrive, and the second GEMM sends each route's row home. That
+changes the collectives, and no bit."""
 
 import dataclasses
 import threading
@@ -88,7 +89,7 @@ def test_nor_behind_the_layers_own_router(settings, device):
 
 def test_more_routes_than_can_land_return_by_rank(device):
     x = tokens(6, MANY, device)
-    with group_of(2, MANY, device, max_tokens=3) as ranks:
+    with group_of(2, MANY, device, max_tokens=4, max_topk=32) as ranks:
         layers = [make(MANY, group) for group in ranks]
         for layer in layers:
             layer.overlap = True
@@ -96,24 +97,33 @@ def test_more_routes_than_can_land_return_by_rank(device):
         assert ranks[0].status().op == "combine"
 
 
-@pytest.mark.parametrize("other", ["serial", "invariant"])
-def test_a_rank_that_differs_is_caught(other, device):
-    x = tokens(4, PLAIN, device)
-    with group_of(2, PLAIN, device) as ranks:
-        layers = [make(PLAIN, group) for group in ranks]
-        layers[0].overlap, layers[1].invariant = True, other == "invariant"
-        with pytest.raises(tilemoe.MismatchError):
-            on_ranks(ranks, layers, x, layers[0].route(x), [2, 2])
+@pytest.mark.parametrize("kind", ["early", "late", "both"])
+def test_rows_arrive_in_time_whichever_part_they_are_in(kind):
+    """Of a rank's four experts, only the first is early. Each call has other tokens, so a row that
+    came late would be a stale one."""
+    config = dataclasses.replace(PLAIN, num_experts=8, topk=2)
+    ids = torch.tensor({"early": [0, 4], "late": [1, 7], "both": [6, 4]}[kind]).expand(7, 2)
+    routing = torch.ones(7, 2), ids
+    x = tokens(7, config)
+    with group_of(2, config) as ranks:
+        layers = [make(config, group) for group in ranks]
+        serial = on_ranks(ranks, layers, x, routing, [3, 4])
+        for layer in layers:
+            layer.overlap = True
+        on_ranks(ranks, layers, -x, routing, [3, 4])
+        assert torch.equal(on_ranks(ranks, layers, x, routing, [3, 4]), serial)
+        assert ranks[0].status().epoch + 1 == 2 + 2 * 4  # The routes, two parts and the return.
 
 
-def test_ids_that_come_after_a_timeout_send_no_row_astray():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ids_that_come_after_a_timeout_send_no_row_astray(overlap):
     """A thread writes them in place of the late rank. Deterministic mode fills the workspace with
     bytes that are no address."""
     x, ended = tokens(7, PLAIN), threading.Event()
     sizes = {"num_experts": PLAIN.num_experts, "hidden": PLAIN.hidden, "max_tokens": 8}
     with tilemoe.LocalGroup(2, **sizes, device="cpu", timeout_s=0.3) as ranks:
         layer = make(PLAIN, ranks[0])
-        layer.overlap = True
+        layer.overlap = overlap
         ids = ranks[0].buffer("recv_topk_ids", (14, PLAIN.topk), torch.int32).numpy()
 
         def write_late():
@@ -125,7 +135,7 @@ def test_ids_that_come_after_a_timeout_send_no_row_astray():
         torch.use_deterministic_algorithms(True)
         try:
             with pytest.raises(tilemoe.RankTimeoutError, match="waiting for rank 1"):
-                _ = layer(x), ranks[0].check()
+                layer(x)  # On the twin, the call that failed raises.
         finally:
             torch.use_deterministic_algorithms(False)
             ended.set()
@@ -143,11 +153,48 @@ def test_a_frozen_layer_meets_a_peer_that_wants_no_gradient():
         assert all(map(torch.equal, ranks.each(lambda g: layers[g.rank](parts[g.rank])), serial))
 
 
-def test_no_launch_comes_between_the_gemms_and_the_wait(run):
-    launches = run("tiling", "moe_layer", "overlap=True", "max_cores=100", *DEEPSEEK.split())[
-        "launches"
-    ]
-    gemms = [i for i, one in enumerate(launches) if "gemm" in one["tiling"]]
-    (sender,) = (i for i in gemms if launches[i]["tiling"]["gemm"]["desc"]["scatters"])
-    assert launches[sender]["blocks"] == 100
-    assert "link" in launches[sender + 1]["tiling"]
+def test_the_first_experts_run_between_the_halves_of_the_second_part(run):
+    plan = run("tiling", "moe_layer", "overlap=True", "max_cores=100", *DEEPSEEK.split())
+    order = []
+    for launch in plan["launches"]:
+        tiling = launch["tiling"]
+        if "gemm" in tiling and tiling["gemm"]["desc"]["scatters"]:
+            assert launch["blocks"] == 100
+            order.append("experts")
+        elif "link" in tiling:
+            order.append({7: "whole", 3: "send", 4: "receive"}[tiling["link"]["steps"]])
+    assert order == ["whole", "whole", "send", "experts", "receive", "experts", "whole"]
+
+
+@pytest.mark.parametrize("count", [1, 4], ids=["eager", "graph"])
+def test_a_side_stream_sends_beside_the_first_experts(count, gpu):
+    """A GPU sends in parts only at such a bound, and forks only in a graph if ranks share it."""
+    config = dataclasses.replace(PLAIN, hidden=2048, intermediate=64, num_experts=32, topk=4)
+    with group_of(count, config, gpu, max_tokens=1024, max_topk=4, blocks=1) as ranks:
+        layers = [make(config, group) for group in ranks]
+        batches = torch.randn(2, count, 1024, config.hidden, dtype=torch.bfloat16, device=gpu)
+        x = batches[0].clone()
+
+        def call():
+            return torch.stack(ranks.each(lambda g: layers[g.rank](x[g.rank])))
+
+        wanted = []
+        for batch in batches:
+            x.copy_(batch)
+            wanted.append(call())
+        for layer in layers:
+            layer.overlap = True
+        y, graph = call(), torch.cuda.CUDAGraph()
+        ranks.check()
+        assert ranks[0].status().epoch + 1 == 2 * 2 + 4
+        if count > 1:
+            with torch.cuda.graph(graph):
+                y = call()
+        for turn in range(200):
+            x.copy_(batches[turn % 2])
+            if count > 1:
+                graph.replay()
+            else:
+                y = call()
+            assert torch.equal(y, wanted[turn % 2])
+        ranks.check()

@@ -99,6 +99,7 @@ Tiling& start_tiling(Plan& plan, Collective op, uint32_t steps, int64_t blocks) 
   tiling.link = link_of(node_of(group), op, kTransfer | kFinish);
   tiling.link.signature[kFieldBlocks] = exchange_blocks(group, blocks);
   tiling.window = FrameWindow::of(group);
+  tiling.exact = group.exact;
   tiling.rank = group.rank;
   tiling.rank_size = group.rank_size;
   tiling.node = group.rank / group.node_size;
