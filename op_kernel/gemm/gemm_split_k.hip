@@ -1,6 +1,6 @@
 // linear by split-K within a block. A block has one 16 × 16 tile of y. Its waves take the k-blocks
 // in turns, straight from global memory into MMA fragments, and their accumulators are then added
-// in order.
+// in order. For very few tokens a block has one element of y instead.
 #include "op_kernel/gemm/accumulator_swizzle.h"
 #include "op_kernel/kernel_table.h"
 #include "op_kernel/platform/loops.h"
@@ -186,12 +186,57 @@ __device__ float bias_of(const void* bias, DType dtype, int column) {
                                   : to_float(static_cast<const BFloat16*>(bias)[column]);
 }
 
+template <class T>
+__device__ bool operands_have_words(const Tensors& t, int k) {
+  const auto has_words = [&](Strided<const void> tensor) {
+    return Stored<T>::has_words(tensor.as<T>().data, k) && tensor.row_stride % kVector == 0;
+  };
+  return has_words(t.x) && has_words(t.w);
+}
+
+template <class T>
+__device__ void store(const Tensors& t, const Tiling& tiling, int row, int column, float sum) {
+  if (tiling.float32_out) {
+    t.y.as<float>().row(row)[column] = sum;
+  } else {
+    t.y.as<T>().row(row)[column] = from_float<T>(sum);
+  }
+}
+
+// In a model, the last layer's weights have pushed both w and the kernel's code out of the caches.
+// So this spreads w over all cores, and is short.
+template <class T>
+TILEMOE_KERNEL(kThreads)
+void dot(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
+  const int row = tiling.n_tiles.quotient(block::index());
+  const int column = tiling.n_tiles.remainder(block::index());
+  const T* x = t.x.as<T>().row(row);
+  const T* w = t.w.as<T>().row(column);
+  const bool aligned = operands_have_words<T>(t, tiling.k);
+  grid::take_turn();
+
+  float sum = 0;
+  const float bias = bias_of(t.bias, tiling.bias, column);
+  for (const int vector : block::by_thread(ceil_div(tiling.k, kVector))) {
+    const auto product = [&](auto load) {
+      return load(x, vector * kVector, tiling.k)
+          .floats()
+          .dot(load(w, vector * kVector, tiling.k).floats());
+    };
+    sum += aligned ? product([](auto... where) { return Stored<T>::by_words(where...); })
+                   : product([](auto... where) { return Stored<T>::by_elements(where...); });
+  }
+  float* partials = block::shared(tiling.partials);
+  sum = wave::sum(sum);
+  if (wave::lane() == 0) partials[wave::index()] = sum;
+  block::sync();
+  sum = wave::sum(wave::lane() < wave::count() ? partials[wave::lane()] : 0.0F);
+  if (block::thread() == 0) store<T>(t, tiling, row, column, sum + bias);
+}
+
 template <class T, class W = T>
 TILEMOE_KERNEL(kThreads)
 void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
-  const auto is_aligned = [&](Strided<const void> tensor) {
-    return Stored<T>::has_words(tensor.as<T>().data, tiling.k) && tensor.row_stride % kVector == 0;
-  };
   float* partials = block::shared(tiling.partials);
   grid::take_turn();
 
@@ -200,7 +245,7 @@ void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
     const int first_column = tiling.n_tiles.remainder(tile) * kTile;
     const TileRows<T> x(t.x, first_row, tiling.m);
     const TileRows<W> w(t.w, first_column, tiling.n);
-    const matrix::Accumulators<float> acc = is_aligned(t.x) && is_aligned(t.w)
+    const matrix::Accumulators<float> acc = operands_have_words<T>(t, tiling.k)
                                                 ? accumulate<true>(x, w, tiling.k)
                                                 : accumulate<false>(x, w, tiling.k);
     TILEMOE_UNROLL
@@ -221,11 +266,7 @@ void gemm_split_k(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Con
           one_by_one(wave::count()),
           [&](int split) { return partials[split * kTile * kTile + cell]; },
           [&](int /*split*/, float partial) { sum += partial; });
-      if (tiling.float32_out) {
-        t.y.as<float>().row(row)[column] = sum;
-      } else {
-        t.y.as<T>().row(row)[column] = from_float<T>(sum);
-      }
+      store<T>(t, tiling, row, column, sum);
     }
     block::sync();
   }
@@ -235,6 +276,8 @@ const RegisterEarlyKernels kKernels(
     kOp, {
              {kSplitFloat16, kernel_entry<gemm_split_k<Half>>()},
              {kSplitBFloat16, kernel_entry<gemm_split_k<BFloat16>>()},
+             {kSplitFloat16, kernel_entry<dot<Half>>(), kDots},
+             {kSplitBFloat16, kernel_entry<dot<BFloat16>>(), kDots},
              {kFloat16ByFloat32, kernel_entry<gemm_split_k<Half, float>>()},
              {kBFloat16ByFloat32, kernel_entry<gemm_split_k<BFloat16, float>>()},
          });

@@ -25,7 +25,10 @@ void route(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*
 template <class Logit, bool kFew, class Bias = void>
 TILEMOE_KERNEL(router::kMaxThreads)
 void route_padded(TILEMOE_IN Tensors t, TILEMOE_IN Tiling tiling, TILEMOE_IN Context /*context*/) {
-  grid::take_turn();
+  // The experts' first launch may set itself up meanwhile: like every op's first, it touches no
+  // memory before its own wait.
+  grid::admit_next();
+  grid::await_previous();
   const router::Router<Logit, Bias> router(tiling, t.logits, t.correction_bias);
   const int token = least(router.token(), tiling.tokens - 1);
   const bool padded = t.padding != nullptr && t.padding[token];

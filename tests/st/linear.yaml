@@ -31,11 +31,22 @@
   calc_expect_func_file: goldens/experts.py
   tiling_key: split_float16
   input_desc:
-    - {name: x, type: float16, shape: [[17, 1], [17, 163], [17, 160]], row_padding: 1}
-    - {name: w, type: float16, shape: [[3, 1], [3, 163], [3, 160]]}
+    - {name: x, type: float16, shape: [[17, 1], [369, 163], [17, 160], [2, 600]], row_padding: 1}
+    - {name: w, type: float16, shape: [[3, 1], [3, 163], [3, 160], [3, 600]]}
   output_desc:
     - {name: y, row_padding: 3, offset: 1}
   attr: {invariant: false}
+
+- case_name: Test_Linear_dot_products
+  op: Linear
+  calc_expect_func_file: goldens/experts.py
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[1, 8], [3, 4360], [2, 1163]], row_padding: 8}
+    - {name: w, type: bfloat16, shape: [[1, 8], [5, 4360], [7, 1163]]}
+    - {name: bias, type: float32, shape: [[1], [5], [7]]}
+  output_desc:
+    - {name: y, row_padding: 3, offset: 1}
+  attr: {out_dtype: [auto, float32], invariant: false}
 
 # Two weights that are equal in 16 bits, and whose difference needs all 24.
 - case_name: Test_Linear_every_bit_of_float32_weights

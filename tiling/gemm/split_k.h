@@ -13,6 +13,9 @@ inline constexpr int32_t kKBlock = 32;  // The elements of each row that a wave 
 inline constexpr int32_t kKBlocksInFlight = 4;  // For each wave.
 inline constexpr int32_t kThreads = 512;
 
+// What a block computes: a tile of y, or a dot product, which is a tile of 1 × 1.
+enum Stage : int32_t { kTiles, kDots };
+
 struct Tiling {
   int32_t m;
   int32_t n;
