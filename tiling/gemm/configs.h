@@ -264,7 +264,7 @@ inline constexpr Config kConfigs[] = {
     // A transposed B is read in runs as long as the tile has B rows, and memory wants long runs.
     {.key = kHopperNarrowTransposed, .chip = Chip::kSm90, .tile = {16, 128}, .wave_tile = {16, 32},
      .max_stages = 8, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
-     .takes_scaled = false, .swaps_ab = true, .rates = kWgmmaRates},
+     .takes_scaled = false, .swaps_ab = true, .chains = true, .rates = kWgmmaRates},
 };
 // clang-format on
 

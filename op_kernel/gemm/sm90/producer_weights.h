@@ -54,7 +54,7 @@ class WeightProducer {
   }
 
  private:
-  static constexpr bool kHints = kKey == kHopperNarrow;
+  static constexpr bool kHints = kKey == kHopperNarrow || kKey == kHopperNarrowTransposed;
   static constexpr bool kByRuns = config_of(kKey).clusters || config_of(kKey).packed;
 
   template <class Scheduler, class Await>

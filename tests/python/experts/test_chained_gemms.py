@@ -7,7 +7,7 @@ from experts_support import FP8, Experts
 from tilemoe import devices, ops
 from tilemoe.definitions import DEFINITIONS
 
-HOPPER_NARROW, HOPPER_WIDE = 503, 504
+HOPPER_NARROW, HOPPER_WIDE, HOPPER_NARROW_TRANSPOSED = 503, 504, 510
 NAMES = {f"hopper_packed_{width}" for width in ("narrow", "thin", "short", "medium", "wide")}
 PACKED_KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if key["name"] in NAMES]
 
@@ -66,6 +66,12 @@ def test_nor_does_it_with_plain_weights(key, tokens, experts, dtype, gpu):
     made = Experts(gpu, dtype, experts=experts, hidden=4096, intermediate=512)
     scales = {"w1_scale": made.w1_scale, "w2_scale": made.w2_scale}
     check_in_turns(gpu, tokens, experts, made.w1, made.w2, **scales, tiling_key=key)
+
+
+def test_nor_with_transposed_weights(gpu):
+    made = Experts(gpu, experts=64, hidden=4096, intermediate=512)
+    w1, w2 = (w.mT.contiguous().mT for w in (made.w1, made.w2))
+    check_in_turns(gpu, 16, 64, w1, w2, tiling_key=HOPPER_NARROW_TRANSPOSED)
 
 
 @pytest.mark.parametrize("row", ["bfloat16", "float8_e4m3fn"])
