@@ -2,13 +2,13 @@
 // slots and more of shared memory's bandwidth than a gather does.
 #pragma once
 
+#include "op_kernel/gemm/sm90/ragged_rows.h"
 #include "op_kernel/gemm/sm90/tma.h"
 
 namespace tilemoe::gemm {
 
 // Past a tile's last row lie the next expert's. Zeros draw less power, so the tensor map hides
-// them. It has two dimensions of rows with the same stride: one of kRows, in which the tile is
-// placed so that both end together, and one that slides that window over A.
+// them.
 template <int32_t kKey>
 class RowBoxes {
  public:
@@ -20,13 +20,9 @@ class RowBoxes {
     map_ = uniform(map);
     if (!loads_) return;
     if (params.prefetch == PdlPrefetch::kNothing) grid::await_previous();
-    const auto stride = static_cast<uint64_t>(pitch);
-    hopper::write_tensor_map<hopper::Swizzle::k128, 3>(
-        map, pipeline.tensor_map_scratch(1), tma.blank[wave::lane()],
-        args.rows(params.a.values).data - kRows * pitch,
-        {{static_cast<uint32_t>(params.row_bytes), kKBlockBytes},
-         {kRows, kBoxRows, stride},
-         {args.last_route().index + 2U, 1, stride}});
+    RaggedRows::write_map(map, pipeline.tensor_map_scratch(1), tma.blank[wave::lane()],
+                          args.rows(params.a.values).data, params.row_bytes,
+                          {args.last_route().index + 1U, kBoxRows, static_cast<uint64_t>(pitch)});
   }
 
   __device__ explicit operator bool() const { return kWanted && map_ != nullptr; }
@@ -38,8 +34,8 @@ class RowBoxes {
     for (int first = 0; first < kRows; first += kBoxRows) {
       if (first >= rows) break;
       full.expect(kBoxRows * kKBlockBytes);
-      hopper::tma_load(to + first * kKBlockBytes, map_,
-                       {k_block * kKBlockBytes, kRows - rows + first, end}, full, false);
+      const auto corner = RaggedRows::corner(k_block * kKBlockBytes, end - rows + first, end);
+      hopper::tma_load(to + first * kKBlockBytes, map_, corner.coordinates, full, false);
     }
   }
 
@@ -54,7 +50,7 @@ class RowBoxes {
     const Route last = args.last_route();
     const int64_t pitch = last.choice == 0 ? a.strides.outer : a.strides.inner;
     const bool even = a.at(last.token, last.choice) - a.at(0) == last.index * pitch;
-    return is_aligned(args, params) && even ? pitch : 0;
+    return is_aligned(args, params) && even && pitch < RaggedRows::kMaxPitch ? pitch : 0;
   }
 
   const bool loads_ = uniform(wave::index() % kRowProducerWarps) == 0;
