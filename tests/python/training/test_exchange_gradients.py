@@ -34,11 +34,20 @@ def experts(x, ids, weights):
     return (x * (weights * (ids + 1).where(ids >= 0, 0.5)).sum(1, keepdim=True)).to(x.dtype)
 
 
+def idle(*_):
+    """A copy to the host that waits behind a rank's kernel stops the others from allocating."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
 def of_rank(group, x, ids, weights):
     """On the CPU: ranks of one process and GPU cannot load PyTorch's kernels while one waits."""
+    idle()
     rows, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
     named = ids.where(ids < 0, ids + group.rank * group.experts_per_rank)
-    return experts(rows, named, weights).to(x.device)
+    y = experts(rows, named, weights).to(x.device)
+    y.register_hook(idle)
+    return y
 
 
 def through_methods(group, batches, **options):
@@ -73,8 +82,7 @@ def test_three_micro_batches_are_alive_at_once(way, ranks, device):
     def step(group):
         own = batches[group.rank]
         outputs = WAYS[way](group, own)
-        with torch.autograd.set_multithreading_enabled(False):  # Ranks share the device's thread.
-            return [gradients(outputs[i], own[i], seed=i) for i in (1, 0, 2)]
+        return [gradients(outputs[i], own[i], seed=i) for i in (1, 0, 2)]
 
     results = ranks.each(step)
     torch.testing.assert_close(ranks.each(step), results, rtol=0, atol=0)
@@ -125,6 +133,22 @@ def test_what_has_no_gradient_says_why(alone):
     scales = torch.ones(len(x), 1, requires_grad=True)
     with pytest.raises(tilemoe.Error, match="dispatch has no gradient for scales"):
         alone.dispatch(x, ids, scales=scales).x.sum().backward()
+
+
+def test_the_other_exchanges_say_that_they_have_no_gradient():
+    x, ids, weights = batch(0, 0, "cpu")
+    settings = {"num_experts": EXPERTS, "hidden": HIDDEN, "max_tokens": 7, "ll_max_tokens": 7}
+    with tilemoe.LocalGroup(1, device="cpu", **settings) as (group,):
+        with pytest.raises(tilemoe.Error, match="ll_dispatch has no gradient"):
+            group.ll_dispatch(x, ids)
+        got = group.ll_dispatch(x.detach(), ids)
+        with pytest.raises(tilemoe.Error, match="ll_combine has no gradient"):
+            group.ll_combine(got[0], got.handle, weights).sum().backward()
+        got = group.dispatch_by_expert(x, ids, weights)
+        with pytest.raises(tilemoe.Error, match="dispatch_by_expert has no gradient"):
+            got[0].sum().backward()
+        with pytest.raises(tilemoe.Error, match="combine_by_expert has no gradient"):
+            group.combine_by_expert(got[0], got.handle).sum().backward()
 
 
 def test_a_gradient_never_reads_a_view_that_the_backward_pass_has_overwritten():

@@ -172,11 +172,6 @@ def group_of(ranks, **more):
     return tilemoe.LocalGroup(ranks, timeout_s=60, **settings, **more)
 
 
-def on_own_thread(work):
-    """PyTorch would run the backward passes of all ranks of one GPU in one thread."""
-    return torch.autograd.set_multithreading_enabled(False)(work)
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["plain", *SLOW])
 def test_a_group(name, mode, ranks, device):
@@ -184,7 +179,6 @@ def test_a_group(name, mode, ranks, device):
     layers = [MoELayer.from_seed(config, 0, g, invariant=invariant).requires_grad_() for g in ranks]
     batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS[: len(ranks)])]
 
-    @on_own_thread
     def step(group):
         layer, x = layers[group.rank], batches[group.rank]
         y = layer(x, bound)
@@ -219,7 +213,6 @@ def test_a_frozen_layer_on_a_group(mode, ranks, device):
     layers = [MoELayer.from_seed(PLAIN, 0, group, invariant=invariant) for group in ranks]
     batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS[: len(ranks)])]
 
-    @on_own_thread
     def step(group):
         layer, x = layers[group.rank], batches[group.rank]
         mixed, y = layer(x.detach() if group.rank else x, bound), layer(x, bound)
@@ -248,7 +241,6 @@ def test_ranks_of_a_compiled_frozen_layer_need_not_agree(mode, backend, quick_in
         compiled = torch.compile(layers[0], backend=backend, fullgraph=True)
 
         def steps(first):
-            @on_own_thread
             def step(group):
                 layer, x = layers[1] if group.rank else first, batches[group.rank]
                 mixed, y = layer(x.detach() if group.rank else x, bound), layer(x, bound)

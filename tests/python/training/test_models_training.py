@@ -131,26 +131,36 @@ def test_lora_has_the_gradients_of_grouped_mm(targets, device):
     assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
 
 
-def losses_of(implementation):
-    model = make("qwen3_moe", implementation, num_hidden_layers=1).train()
+def losses_of(implementation, device="cpu", **changes):
+    model = make("qwen3_moe", implementation, num_hidden_layers=1, **changes).to(device).train()
+    tokens = TOKENS.to(device)
     if implementation == "tilemoe":
         tilemoe.replace_routers(model)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-3), []
     for _ in range(50):
         optimizer.zero_grad()
-        losses.append(model(TOKENS, labels=TOKENS, use_cache=False).loss)
+        losses.append(model(tokens, labels=tokens, use_cache=False).loss)
         losses[-1].backward()
         optimizer.step()
     return torch.stack(losses).detach()
 
 
-def test_the_loss_follows_that_of_grouped_mm():
-    found, expected = losses_of("tilemoe"), losses_of("grouped_mm")
+def assert_follows(found, expected):
     assert expected[-1] < 0.5 * expected[0]
     # A route that turns a step sooner shows in that step. batched_mm strays as far, by 2.5%.
     strays = (found / expected - 1).abs()
     assert strays.mean() < 0.005
     assert strays.max() < 0.05
+
+
+def test_the_loss_follows_that_of_grouped_mm():
+    assert_follows(losses_of("tilemoe"), losses_of("grouped_mm"))
+
+
+def test_the_loss_follows_on_a_gpu(gpu):
+    """Every token takes all experts, so no route can turn. Otherwise the mean is down to chance:
+    grouped_mm strays from itself by up to 0.7% if a few weights start one bit off."""
+    assert_follows(*(losses_of(n, gpu, num_experts_per_tok=6) for n in ("tilemoe", "grouped_mm")))
 
 
 def sharded_training(rank, device):

@@ -50,7 +50,8 @@ class LocalGroup:
     """A sequence of `ranks` Groups, for tests and benchmarks. It takes Group's keyword arguments.
 
     On a GPU, a rank that is waiting holds up anything that needs the whole device idle: freeing
-    memory, and the first launch of any PyTorch kernel. Do those outside `each`.
+    memory, and the first launch of any PyTorch kernel. Do those outside `each`. And within it,
+    synchronise the stream before a `.cpu()`, which keeps other ranks from allocating as it waits.
     """
 
     def __init__(self, ranks: int, **settings: Any) -> None:
@@ -99,7 +100,12 @@ class LocalGroup:
             return self._in_threads(work)
 
         def on_stream(group: Group) -> T:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._streams[group.rank]):
+            with (
+                torch.cuda.device(self.device),
+                torch.cuda.stream(self._streams[group.rank]),
+                # Or one thread would run all ranks' backward passes, and wait in the first.
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 return work(group)
 
         if torch.are_deterministic_algorithms_enabled():
