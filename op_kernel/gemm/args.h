@@ -158,11 +158,19 @@ class KernelArgs {
     return route(schedule_.chunk_tokens * schedule_.choices.value - 1);
   }
 
+  __device__ Route route(const RowTile& tile, int row) const {
+    return checked(unchecked_route(tile.first + row));
+  }
+
+  // Its two halves, for a caller that has work to do while the load is under way.
+  __device__ uint32_t unchecked_route(int32_t position) const {
+    const bool sorted = has_ids(schedule_.routing.source) && listed();
+    return sorted ? scratch(schedule_.order)[position] : position;
+  }
+
   // Ids that change while they are sorted, as a late peer's can after a timeout, leave positions
   // unwritten. Whatever those hold must still name a route.
-  __device__ Route route(const RowTile& tile, int row) const {
-    const bool sorted = has_ids(schedule_.routing.source) && listed();
-    const uint32_t index = sorted ? scratch(schedule_.order)[tile.first + row] : tile.first + row;
+  __device__ Route checked(uint32_t index) const {
     return route(static_cast<int32_t>(least<uint32_t>(index, last_route().index)));
   }
 

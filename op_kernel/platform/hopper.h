@@ -38,6 +38,7 @@
 //     start(acc, a, b, add)          one commit group over 128 bytes of k. m is 64, and n twice a
 //                                    thread's accumulators. Warp w has the 16 rows from 16w on, as
 //                                    accumulator_at says. Without `add`, acc is overwritten.
+//     start_one(acc, a, b, add, mma)   the same with only one of its kMmasPerRow MMAs
 //     wait<kPending>(acc)            for all but the latest kPending groups
 //   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers, always adding
 //     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is

@@ -111,9 +111,14 @@ class BackwardLaunches {
                                          Matrix::plain(tiling.grad_h), prefetch_);
     launch.stage = tiling.grad_y.dtype == DType::kFloat16 ? kGemmActivateBackwardFp16
                                                           : kGemmActivateBackwardBf16;
+    // This GEMM has no terms by B row, and the copies need their room. What follows them moves.
+    SharedLayout& layout = gemm.shared;
     Arena shared(16);
-    shared.add<std::byte>(launch.shared_bytes);
+    shared.add<std::byte>(layout.factors.offset);
     const auto copies = shared.add<std::byte>(config_of(kHopperWide).waves() * kCopiedBytes);
+    layout.work = shared.add<WorkTile>(kTileSlots);
+    layout.drawn = shared.add<int32_t>(1);
+    layout.barriers = shared.add<uint64_t>(kTileBarriers + 2 * layout.stages);
     launch.shared_bytes = shared.size();
     plan_.make_tiling<GemmActivateBackwardTiling>() = {
         gemm, {tiling.z, tiling.grad_z, tiling.shares, tiling.h.present(), copies}};
@@ -127,9 +132,14 @@ class BackwardLaunches {
   }
 
   void weight_gradient(const WeightGradientDesc& desc) {
-    if (desc.d.present())
-      add_weight_gradient(desc, schedule(), cores_for(problem_, plan_.platform), plan_);
+    if (!desc.d.present()) return;
+    add_weight_gradient(desc, schedule(), cores_for(problem_, plan_.platform), operands_ready_,
+                        plan_);
+    operands_ready_ = true;
   }
+
+  // Says that the latest launch writes nothing that a weight gradient multiplies.
+  void note_operands_ready() { operands_ready_ = true; }
 
   void sum_columns(const Operand& in, int32_t columns, bool weighted, const Operand& out) {
     if (!out.present()) return;
@@ -151,6 +161,7 @@ class BackwardLaunches {
   Plan& plan_;
   PlannedSchedule planned_{};
   PdlPrefetch prefetch_ = PdlPrefetch::kNothing;  // What a GEMM may do if it is the next launch.
+  bool operands_ready_ = false;
 };
 
 // The launches of tile_backward.
@@ -179,7 +190,12 @@ class ExpertsBackward {
     }
     const Operand& grad_y = problem_.out.values;
     const int32_t z_columns = first_.b_rows();
-    launches_.weight_gradient({grad_z_, problem_.x.values, wanted_.w1, z_columns, first_.k});
+    launches_.weight_gradient({.a = grad_z_,
+                               .b = problem_.x.values,
+                               .d = wanted_.w1,
+                               .m = z_columns,
+                               .n = first_.k,
+                               .sums = sums_});
     launches_.weight_gradient({grad_y, h_, wanted_.w2, second_.n, second_.k});
     launches_.sum_columns(grad_z_, z_columns, false, wanted_.w1_bias);
     launches_.sum_columns(grad_y, second_.n, !first_.weighted, wanted_.w2_bias);
@@ -201,11 +217,14 @@ class ExpertsBackward {
     const bool fused = needs_grad_h && saves_z && gemm_can_activate();
     if (needs_grad_z && !grad_z_.present()) {
       grad_z_ = launches_.by_route(workspace, dtype_, z_columns);
-      // TMA can then load it for grad_x. Only the GEMMs know of sorted rows.
+      // TMA can then load it, as it does h. Only the GEMMs know of sorted rows.
       grad_z_.sorted = fused && !wanted_.w1_bias.present();
     }
     h_ = wanted_.h;
-    if (needs_h && !h_.present()) h_ = launches_.by_route(workspace, dtype_, first_.n);
+    if (needs_h && !h_.present()) {
+      h_ = launches_.by_route(workspace, dtype_, first_.n);
+      h_.sorted = fused;
+    }
 
     // What only the activation needs shares its place with the routes' rows of grad_x.
     Arena early = workspace;
@@ -262,15 +281,31 @@ class ExpertsBackward {
   }
 
   void to_grad_x(Launches& products) {
+    launches_.note_operands_ready();
     if (!problem_.summed) return launches_.multiply(products, kGradX, grad_z_, wanted_.x);
     const Operand rows = launches_.by_route(plan_.workspace, dtype_, first_.k);
     launches_.multiply(products, kGradX, grad_z_, rows);
+    if (gradient_can_sum()) {
+      sums_ = {rows, wanted_.x, first_.k};
+      return;
+    }
     add_sum({.schedule = launches_.schedule(),
              .in = rows,
              .out = wanted_.x,
              .x = problem_.out.values,
              .identity_experts = static_cast<int32_t>(problem_.identity_experts)},
             first_.k, plan_);
+  }
+
+  // The GEMM of w1's gradient has a warp to spare if TMA loads grad_z. That sums slowly, the more
+  // so with fewer routes a token, so the products must take long enough.
+  bool gradient_can_sum() const {
+    constexpr int64_t kRowsInFlight = 8;
+    constexpr int64_t kFewestColumns = 1024;
+    const int64_t in_flight = std::min(problem_.expected_routes, kRowsInFlight * problem_.tokens);
+    return grad_z_.sorted && wanted_.w1.present() && problem_.identity_experts == 0 &&
+           problem_.choices <= plan_.platform.wave &&
+           first_.b_rows() * in_flight >= kFewestColumns * kRowsInFlight * problem_.tokens;
   }
 
   void widen(const GemmDesc& desc) {
@@ -287,6 +322,7 @@ class ExpertsBackward {
   Operand widened_;  // One matrix of each expert: w2, and then w1.
   Operand grad_z_;
   Operand h_;
+  TokenSums sums_{};  // Of grad_x, if they are left to the gradient of w1.
 };
 
 }  // namespace

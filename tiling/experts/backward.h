@@ -12,7 +12,8 @@
 //   sums       of grad_z and of grad_y over each expert's routes, for the biases
 //
 // For plain SwiGLU on Hopper's wide key, the GEMM of grad_y comes after that of x and activates as
-// well. The launch after it then only finishes the gradients of the routes' weights.
+// well. The launch after it then only finishes the gradients of the routes' weights. grad_z and h
+// are sorted there, so TMA loads them, and the GEMM of grad_z ⊗ x has a warp to spare for the sum.
 //
 // The route's weight is folded into grad_z and h, so the rows of the forward's second GEMM are not
 // needed, and the GEMMs are the forward's own kernels on a transposed B.

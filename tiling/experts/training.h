@@ -72,8 +72,10 @@ struct ActivateBackwardTiling {
   gemm::Operand shares;
 };
 
-// A warp's copy of a row of a tile: its gates, ups and grad_h.
-inline constexpr int32_t kCopiedBytes = 3 * gemm::config_of(gemm::kHopperWide).tile.b_rows * 2;
+// A warp has copies of so many rows of a tile, each of its gates, ups and grad_h.
+inline constexpr int32_t kCopiedRows = 2;
+inline constexpr int32_t kCopiedBytes =
+    kCopiedRows * 3 * gemm::config_of(gemm::kHopperWide).tile.b_rows * 2;
 
 // What the GEMM that gives grad_h needs, to do plain SwiGLU's backward as well. Each operand is
 // contiguous by route, and as in ActivateBackwardTiling.

@@ -14,6 +14,14 @@
 
 namespace tilemoe::gemm {
 
+// out[token] is the sum of the rows of its routes that have an expert, in the order of its choices.
+// That needs only memory, so Hopper's kernel can do it beside its products.
+struct TokenSums {
+  Operand in;  // By route, in the workspace.
+  Operand out;
+  int32_t columns;
+};
+
 struct WeightGradientDesc {
   Operand a;  // By route, in 16 bits, with m columns.
   Operand b;  // Likewise, with n.
@@ -21,6 +29,8 @@ struct WeightGradientDesc {
   int32_t m;
   int32_t n;
   bool accumulates = false;  // Whether the sums are added to a float32 D.
+  bool transposed = false;   // Whether D is [expert, n, m]. Only Hopper's kernel is given that.
+  TokenSums sums{};          // Likewise. It may need the previous launch.
 };
 
 // A k-block has as many routes as the other GEMMs' has columns.
@@ -41,13 +51,20 @@ inline constexpr WeightGradientConfig kHopperWeightGradient{128, 256, 384, 4};
 // The portable kernel looks up the addresses of this many routes at a time.
 inline constexpr int32_t kLocatedRoutes = 8 * kKBlockRoutes;
 
-// On Hopper each consumer warp puts so many rows of D together in shared memory. The pitch keeps
-// them in different banks.
+// To add to a D in float32, each of Hopper's consumer warps puts so many rows together in shared
+// memory. The pitch keeps them in different banks.
 inline constexpr int32_t kStagedRows = 8;
 inline constexpr int32_t kStagedRowBytes = 512;
 inline constexpr int32_t kStagedPitch = kStagedRowBytes + 16;
 
-// Shared memory starts with the stages, on Hopper after slack to align them.
+inline constexpr int32_t kStagedBytes =
+    kHopperWeightGradient.rows / 16 * kStagedRows * kStagedPitch;
+
+// Each of Hopper's blocks writes so many tensor maps.
+inline constexpr int32_t kGradientMaps = 3;
+
+// Shared memory starts with the stages. Hopper's have slack to align them, and then kStagedBytes
+// for D.
 struct WeightGradientTiling {
   Schedule schedule;
   WeightGradientDesc desc;
@@ -59,12 +76,18 @@ struct WeightGradientTiling {
   int32_t stages;
   int32_t xcds;
   Region<const std::byte*> sources;  // Portable: [A and B, kLocatedRoutes]
-  Region<uint64_t> barriers;         // Hopper: [stages, full and empty]
-  Region<std::byte> staged;          // Hopper: [consumer warps, kStagedRows, kStagedPitch]
+
+  // Only on Hopper.
+  Region<uint64_t> barriers;  // [stages and consumer warpgroups, 2]
+  Region<std::byte> maps;     // [blocks, kGradientMaps] in the workspace, with slack to align
+  bool b_in_order;            // Whether an expert's rows of B have consecutive numbers.
+  bool paired;  // Whether two blocks share B. The tiles above are then theirs, and twice as high.
+  bool independent;  // Whether the products need nothing of the previous launch.
 };
 
-// Adds the launch, for the chip of the plan's key. It takes at most `cores`.
-void add_weight_gradient(const WeightGradientDesc& desc, const Schedule& schedule, int32_t cores,
-                         Plan& plan);
+// Adds the launch, for the chip of the plan's key. It takes at most `cores`. If `independent`, it
+// may start while the previous launch ends.
+void add_weight_gradient(WeightGradientDesc desc, const Schedule& schedule, int32_t cores,
+                         bool independent, Plan& plan);
 
 }  // namespace tilemoe::gemm

@@ -3,7 +3,8 @@
 // As an epilogue, that would move five times the bytes of a tile of D while the tensor cores wait.
 // So a warp stores its 16 rows of grad_h as any GEMM does, beside the next tile's first k-blocks.
 // Beside its later k-blocks it copies one of them back from L2, with that row of z, and writes
-// grad_z and h of the row before. h overwrites grad_h while that is still in L2.
+// grad_z and h of the row that it copied two steps before. h overwrites grad_h while that is still
+// in L2.
 //
 // A warp has only the time of the other warpgroup's wgmmas for a row. That leaves no room for other
 // activations, nor for plain loads, which wait behind the producers' copies.
@@ -22,21 +23,51 @@ namespace {
 using namespace gemm;
 using Deferred = DeferredRows<2>;
 
-constexpr int32_t kNoRoute = -1;
 constexpr int kTileColumns = Pipeline<kHopperWide>::kBRows;
 static_assert(kTileColumns == wave::kSize * kVector, "a lane takes one vector of a row");
 
-// A warp's rows of a tile of grad_h, which await their activation. Lane i has the route of row i.
+// A warp's rows of a tile of grad_h, which await their activation. Lane i has the route of row i,
+// and its weight.
 struct PendingRows {
   int count = 0;
   int column = 0;    // The tile's first.
   int position = 0;  // Of row 0, in the schedule's order.
-  int32_t route = kNoRoute;
+  int32_t route = 0;
+  float weight = 0;
 };
 
-// Step i starts to copy row i to shared memory, and computes the row before that.
-constexpr int kSteps = matrix::kRows + 1;
-static_assert(Deferred::kPieces + kSteps == kActivatingKBlocks);
+// A step activates a row. The first copies take one more k-block.
+constexpr int kSteps = matrix::kRows;
+static_assert(Deferred::kPieces + 1 + kSteps == kActivatingKBlocks);
+
+// Sums a value of each lane for one row after another. Beside the wgmmas a shuffle is slow, and
+// wave::sum has a chain of them. Here each level of that chain works on another row.
+class RowSums {
+ public:
+  __device__ void add(float value) {
+    TILEMOE_UNROLL
+    for (int level = 0; level < kLevels; ++level) {
+      const float partial = partials_[level];
+      partials_[level] = value;
+      value = partial + wave::shuffle(partial, wave::lane() ^ (wave::kSize / 2 >> level));
+    }
+    if (wave::lane() + kLevels == rows_++) own_ = value;
+  }
+
+  // Lane i gets the sum of row i.
+  __device__ float finish() {
+    for ([[maybe_unused]] const int level : one_by_one(kLevels)) add(0);
+    return own_;
+  }
+
+ private:
+  static constexpr int kLevels = 5;
+  static_assert(1 << kLevels == wave::kSize);
+
+  float partials_[kLevels] = {};
+  float own_ = 0;
+  int rows_ = 0;
+};
 
 // Activates pending rows step by step. With kAligned, all of its operands are.
 template <class T, bool kAligned>
@@ -46,50 +77,55 @@ class RowActivation {
                            const FusedActivation& fused, const PendingRows& rows)
       : columns_(params.desc.n),
         rows_(rows),
-        weight_(wave::lane() < rows.count ? args.route_weight(rows.route).weight : 0),
         z_(own_word(args.view(fused.z))),
         grad_h_(own_word(args.view(params.d.values))),
         grad_z_(own_word(args.view(fused.grad_z))),
         wants_grad_z_(fused.grad_z.present()),
         sorts_grad_z_(fused.grad_z.sorted),
+        sorts_h_(params.d.values.sorted),
         wants_h_(fused.wants_h),
         shares_(args.view(fused.shares)),
         copies_(
             reinterpret_cast<Word*>(block::shared(fused.copies) + wave::index() * kCopiedBytes) +
             wave::lane()) {
     wave::sync();  // Other lanes stored what a lane loads.
+    await_copies(0);
+    for (const int row : one_by_one(kCopiedRows)) copy_row(row);
   }
 
-  __device__ void step(int i) {
-    const int32_t next = wave::broadcast(rows_.route, i);
-    const float weight = wave::broadcast(weight_, (i - 1) & (wave::kSize - 1));
-    await_copies(0);
-    const GatesAndUps z{copied(kGate), copied(kUp)};
-    const Float32x8 grad_h = copied(kGradH);
-    copy_row(next);
+  __device__ void step(int row) {
+    const int32_t route = wave::broadcast(rows_.route, row);
+    const float weight = wave::broadcast(rows_.weight, row);
+    await_copies(kCopiedRows - 1);
+    const GatesAndUps z{copied(row, kGate), copied(row, kUp)};
+    const Float32x8 grad_h = copied(row, kGradH);
+    copy_row(row + kCopiedRows);
 
     constexpr Activation kSilu{Function::kSilu};
     const auto [grad_z, h, share] =
         VectorGradients::of({kSilu, Gate::kHalves}, Clamps(kSilu), z, grad_h, weight);
-    const float total = wave::sum(share);
-    const bool here = has_word(copied_);
-    const int32_t place = sorts_grad_z_ ? rows_.position + i - 1 : copied_;
+    row_shares_.add(share);
+    const bool here = has_word(row);
+    const int32_t position = rows_.position + row;
+    const int32_t place = sorts_grad_z_ ? position : route;
     store(grad_z.gate, in_z(grad_z_, place, 0), here && wants_grad_z_);
     store(grad_z.up, in_z(grad_z_, place, 1), here && wants_grad_z_);
-    store(h, in_h(copied_), here && wants_h_);
-    if (shares_ && here && wave::lane() == 0)
-      shares_.at<float>(0, copied_)[static_cast<unsigned>(rows_.column) / kTileColumns] = total;
-    copied_ = next;
+    store(h, in_h(sorts_h_ ? position : route), here && wants_h_);
+    if constexpr (kAligned) prefetch(row + 2 * kCopiedRows);
+  }
+
+  __device__ void finish() {
+    const float share = row_shares_.finish();
+    if (shares_ && wave::lane() < rows_.count)
+      shares_.at<float>(0, rows_.route)[static_cast<unsigned>(rows_.column) / kTileColumns] = share;
   }
 
  private:
   enum Part { kGate, kUp, kGradH, kParts };
-  static_assert(kParts * wave::kSize * sizeof(Word) == kCopiedBytes);
+  static_assert(kCopiedRows * kParts * wave::kSize * sizeof(Word) == kCopiedBytes);
 
   __device__ int own_column() const { return rows_.column + wave::lane() * kVector; }
-  __device__ bool has_word(int32_t route) const {
-    return route != kNoRoute && own_column() < columns_;
-  }
+  __device__ bool has_word(int row) const { return row < rows_.count && own_column() < columns_; }
 
   // Of route 0.
   __device__ std::byte* own_word(const View& rows) const {
@@ -105,22 +141,35 @@ class RowActivation {
     return in_half(first, 2U * route + up);
   }
 
-  __device__ Word* slot(Part part) const { return copies_ + part * wave::kSize; }
+  __device__ Word* slot(unsigned row, Part part) const {
+    return copies_ + (row % kCopiedRows * kParts + part) * wave::kSize;
+  }
 
-  __device__ Float32x8 copied(Part part) const { return Stored<T>{*slot(part)}.floats(); }
+  __device__ Float32x8 copied(int row, Part part) const {
+    return Stored<T>{*slot(row, part)}.floats();
+  }
+
+  // That row of z, into L2.
+  __device__ void prefetch(int row) const {
+    const int32_t route = wave::broadcast(rows_.route, row);
+    const int bytes = row < rows_.count ? least(columns_ - rows_.column, kTileColumns) * 2 : 0;
+    wave::prefetch(in_z(z_, route, 0), bytes);
+    wave::prefetch(in_z(z_, route, 1), bytes);
+  }
 
   // A lane with no word gets zeros.
-  __device__ void copy_row(int32_t route) const {
+  __device__ void copy_row(int row) const {
+    const int32_t route = wave::broadcast(rows_.route, row);
     const auto copy = [&](Part part, const std::byte* from) {
       if (kAligned || reinterpret_cast<uintptr_t>(from) % sizeof(Word) == 0) {
-        start_copy(slot(part), reinterpret_cast<const Word*>(from), has_word(route));
+        start_copy(slot(row, part), reinterpret_cast<const Word*>(from), has_word(row));
       } else {
-        *slot(part) = read_bytes(from, has_word(route) ? sizeof(Word) : 0);
+        *slot(row, part) = read_bytes(from, has_word(row) ? sizeof(Word) : 0);
       }
     };
     copy(kGate, in_z(z_, route, 0));
     copy(kUp, in_z(z_, route, 1));
-    copy(kGradH, in_h(route));
+    copy(kGradH, in_h(sorts_h_ ? rows_.position + row : route));
     commit_copies();
   }
 
@@ -136,16 +185,16 @@ class RowActivation {
 
   const int32_t& columns_;
   const PendingRows rows_;
-  const float weight_;  // Of the lane's route.
   std::byte* const z_;
   std::byte* const grad_h_;
   std::byte* const grad_z_;
   const bool wants_grad_z_;
   const bool sorts_grad_z_;
+  const bool sorts_h_;
   const bool wants_h_;
   const View shares_;
   Word* const copies_;
-  int32_t copied_ = kNoRoute;  // The route whose row is in shared memory.
+  RowSums row_shares_;
 };
 
 template <class T>
@@ -178,7 +227,8 @@ class ActivatingConsumer : WideLayout {
   __device__ void flush() {
     deferred_.flush(aligned_);
     RowActivation<T, false> activation(args_, params_, fused_, pending_);
-    for (const int step : one_by_one(pending_.count > 0 ? kSteps : 0)) activation.step(step);
+    for (const int row : one_by_one(pending_.count)) activation.step(row);
+    activation.finish();
     await_copies(0);
     pending_ = {};
   }
@@ -205,14 +255,19 @@ class ActivatingConsumer : WideLayout {
       deferred_.store(piece);
     }
     RowActivation<T, true> activation(args_, params_, fused_, pending_);
-    int step = pending_.count > 0 ? 0 : kSteps;
-    pending_ = own_rows(work);
-    // The steps are spread evenly, as is then their load on memory.
+    const uint32_t listed = look_up(work.tile);
+    // The steps are spread evenly, as is then their load on memory. The warpgroups take turns.
     const int k_blocks = uniform(params_.k_blocks) - Deferred::kPieces;
+    const int lead = warpgroup_row_ > 0 ? least((k_blocks - 1) / 2, kSteps - 1) : 0;
+    const int rows = uniform(pending_.count);
+    int step = 0;
     for (const int k_block : one_by_one(k_blocks)) {
       multiply(true);
-      if (step < kSteps && step * k_blocks <= k_block * kSteps) activation.step(step++);
+      if (step < rows && (step + 1) * (k_blocks - 1) <= k_block * kSteps + lead)
+        activation.step(step++);
     }
+    activation.finish();
+    pending_ = own_rows(work, listed);
     wgmma.template wait<0>(acc);
     Pipe::arrive_as_warp(pipeline_.empty(in_flight));
   }
@@ -234,11 +289,17 @@ class ActivatingConsumer : WideLayout {
     return static_cast<uint32_t>(of(params_.d.values) | of(fused_.z) | of(fused_.grad_z));
   }
 
-  __device__ PendingRows own_rows(const WorkTile& work) const {
+  // The lane's route, or any of the tile. KernelArgs::route would wait for the load, to bound it.
+  __device__ uint32_t look_up(const RowTile& tile) const {
+    const int row = least(wave::index() * matrix::kRows + wave::lane(), tile.rows - 1);
+    return args_.unchecked_route(tile.first + row);
+  }
+
+  __device__ PendingRows own_rows(const WorkTile& work, uint32_t listed) const {
     const int first = wave::index() * matrix::kRows;
-    const int count = uniform(least(work.tile.rows - first, matrix::kRows));
-    return {count, uniform(work.column), uniform(work.tile.first + first),
-            wave::lane() < count ? args_.route(work.tile, first + wave::lane()).index : kNoRoute};
+    const int32_t route = args_.checked(listed).index;
+    return {uniform(least(work.tile.rows - first, matrix::kRows)), uniform(work.column),
+            uniform(work.tile.first + first), route, args_.route_weight(route).weight};
   }
 
   const KernelArgs& args_;

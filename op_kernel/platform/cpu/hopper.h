@@ -137,8 +137,10 @@ inline int32_t load_acquire(const int32_t* at) { return __atomic_load_n(at, __AT
 inline int32_t draw(int32_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 inline bool elected() { return wave::lane() == 0; }
 
-inline void load_box(int block, std::byte* to, const std::byte* map, std::span<const int> corner,
-                     Barrier barrier) {
+// Calls `visit(in the tensor or null, in shared memory)` for each word of the box at `corner`.
+template <class Visit>
+void for_each_word(const std::byte* map, std::span<const int> corner, const std::byte* box,
+                   Visit visit) {
   MappedTensor tensor;
   std::memcpy(&tensor, map, sizeof(tensor));
   assert(std::ssize(corner) == tensor.rank);
@@ -154,12 +156,21 @@ inline void load_box(int block, std::byte* to, const std::byte* map, std::span<c
       offset += coordinate * dimension.stride;
       rest /= dimension.box;
     }
-    Word word{};
-    if (inside) std::memcpy(&word, tensor.data + offset, sizeof(word));
-    std::memcpy(in_block(block, shared_byte(shared_address(to) + at, tensor.swizzle)), &word,
-                sizeof(word));
+    visit(inside ? tensor.data + offset : nullptr,
+          shared_byte(shared_address(box) + at, tensor.swizzle));
   }
-  barrier.of_block(block).receive(static_cast<int>(bytes));
+}
+
+inline void load_box(int block, std::byte* to, const std::byte* map, std::span<const int> corner,
+                     Barrier barrier) {
+  int bytes = 0;
+  for_each_word(map, corner, to, [&](const std::byte* global, std::byte* shared) {
+    Word word{};
+    if (global != nullptr) std::memcpy(&word, global, sizeof(word));
+    std::memcpy(in_block(block, shared), &word, sizeof(word));
+    bytes += sizeof(word);
+  });
+  barrier.of_block(block).receive(bytes);
 }
 
 template <int kRank>

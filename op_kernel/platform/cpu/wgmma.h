@@ -19,6 +19,12 @@ class Wgmma {
     commit({&acc[0][0], kParts * kCount, a, nullptr, b, add});
   }
 
+  template <int kParts, int kCount>
+  void start_one(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a,
+                 Swizzled<kTransposedB> b, bool add, int mma) {
+    commit({&acc[0][0], kParts * kCount, a, nullptr, b, add, mma});
+  }
+
   template <int kPending, class Accumulators>
   void wait(Accumulators& /*acc*/) {
     complete(kPending);
@@ -32,6 +38,7 @@ class Wgmma {
     const Word* fragments;  // Of A, if it is in registers.
     Swizzled<kTransposedB> b;
     bool add;
+    int only_mma = -1;
   };
 
   void commit(const Group& group) {
@@ -96,6 +103,10 @@ class Wgmma {
       const int each = least(group.count - first, matrix::kAccumulators);
       Rows b{};
       read(group.b, 2 * first, 2 * each, b);
+      for (int k = 0; k < kK && group.only_mma >= 0; ++k) {
+        if (k / kPerMma == group.only_mma) continue;
+        for (int row = 0; row < matrix::kRows; ++row) a[k][row] = b[k][row] = 0;
+      }
       float tile[matrix::kRows][matrix::kRows];
       matrix::multiply_tile(tile, a, b);
       for (int lane = 0; lane < wave::kSize; ++lane) {

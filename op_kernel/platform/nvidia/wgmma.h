@@ -87,6 +87,15 @@ class Wgmma {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
+  template <int kParts, int kCount>
+  __device__ void start_one(Accumulator (&acc)[kParts][kCount], Swizzled<kTransposedA> a,
+                            Swizzled<kTransposedB> b, bool add, int mma) {
+    pin(acc);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    issue(acc, a.describe(mma), b.describe(mma), add ? 1 : 0);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
   template <int kPending, int kParts, int kCount>
   __device__ void wait(Accumulator (&acc)[kParts][kCount]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

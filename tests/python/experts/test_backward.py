@@ -157,6 +157,28 @@ def test_hoppers_wide_key_activates_beside_its_gemm(device, dtype, tokens, wante
     check(found, expected)
 
 
+def test_weight_gradients_of_sorted_rows_have_the_bits_of_gathered_ones(device):
+    """In the workspace grad_z and h are sorted. Two blocks then share them, and that of w1 is
+    computed transposed. Both end in a cut tile."""
+    need(device, HOPPER_WIDE)
+    experts = Experts(device, tokens=50, hidden=1472, intermediate=64)
+    arguments = arguments_of(experts, grad_y=torch.randn_like(experts.x), tiling_key=HOPPER_WIDE)
+    gathered = backward(arguments, ["w1", "w2", "operands"])
+    del gathered["grad_z"], gathered["h"]
+    assert same(backward(arguments, ["w1", "w2"]), gathered)
+
+
+def test_the_gradient_of_w1_sums_that_of_x_beside_its_products(device):
+    """The least sizes for that, with more choices than are loaded at once."""
+    need(device, HOPPER_WIDE)
+    experts = Experts(device, tokens=5, topk=9, experts=1, hidden=1344, intermediate=512)
+    arguments = arguments_of(experts, grad_y=torch.randn_like(experts.x), tiling_key=HOPPER_WIDE)
+    arguments["topk_ids"][2, ::2] = -1
+    arguments["z"] = torch.randn(5, 9, 1024, device=device).bfloat16()
+    beside = backward(arguments, ["x", "w1"], max_cores=2)
+    assert torch.equal(beside["grad_x"], backward(arguments, ["x"])["grad_x"])
+
+
 @both_chips
 def test_rounding_z_takes_no_value_across_a_limit(device, key):
     need(device, key)
@@ -259,6 +281,31 @@ def test_whole_and_cut_tiles_of_several_bands_are_added_exactly(device, key):
     assert (main[0] == 1).all()
 
 
+@pytest.mark.parametrize("which", ["a", "b", "out"])
+def test_two_blocks_of_a_weight_gradient_take_unaligned_tensors(device, which):
+    need(device, HOPPER_WIDE)
+    shapes = {"a": (1, 20, 136), "b": (1, 20, 72), "out": (2, 136, 72)}
+    given = {name: torch.randint(-1, 2, s, device=device).half() for name, s in shapes.items()}
+    a, b, out = (given | {which: unaligned(given[which])}).values()
+    count = torch.tensor([20, 0], dtype=torch.int32, device=device)
+    ops.experts_weight_gradient(a, b, count=count, num_experts=2, out=out, tiling_key=HOPPER_WIDE)
+    assert torch.equal(out[0].float(), a[0].float().T @ b[0].float())
+    assert not out[1].any()
+
+
+def test_tma_touches_nothing_before_the_rows_that_it_loads(device):
+    """The rows are so far apart that no memory lies a tile of them before the first."""
+    need(device, HOPPER_WIDE)
+    experts = Experts(device, torch.float16, tokens=2, experts=1, hidden=64, intermediate=64)
+    far = experts.x.new_empty(2**27 + 64).as_strided((1, 2, 64), (2**28, 2**27, 1)).copy_(experts.x)
+    rest = {"count": torch.tensor([2], dtype=torch.int32, device=device), "tiling_key": HOPPER_WIDE}
+    for op in (
+        lambda x: ops.fused_experts_by_expert(x, experts.w1, experts.w2, **rest),
+        lambda x: ops.experts_weight_gradient(x, x, num_experts=1, **rest),
+    ):
+        assert torch.equal(op(far), op(far.contiguous()))
+
+
 def test_a_block_takes_more_tiles_than_it_looks_up_at_once(device):
     need(device, HOPPER_WIDE)
     a, b = (torch.randint(-1, 2, (40, 1, 8), device=device).half() for _ in range(2))
@@ -284,8 +331,8 @@ def test_a_compiled_graph_adds_into_the_callers_buffer(device):
 def test_long_and_short_runs_of_routes_sum_exactly(device, key):
     """Small integers leave no rounding. The runs end on both sides of every step of the kernels."""
     need(device, key)
-    count = torch.tensor([577, 0, 256, 1, 65, 320, 512, 63], dtype=torch.int32, device=device)
-    a, b = (torch.randint(-1, 2, (1, 1800, n), device=device).half() for n in (8, 264))
+    count = torch.tensor([577, 0, 256, 1, 81, 353, 512, 63], dtype=torch.int32, device=device)
+    a, b = (torch.randint(-1, 2, (1, 1850, n), device=device).half() for n in (8, 264))
     a[0, count.sum() :] = b[0, count.sum() :] = torch.nan
     runs = zip(*(t[0, : count.sum()].float().split(count.tolist()) for t in (a, b)), strict=True)
     sums = ops.experts_weight_gradient(a, b, count=count, num_experts=8, tiling_key=key)
