@@ -39,8 +39,8 @@ Launches::Grid Launches::grid_of(int32_t index) const {
   return grid;
 }
 
-// The second GEMM has about half the first's work in a row tile, and should have enough to fill
-// the time of one of the first's work tiles. Beside packed weights it has more to catch up with.
+// The second GEMM has about half the first's work in a row tile, and should have enough to fill the
+// time of one of the first's work tiles. The packed keys link all that they may.
 Links Launches::links() const {
   if (!schedule_.chained) return {};
   const Grid first = grid_of(0);
@@ -51,7 +51,7 @@ Links Launches::links() const {
 }
 
 // An op's first launch cannot write its tensor maps ahead of time. A single token's second GEMM
-// starts beside the first, and fills its own stages.
+// needs no hint: it starts beside the first, and fills its own stages.
 L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const {
   constexpr int32_t kFirstBytes = 16 << 10;
   constexpr int32_t kNextBytes = 8 << 20;  // Of all blocks.

@@ -10,8 +10,7 @@
 //                 the PDL wait. Its other warps read nothing that the first GEMM writes.
 //
 // For the other row tiles they make the PDL wait. The second GEMM admits the next launch at once,
-// since the first had waited for all before it. The launch that lists the row tiles zeroes the
-// counts.
+// since the first has waited for all before it. The launch that lists the tiles zeroes the counts.
 //
 // The wide consumers store a tile beside the next one, or after the last. So there the setup warp
 // waits for one more slot, and the work tile of kNoRows is done once they have stored all.
