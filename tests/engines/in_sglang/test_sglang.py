@@ -58,7 +58,9 @@ def test_a_model_gives_what_transformers_does(checkpoint, tmp_path, family, sche
     assert f"tilemoe computes model.layers.{{0-1}}.mlp.experts: {line}; SGLang's router" in log
     assert calls == [{"local": LAYER_CALLS}]
     in_place = scheme in (None, "fp8_by_block", "fp8_by_row")
-    assert ("update: True" if in_place else "update: False tilemoe has rearranged") in log
+    # An update that meets the last request's end cannot flush SGLang's cache, and says so.
+    updated = "Succeeded to update" in log or "Weights were updated" in log
+    assert (updated, "tilemoe has rearranged" in log) == (in_place, not in_place)
     model.verify(found, CLOSE_IN_FP8 if "fp8" in line else CLOSE)
 
 
