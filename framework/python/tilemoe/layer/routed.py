@@ -13,7 +13,7 @@ from tilemoe.group.turns import busy
 from tilemoe.layer.weights import DTYPES, Experts, form_of
 from tilemoe.quantization import PLAIN, Packing
 
-_MOE_LAYER: Any = ops.moe_layer
+_MOE_LAYER = vars(ops)["moe_layer"]  # As an attribute, it crashes mypy 2.5.
 _REHEARSED: set[tuple[Any, ...]] = set()
 
 
