@@ -225,19 +225,19 @@ SharedMemory lay_out_transposed(const Config& config, const Platform& platform) 
 // Memory does best on few streams of B, each read far ahead, and so on one block a core, or two if
 // it is wider. But if there are few tiles, all should start at once. And tiles of few k-blocks end
 // so often that a block alone would leave memory idle.
-int32_t resident_blocks(const Config& config, const Workload& workload, const GemmDesc& own,
+int32_t resident_blocks(const Config& config, const Workload& workload, const GemmDesc& desc,
                         int64_t row_tiles, const Platform& platform) {
   if (config.key == kHopperNarrowTransposed)
     return resident_transposed(config, workload, row_tiles, platform);
   constexpr int32_t kLongKBlocks = 32;
-  const auto tiles_a_core = [&](const GemmDesc& desc) {
-    return ceil_div(row_tiles * config.column_tiles(desc), platform.cores);
+  const auto tiles_a_core = [&](const GemmDesc& gemm) {
+    return ceil_div(row_tiles * config.column_tiles(gemm), platform.cores);
   };
-  const int32_t k_blocks = k_blocks_in(own.b_row_bytes());
-  const bool many = tiles_a_core(own) >= 8;
+  const int32_t k_blocks = k_blocks_in(desc.b_row_bytes());
+  const bool many = tiles_a_core(desc) >= 8;
   // After a first GEMM of few tiles, the second's blocks must be small to start beside its.
-  int32_t blocks = std::min(tiles_a_core(own), tiles_a_core(workload.gemms.front())) <= 3 ? 3 : 2;
-  if (k_blocks >= kLongKBlocks || (many && k_blocks >= 12 && !own.b.format.scaled()))
+  int32_t blocks = std::min(tiles_a_core(desc), tiles_a_core(workload.gemms.front())) <= 3 ? 3 : 2;
+  if (k_blocks >= kLongKBlocks || (many && k_blocks >= 12 && !desc.b.format.scaled()))
     blocks = platform.wide_memory && many ? 2 : 1;
   return std::min(blocks, config.blocks_per_core);
 }

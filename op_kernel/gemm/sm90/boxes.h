@@ -69,7 +69,7 @@ class BoxLoader {
       for (int i = 0; i < kDepth * kBoxes; ++i) {
         const int k_block = i / kBoxes;
         const int box = i % kBoxes;
-        if (k_block > 0 && k_block == k_blocks) break;
+        if (i >= kBoxes && k_block == k_blocks) break;
         const int row = k_block * Pipeline<kKey>::kKBlockRows + kRows + box * kBoxRows;
         load_box(box, stages_ + (stage * Pipeline<kKey>::kStageRows + row) * kKBlockBytes,
                  box == 0 ? first_map_ : second_map_, corner_of(first + k_block, box));
