@@ -1,7 +1,7 @@
 // The owner's half of combine_by_expert: each received row gets the weighted sum of its routes.
 //
 // The bits are convert_combine_input's. This kernel takes the count of rows from the handle, and
-// its blocks persist, so that ranks on one device each keep their cores until their combine.
+// its waves loop, so that ranks on one device can each keep to their share of the cores.
 #include "tiling/exchange/combine_by_expert.h"
 
 #include "op_kernel/exchange/sum.h"

@@ -27,12 +27,15 @@ void sum_routes(const Call& call, const Value& sums, Plan& plan) {
       .in_window = sums.home == Value::Home::kWindow,
       .sums = {sums.offset},
   };
-  // A block fills a core. Ranks on one device each take their share, since a peer that is done
-  // first holds its own while it waits in the combine.
-  const int32_t threads = std::min(kThreads, platform.max_threads);
-  int32_t blocks =
-      platform.blocks_for(ceil_div(sums.shape[0] * pieces.per_row, threads / platform.wave), 1);
-  if (group.one_device) blocks = std::min(blocks, group.max_blocks);
+  // With few rows, ranks on one device each keep to their share of the cores, since a peer that is
+  // done first holds its own while it waits in the combine. With many, small blocks balance better.
+  constexpr int64_t kFewPiecesPerWave = 128;
+  const int64_t items = sums.shape[0] * pieces.per_row;
+  const int64_t share_waves = int64_t{group.max_blocks} * kThreads / platform.wave;
+  const bool shares = group.one_device && items <= kFewPiecesPerWave * share_waves;
+  const int32_t threads = std::min(shares ? kThreads : kThreads / 3, platform.max_threads);
+  int32_t blocks = platform.blocks_for(ceil_div(items, threads / platform.wave), shares ? 1 : 32);
+  if (shares) blocks = std::min(blocks, group.max_blocks);
   plan.launches.push_back({0, blocks, threads});
 }
 

@@ -12,7 +12,7 @@ namespace tilemoe {
 template <class Call>
 Launch launch_for_rows(int32_t stage, const Call& call, const Pieces& pieces,
                        const Platform& platform) {
-  constexpr int32_t kBlocksPerCore = 48;
+  constexpr int32_t kBlocksPerCore = 16;
   Launch launch = streaming::launch(stage, call.N * pieces.per_row, platform);
   if (call.has_total) launch.blocks = std::min(launch.blocks, kBlocksPerCore * platform.cores);
   return launch;
