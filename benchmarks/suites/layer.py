@@ -146,6 +146,8 @@ def _scale_model(bench: Bench, floor: Floor, case: str, tokens: int) -> Row:
     With overlap the second GEMM's stores bypass that block, and so the link's limit. The time
     therefore includes `link_us`: what the link would take for those rows, at a dispatch's rate,
     beyond that GEMM's time. By its share of the work, that is at least a third of the two GEMMs'.
+    It also has what the dispatch's second part takes beyond the first GEMM of the early experts, a
+    quarter of all, since their rows cannot return until then.
     """
     config = _config(bench, "qwen3")
     with _group(bench, config, tokens, blocks=1) as ranks:
@@ -175,7 +177,10 @@ def _scale_model(bench: Bench, floor: Floor, case: str, tokens: int) -> Row:
         dispatch_us, gemms_us = (
             _time_ranks(bench, ranks, f, batches)[0] for f in (dispatch, gemms)
         )
-    link_us = max(dispatch_us * ids.numel() / rows_sent(config, ids, RANKS) - gemms_us / 3, 0)
+    sent, per_rank = rows_sent(config, ids, RANKS), config.num_experts // RANKS
+    late = sent - rows_sent(config, ids.where(ids % per_rank < per_rank / 4, -1), RANKS)
+    link_us = max(dispatch_us * ids.numel() / sent - gemms_us / 3, 0)
+    link_us += max(dispatch_us * late / sent - gemms_us * 2 / 3 / 4, 0)
     us = overlapped_us + link_us
     notes = {"serial_us": serial_us, "overlapped_us": overlapped_us, "link_us": link_us}
     notes = {name: round(value, 1) for name, value in notes.items()}
