@@ -90,11 +90,16 @@ __device__ inline void warn(CallState call, FaultKind kind, int peer, int index,
     post_notice(notice, call.fault(kind, peer, index, value, limit));
 }
 
+__device__ inline bool is_posted(const FaultNotice& notice) {
+  if (load_poll(&notice.posted) == 0) return false;
+  acquire_polled(&notice.posted, 1);
+  return true;
+}
+
 // Returns whether the peer has left a fault notice. If so, this rank is poisoned with that fault.
 __device__ inline bool take_over(CallState call, int peer) {
   const FaultNotice& notice = call.notice_from(peer);
-  if (load_poll(&notice.posted) == 0) return false;
-  acquire_polled(&notice.posted, 1);
+  if (!is_posted(notice)) return false;
   spread(call, copy_of(notice.fault));
   return true;
 }
@@ -106,26 +111,10 @@ class Deadline {
 
   __device__ bool gives_up() {
     if (load_relaxed(&call_.control().poisoned) != 0) return true;
-    const uint64_t waited = clock_ns() - since_;
-    const bool reports = waited >= reported_ + kReportNs;
-    if (reports) report(waited);
-    if (reports && load_relaxed(&call_.context.status->aborted) != 0) {
-      poison(call_, FaultKind::kAborted, peer_, 0, 0, 0);
-      return true;
-    }
-    // Checks the awaited peer's notice each time, and every rank's at each report: another rank may
-    // have given up on this peer already.
-    for (const int i : one_by_one(reports ? call_.tiling.rank_size : 1)) {
-      const int other = peer_ + i;
-      if (take_over(call_, other < call_.tiling.rank_size ? other : other - call_.tiling.rank_size))
-        return true;
-    }
-
-    const uint64_t timeout = call_.context.timeout_ns;
-    const uint64_t grace = waited - peer_last_beat_ < timeout / 8 ? timeout / 8 : 0;
-    if (waited < timeout + grace) return false;
-    poison(call_, FaultKind::kTimeout, peer_, 0, 0, static_cast<int64_t>(timeout / 1'000'000));
-    return true;
+    // One call of spread() serves every cause, since each wait of a kernel has a copy of this code.
+    const Fault fault = find_fault();
+    if (fault.kind != FaultKind::kNone) spread(call_, fault);
+    return fault.kind != FaultKind::kNone;
   }
 
   __device__ void end() const {
@@ -133,6 +122,26 @@ class Deadline {
   }
 
  private:
+  __device__ Fault find_fault() {
+    const uint64_t waited = clock_ns() - since_;
+    const bool reports = waited >= reported_ + kReportNs;
+    if (reports) report(waited);
+    if (reports && load_relaxed(&call_.context.status->aborted) != 0)
+      return call_.fault(FaultKind::kAborted, peer_, 0, 0, 0);
+    // Checks the awaited peer's notice each time, and every rank's at each report: another rank may
+    // have given up on this peer already.
+    const int ranks = call_.tiling.rank_size;
+    for (const int i : one_by_one(reports ? ranks : 1)) {
+      const FaultNotice& notice = call_.notice_from(peer_ + i - (peer_ + i < ranks ? 0 : ranks));
+      if (is_posted(notice)) return copy_of(notice.fault);
+    }
+
+    const uint64_t timeout = call_.context.timeout_ns;
+    const uint64_t grace = waited - peer_last_beat_ < timeout / 8 ? timeout / 8 : 0;
+    return call_.fault(waited < timeout + grace ? FaultKind::kNone : FaultKind::kTimeout, peer_, 0,
+                       0, static_cast<int64_t>(timeout / 1'000'000));
+  }
+
   __device__ void report(uint64_t waited) {
     reported_ = waited;
     store_relaxed(&call_.context.status->awaited[peer_], 1);

@@ -31,7 +31,9 @@ __device__ void prefetch_handle(const Tensors& t, const Tiling& tiling) {
     prefetch_bytes(t.layout_range, tiling.runs.value * ranks * int{sizeof(int64_t)});
 }
 
-template <class T>
+// The way is a constant, since the other's code would crowd the instruction cache: a round trip of
+// 16 tokens feels that.
+template <class T, bool kPush>
 class Combine {
  public:
   __device__ Combine(const Tensors& tensors, const Tiling& tiling, const Context& context)
@@ -44,10 +46,9 @@ class Combine {
         runs_(block::shared(tiling.shared_runs)) {}
 
   __device__ void process() const {
-    const bool push = tiling_.push;
-    const bool staging = !push && x_.data != link_.own(window_.combine_x);
-    const Step returning = push ? kTransfer : kAnnounce;
-    const Step summing = push ? kFinish : kTransfer;
+    const bool staging = !kPush && x_.data != link_.own(window_.combine_x);
+    const Step returning = kPush ? kTransfer : kAnnounce;
+    const Step summing = kPush ? kFinish : kTransfer;
     const bool announces = link_.runs(kAnnounce) && block::index() == 0;
     const Identity identity(tiling_.link, nullptr, announces ? t_.dispatch_id : nullptr, nullptr);
 
@@ -60,21 +61,21 @@ class Combine {
     bool ok = block::all(sound && !link_.poisoned());
     if (announces && ok && !staging) announce(identity);
     const Route first_route = route_for(grid::wave());  // Loads while the headers are in flight.
-    if (link_.runs(kAnnounce) && ok && !push && !staging) prefetch();
+    if (link_.runs(kAnnounce) && ok && !kPush && !staging) prefetch();
 
-    if (link_.runs(returning) && ok && (push || staging)) ok = block::all(return_rows());
+    if (link_.runs(returning) && ok && (kPush || staging)) ok = block::all(return_rows());
     if (link_.runs(returning) && ok && staging) {
       link_.barrier_arrive(kFirstBarrier);
       link_.mark(kStaged);
       if (announces && link_.barrier_wait(kFirstBarrier)) announce(identity);
     }
-    if (link_.runs(kTransfer) && ok && push) link_.signal_done();
+    if (link_.runs(kTransfer) && ok && kPush) link_.signal_done();
 
     if (link_.runs(summing) || link_.runs(kFinish)) ok = ok && read_headers();
-    if (link_.runs(kFinish) && push) ok = ok && link_.await_done();
+    if (link_.runs(kFinish) && kPush) ok = ok && link_.await_done();
     if (link_.runs(summing) && ok) sum(first_route);
-    if (link_.runs(kTransfer) && ok && !push) link_.signal_done<false>();
-    if (link_.runs(kFinish) && !push && block::index() == 0) ok = ok && link_.await_done();
+    if (link_.runs(kTransfer) && ok && !kPush) link_.signal_done<false>();
+    if (link_.runs(kFinish) && !kPush && block::index() == 0) ok = ok && link_.await_done();
     if (link_.runs(kFinish) && ok) link_.close();
   }
 
@@ -164,8 +165,8 @@ class Combine {
 
     // A pushed row lands at [owner, entry], or by expert at [token, k]. A staged row goes to its
     // slot, or by expert to the row that it has in x.
-    const Rows<std::byte> to = tiling_.push ? landing_of(origin) : buffer_of(link_.rank());
-    const int by_slot = tiling_.push ? link_.rank() * tiling_.slots + entry : slot;
+    const Rows<std::byte> to = kPush ? landing_of(origin) : buffer_of(link_.rank());
+    const int by_slot = kPush ? link_.rank() * tiling_.slots + entry : slot;
     if (tiling_.form == Form::kConverted) {
       const bool weighted = held && t_.recv_topk_weights != nullptr;
       const Addend addend{x_[held ? row : 0] + offset, weighted ? t_.recv_topk_weights[route] : 1};
@@ -176,7 +177,7 @@ class Combine {
     for (wave::Mask left = wave::ballot(held); left != 0; left &= left - 1) {
       const int k = wave::first(left);
       const int from = wave::broadcast(row, k);
-      const int by_route = tiling_.push ? entry * tiling_.topk + k : from;
+      const int by_route = kPush ? entry * tiling_.topk + k : from;
       with_widest_unit(x_.alignment(), [&](auto unit) {
         copy_piece<decltype(unit), kReturnDepth>(x_[from] + offset, bytes, [&](auto store) {
           store(to[by_expert() ? by_route : by_slot] + offset);
@@ -207,7 +208,7 @@ class Combine {
     const Run run = runs_[slot.rank];
     const int owner = tiling_.runs.quotient(slot.rank);
     if (slot.index < 0 || slot.index >= run.count) return nullptr;
-    if (!tiling_.push) return buffer_of(owner)[run.first + slot.index];
+    if (!kPush) return buffer_of(owner)[run.first + slot.index];
     return landing_of(link_.rank())[by_expert() ? token * tiling_.topk + wave::lane()
                                                 : owner * tiling_.slots + slot.index];
   }
@@ -263,21 +264,23 @@ class Combine {
   Run* runs_;
 };
 
-template <class T>
+template <class T, bool kPush>
 TILEMOE_KERNEL(kExchangeThreads)
 void ll_combine(TILEMOE_IN Tensors tensors, TILEMOE_IN Tiling tiling, TILEMOE_IN Context context) {
   prefetch_handle(tensors, tiling);
-  Combine<T>(tensors, tiling, context).process();
+  Combine<T, kPush>(tensors, tiling, context).process();
 }
 
-const RegisterEarlyKernels kKernels(kOp, {
-                                             {kPushFloat16, kernel_entry<ll_combine<Half>>()},
-                                             {kPushBFloat16, kernel_entry<ll_combine<BFloat16>>()},
-                                             {kPushFloat32, kernel_entry<ll_combine<float>>()},
-                                             {kPullFloat16, kernel_entry<ll_combine<Half>>()},
-                                             {kPullBFloat16, kernel_entry<ll_combine<BFloat16>>()},
-                                             {kPullFloat32, kernel_entry<ll_combine<float>>()},
-                                         });
+const RegisterEarlyKernels kKernels(kOp,
+                                    {
+                                        {kPushFloat16, kernel_entry<ll_combine<Half, true>>()},
+                                        {kPushBFloat16, kernel_entry<ll_combine<BFloat16, true>>()},
+                                        {kPushFloat32, kernel_entry<ll_combine<float, true>>()},
+                                        {kPullFloat16, kernel_entry<ll_combine<Half, false>>()},
+                                        {kPullBFloat16,
+                                         kernel_entry<ll_combine<BFloat16, false>>()},
+                                        {kPullFloat32, kernel_entry<ll_combine<float, false>>()},
+                                    });
 
 }  // namespace
 }  // namespace tilemoe::ops::ll_combine

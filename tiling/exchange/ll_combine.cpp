@@ -13,13 +13,13 @@ void tile(const Call& call, Plan& plan) {
   const int64_t row_bytes = call.H * itemsize(call.Row);
 
   Tiling& tiling = plan.make_tiling<Tiling>();
-  tiling.push = plan.key() < kPullFloat16;
+  const bool push = plan.key() < kPullFloat16;
   tiling.form = by_expert ? Form::kByExpert : call.has_slot_map ? Form::kConverted : Form::kSlots;
   tiling.link = tile_link(plan, Collective::kLlCombine,
-                          steps_of(call.phase, tiling.push ? kAnnounce | kTransfer : kAnnounce));
+                          steps_of(call.phase, push ? kAnnounce | kTransfer : kAnnounce));
   tiling.window = LowLatencyWindow::of(group);
   CallSignature& signature = tiling.link.signature;
-  signature[kFieldVariant] = (tiling.push ? 1 : 0) + (by_expert ? 2 : 0);
+  signature[kFieldVariant] = (push ? 1 : 0) + (by_expert ? 2 : 0);
   signature[kFieldDType] = static_cast<int32_t>(call.Row);
   signature[kFieldWidth] = static_cast<int32_t>(call.H);
   signature[kFieldExperts] = static_cast<int32_t>(runs);
@@ -29,7 +29,7 @@ void tile(const Call& call, Plan& plan) {
   // Once x has been read, a peer that runs ahead may fill ll_dispatch's fixed slots again.
   plan.window_uses.push_back(tiling.window.recv_x.for_tensor(kX));
   plan.window_uses.push_back(tiling.window.recv_topk_weights.for_tensor(kRecvTopkWeights));
-  if (!tiling.push) {
+  if (!push) {
     const int64_t rows = by_expert ? call.G * call.C : call.rank_size * call.ll_max_tokens;
     if (rows * row_bytes > tiling.window.combine_x.bytes) {
       refuse("pulling needs room for ", rows, " rows, but the group's ll_combine_rows is ",

@@ -45,7 +45,6 @@ struct Tiling {
   int32_t slots;       // Fixed slots for each source rank.
   int32_t rows;        // Rows of x.
   int32_t group_rows;  // Rows from one expert's group in x to the next; 0 if packed.
-  bool push;
   bool weighted;
 
   Region<Origin> shared_origins;  // [R]
