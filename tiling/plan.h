@@ -76,7 +76,7 @@ class Plan {
  public:
   static constexpr size_t kMaxLaunches = 12;  // Its own. An appended op has as many again.
   static constexpr size_t kMaxTilingBytes = 2560;
-  static constexpr size_t kMaxBytesOfAllTilings = 8192;
+  static constexpr size_t kMaxBytesOfAllTilings = 16384;
   static constexpr int64_t kWorkspaceAlignment = 256;
 
   // Another op's call, which runs after the first `position` of this plan's own launches.

@@ -103,7 +103,7 @@ attrs:
   overlap:
     type: bool
     default: false
-    doc: "Whether the second GEMM sends each route's row home as it goes, within a node. It is equal on all ranks, and changes no bits."
+    doc: "Whether rows travel beside the GEMMs, within a node: the second sends each route's row home as it goes, and in a large batch the first starts on those that have landed. It is equal on all ranks, and changes no bits."
   max_cores: {type: int, default: 0, doc: As in fused_experts.}
 
 require:

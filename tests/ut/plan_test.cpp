@@ -40,9 +40,9 @@ TEST(Plan, ALaunchTakesTheLatestTilingOrElseTheFirst) {
 TEST(Plan, TooManyBytesOfTilingsAreRefused) {
   using Large = std::array<char, Plan::kMaxTilingBytes>;
   Plan plan({}, nullptr, 0, false);
-  for (int i = 0; i < 3; ++i) plan.make_tiling<Large>();
+  for (int i = 0; i < 6; ++i) plan.make_tiling<Large>();
   EXPECT_THAT([&] { plan.make_tiling<Large>(); },
-              Fails(Status::kInvalidDefinition, "4 structs of 10240 bytes"));
+              Fails(Status::kInvalidDefinition, "7 structs of 17920 bytes"));
 }
 
 // An op with no kernel of its own: y[t] is the sum of the two halves of x[t] · wᵀ.
