@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import importlib.util
 import statistics
 import time
@@ -94,6 +95,9 @@ def _one_rank(bench: Bench, floor: Floor, model: str, sizes: Sequence[int]) -> I
 
 
 def _group(bench: Bench, config: LayerConfig, tokens: int, **settings: Any) -> LocalGroup:
+    # On a full GPU a rank's allocation would free the last case's memory, and wait for its peers.
+    gc.collect()
+    torch.cuda.empty_cache()
     sizes = {"num_experts": config.num_experts, "hidden": config.hidden, "max_topk": config.topk}
     return LocalGroup(RANKS, **sizes, max_tokens=tokens, device=bench.device, **settings)
 
