@@ -31,6 +31,7 @@ __device__ unsigned __reduce_max_sync(unsigned lanes, unsigned value);
 __device__ __attribute__((const)) unsigned __isGlobal(const void* pointer);
 __device__ size_t __cvta_generic_to_global(const void* pointer);
 __device__ size_t __cvta_generic_to_shared(const void* pointer);
+__device__ unsigned atomicInc(unsigned* at, unsigned limit);
 template <class T>
 __device__ T atomicAdd(T* at, std::type_identity_t<T> value);
 template <class T>

@@ -13,15 +13,6 @@
 
 #include "op_kernel/platform/hopper.h"
 
-namespace tilemoe::hopper {
-
-// A lane's part of its warp's rows of a box: for each 16 columns, eight accumulators in pairs.
-struct BoxRows {
-  Word fragments[4];
-};
-
-}  // namespace tilemoe::hopper
-
 #if defined(__CUDACC__)
 #include "op_kernel/platform/nvidia/bulk_store.h"
 #elif TILEMOE_HAS_HOPPER

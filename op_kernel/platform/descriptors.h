@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "op_kernel/platform/types.h"
+
 namespace tilemoe::hopper {
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -19,6 +21,11 @@ struct Dimension {
   uint32_t size;
   uint32_t box = 1;  // What one TMA load takes, at most 256.
   uint64_t stride = 1;
+};
+
+// A lane's part of its warp's rows of a box: for each 16 columns, eight accumulators in pairs.
+struct BoxRows {
+  Word fragments[4];
 };
 
 enum class Swizzle { kNone, k128 };
