@@ -4,24 +4,27 @@ Before a call runs, its backward pass is cut down to the calls that the wanted g
 arguments are worked out when the forward pass ends, so only the tensors among those are saved.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 from tilemoe._outputs import with_group_shape
 from tilemoe._window import is_in_a_window, note_overwritten
 from tilemoe.definitions import DEFINITIONS, GROUP_SYMBOLS, Definition, evaluate, free_names
-from tilemoe.errors import Error, InvalidArgumentError
+from tilemoe.errors import Error, InvalidArgumentError, MismatchError, RankTimeoutError
 
 Names = dict[str, Any]
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # tilemoe.ops puts its own here.
 _LIBRARY = torch.library.Library("tilemoe_graph", "FRAGMENT")
+_IN_BACKWARD = "Every rank must run each backward pass, in one order and for the same gradients"
 
 
 class _Call(NamedTuple):
@@ -192,6 +195,16 @@ def saved_in(ctx: Any) -> Sequence[Tensor]:
     return tensors
 
 
+@contextlib.contextmanager
+def advising(advice: str) -> Iterator[None]:
+    """Adds to a group's fault, which names only the collectives in which the ranks differ."""
+    try:
+        yield
+    except (MismatchError, RankTimeoutError) as error:
+        error.args = (f"{error}. {advice}",)
+        raise
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: _Node, names: Names, run: Any, results: Names, *_: Tensor) -> Any:
@@ -214,12 +227,24 @@ class _Recorded(torch.autograd.Function):
         late = {f"grad_{name}": g for name, g in zip(node.outputs, gradients, strict=True)}
         for call, early in zip(node.calls, arguments, strict=True):
             given = {name: saved[v.place] if type(v) is _Saved else v for name, v in early.items()}
-            late |= call.run(given | {name: late[source] for name, source in call.late.items()})
+            given |= {name: late[source] for name, source in call.late.items()}
+            with advising(_IN_BACKWARD) if call.op.is_collective else contextlib.nullcontext():
+                late |= call.run(given)
         return None, None, None, None, *(late[f"grad_{name}"] for name in node.inputs)
 
 
 def no_gradient(name: str) -> str:
-    return f"{name} has no gradient: it is for inference"
+    cause = (
+        "there are no second derivatives" if name.endswith("backward") else "it is for inference"
+    )
+    return f"{name} has no gradient: {cause}"
+
+
+def _refuse_tangents(name: str, values: Iterable[Any]) -> None:
+    """Forward-mode differentiation would take the outputs' tangents for zeros."""
+    reals = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in reals):
+        raise InvalidArgumentError(f"{name} has no forward-mode derivative, such as jvp takes")
 
 
 def _raise(_of: Tensor, _shape: Any, _dtype: torch.dtype, message: str) -> None:
@@ -271,6 +296,8 @@ def register(op: Definition, overload: OpOverload, library: torch.library.Librar
             with torch._C._AutoDispatchBelowAutograd():
                 return overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
 
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(op.name, values)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values)):
             return call()
         # The dispatcher leaves out trailing arguments that have their default.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tilemoe import _native, onnx
 from tilemoe._arguments import require_tensor
@@ -22,7 +23,7 @@ from tilemoe.errors import InvalidArgumentError
 _TEMPLATE = """
 def {name}({signature}, *, out=None, tiling_key=-1):
     try:
-        if _compiling() or {requires_grad}:
+        if _compiling() or {requires_grad} or _forward_ad._current_level >= 0:
             return _trace(({traced},), tiling_key, out)
         if out is not None:{later_alone}
             return _fill(({arguments},), tiling_key, out)
@@ -245,6 +246,7 @@ def make_function(op: Definition) -> Callable[..., Any]:
         "_returning": getattr(overloads.default, "_op", overloads.default),
         "_make": functools.partial(tuple.__new__, result),
         "_compiling": torch.compiler.is_compiling,
+        "_forward_ad": forward_ad,
         "_BelowAutograd": torch._C._AutoDispatchBelowAutograd,
         "_partial": launch,
         "_BelowCounting": torch._C._AutoDispatchBelowADInplaceOrView,
@@ -260,7 +262,8 @@ def make_function(op: Definition) -> Callable[..., Any]:
     def by_name(named: dict[str, Any]) -> Any:
         """An eager call of an op with one result. PyTorch fills in the defaults, which takes 10 µs
         less than converting moe_layer's sixty arguments. A group is given by its name."""
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*named.values()):
+        wanted = torch.is_grad_enabled() and torch._C._any_requires_grad(*named.values())
+        if wanted or forward_ad._current_level >= 0:
             return function(**named)
         guard = torch._C._AutoDispatchBelowAutograd()
         try:

@@ -149,16 +149,17 @@ def _run_on_copies(overload: OpOverload) -> OpOverload:
 
 
 def refuse_gradient(overload: OpOverload, name: str, library: torch.library.Library) -> None:
-    """For an op of LIBRARY that returns one tensor, and writes to none."""
+    """For an op of LIBRARY that returns a tensor or a list of them, and writes to none."""
+    single = str(overload._schema.returns[0].type) == "Tensor"
 
     def autograd(keys: Any, *arguments: Any) -> Any:
         def run() -> dict[str, Any]:
             with torch._C._AutoDispatchBelowAutograd():
-                return {
-                    "y": overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-                }
+                made = overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+            return {str(i): tensor for i, tensor in enumerate([made] if single else made)}
 
         wanted = [a for a in arguments if getattr(a, "requires_grad", False)]
-        return _autograd.refusing(_autograd.no_gradient(name), wanted, run)["y"]
+        results = _autograd.refusing(_autograd.no_gradient(name), wanted, run)
+        return results["0"] if single else list(results.values())
 
     library.impl(overload, autograd, "Autograd", with_keyset=True)

@@ -166,6 +166,15 @@ def test_a_layer_runs_in_onnx_runtime(config, bound, invariant):
         assert_tells_layers_apart(ranks, layers, lambda x: program(x)[0], bound)
 
 
+def test_a_layer_that_has_been_trained_is_one_onnx_node_too():
+    from onnx_support import exported
+
+    layer, x = make(GATED, device="cpu").requires_grad_(), tokens(3, GATED)
+    program = exported(layer, x)
+    assert [node.op_type for node in program.model_proto.graph.node] == ["moe_layer"]
+    assert torch.equal(program(x)[0], layer(x))
+
+
 @pytest.mark.parametrize("engine", ["compile", "export"])
 @pytest.mark.parametrize("bound", [LOW_LATENCY, NORMAL])
 def test_a_traced_layer_is_told_from_another(engine, bound):

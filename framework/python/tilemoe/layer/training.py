@@ -2,14 +2,14 @@
 and rounds where that does, so the two give the same bits."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilemoe import _graphs, onnx, ops
-from tilemoe._autograd import save, saved_in
+from tilemoe._autograd import advising, save, saved_in
 from tilemoe.definitions import DEFINITIONS
 from tilemoe.group import Group, find_group
 from tilemoe.layer import routed, router
@@ -32,7 +32,8 @@ def wants_gradient(*values: Any) -> bool:
     if not torch.is_grad_enabled():
         return False
     if torch.compiler.is_compiling():
-        return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+        wanted = any(isinstance(value, Tensor) and value.requires_grad for value in values)
+        return wanted and not onnx.is_exporting()  # An ONNX graph has no backward pass.
     return bool(torch._C._any_requires_grad(*values))
 
 
@@ -50,8 +51,6 @@ def call_layer(group: Group | None, **named: Any) -> Tensor:
     differs = group is not None and (in_parts or group.nodes > 1)
     if not (quantises or (frozen and differs)):
         y: Tensor = layer.run()
-    elif onnx.is_exporting():
-        y = routed.infer(group, named)
     else:
         y = _RECOMPUTED(**named, group="" if group is None else group.name)
     return y
@@ -102,7 +101,6 @@ class _Recomputed(torch.autograd.Function):
             return _RECOMPUTED(*arguments)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         attributes, places = ctx.call
         tensors = dict(zip(places, saved_in(ctx), strict=True))
@@ -121,6 +119,7 @@ _GRADIENTS = _graphs.define(
     _gradients,
     lambda _grad_y, wanted, *given: [given[i].new_empty(given[i].shape) for i in wanted],
 )
+_graphs.refuse_gradient(_GRADIENTS, "the layer's backward", _graphs.LIBRARY)
 
 
 class _Layer:
@@ -246,7 +245,7 @@ class _Layer:
                 return method(*arguments, **keywords)
             return group._despite_bad_data(method, *arguments, **keywords)
 
-        with contextlib.nullcontext() if compiling else group._round_trip("layer"):
+        with contextlib.nullcontext() if compiling else _turn_of(group):
             arrivals = [collective(group.dispatch, x, ids, w, **options) for x, w, ids in batches]
             results = self._together(
                 [(got.x, got.topk_weights, got.topk_ids) for got in arrivals],
@@ -254,6 +253,13 @@ class _Layer:
             )
             pairs = zip(results, arrivals, strict=True)
             return [collective(group.combine, rows, got.handle) for rows, got in pairs]
+
+
+@contextlib.contextmanager
+def _turn_of(group: Group) -> Iterator[None]:
+    advice = "In training, all ranks must want gradients, and keep their routers equal"
+    with advising(advice), group._round_trip("layer"):
+        yield
 
 
 def _row_numbers(rows: Tensor) -> Tensor:
