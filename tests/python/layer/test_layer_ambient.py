@@ -3,15 +3,12 @@
 import pytest
 import torch
 from ambient import in_every_state, states
+from differentiable import assert_equal
 from test_checkpoints import save_in_fp8
 from test_layer import DEEP, GATED, group_of, make, tokens
 
 from tilemoe import MoELayer
 from tilemoe.layer import reference
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @in_every_state

@@ -41,6 +41,10 @@ def error(actual, expected):
     return float((actual.cpu().double() - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def gradients(outputs, inputs, seed=0):
     """Of those inputs that want one, for seeded gradients of the outputs that bfloat16 can hold."""
     generator = torch.Generator().manual_seed(seed)

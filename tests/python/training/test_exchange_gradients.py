@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from differentiable import error, gradients, launched_by, leaf
+from differentiable import assert_equal, error, gradients, launched_by, leaf
 
 import tilemoe
 from tilemoe import ops
@@ -85,7 +85,7 @@ def test_three_micro_batches_are_alive_at_once(way, ranks, device):
         return [gradients(outputs[i], own[i], seed=i) for i in (1, 0, 2)]
 
     results = ranks.each(step)
-    torch.testing.assert_close(ranks.each(step), results, rtol=0, atol=0)
+    assert_equal(ranks.each(step), results)
     for own, found in zip(batches, results, strict=True):
         for i, got in zip((1, 0, 2), found, strict=True):
             x, ids, weights = map(leaf, own[i])
@@ -120,9 +120,7 @@ def test_a_compiled_round_trip_has_the_same_gradients(alone):
     inputs = batch(0, 0, "cpu")
     compiled = torch.compile(through_ops, backend="aot_eager", fullgraph=True)
     expected = gradients(through_ops(alone, [inputs]), inputs)
-    torch.testing.assert_close(
-        gradients(compiled(alone, [inputs]), inputs), expected, rtol=0, atol=0
-    )
+    assert_equal(gradients(compiled(alone, [inputs]), inputs), expected)
 
 
 def test_what_has_no_gradient_says_why(alone):

@@ -10,7 +10,9 @@ from pathlib import Path
 import differentiable
 import pytest
 import torch
-from differentiable import error, gradients, launched_by, leaf, saved_by
+from differentiable import assert_equal, error, gradients, launched_by, leaf, saved_by
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import tilemoe
@@ -55,10 +57,6 @@ def expected_of(layer, x, ids, seed=0):
 def assert_close(found, expected, names):
     errors = {name: error(*pair) for name, *pair in zip(names, found, expected, strict=True)}
     assert max(errors.values()) < 0.01, errors
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -128,9 +126,9 @@ def in_fp8(layer):
     )
 
 
-def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on():
-    wide = MoELayer.from_seed(dataclasses.replace(PLAIN, hidden=144), device="cpu")
-    layer, x = in_fp8(wide).requires_grad_(), tokens(9, hidden=144)
+def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on(device):
+    wide = MoELayer.from_seed(dataclasses.replace(PLAIN, hidden=144), device=device)
+    layer, x = in_fp8(wide).requires_grad_(), tokens(9, device, hidden=144)
     y, routes = layer(x, return_routes=True)
     assert_equal(y, layer.requires_grad_(False)(x.detach()))
 
@@ -138,7 +136,7 @@ def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on():
     held = {name: leaf(tensor) for name, tensor in layer.named_parameters()}
     held |= {name: held[name] * held[f"{name}_scale"] for name in ("w1", "w2")}
     exact = leaf(x)
-    reference = differentiable.layer(layer.config, held, exact, routes.ids)[0]
+    reference = differentiable.layer(layer.config, held, exact, routes.ids.cpu())[0]
     pairs = zip(
         gradients(y, [x, layer.router]), gradients(reference, [exact, held["router"]]), strict=True
     )
@@ -153,6 +151,48 @@ def test_compiled_8_bit_experts_keep_their_bits_too():
     y, expected = compiled(x, padding=padding), layer(x, padding=padding)
     assert_equal(y, expected)
     assert_equal(gradients(y, [x]), gradients(expected, [x]))
+
+
+@pytest.mark.parametrize("convert", [lambda layer: layer, in_fp8], ids=["16 bits", "8 bits"])
+def test_derivatives_that_it_lacks_are_refused_and_not_taken_for_zero(convert):
+    layer, x = convert(MoELayer.from_seed(PLAIN, device="cpu")), tokens(5)
+    y = layer(x, routing=layer.route(x.detach())) + x * x
+    [first] = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="no second derivatives"):
+        first.sum().backward()
+
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), x.detach())
+        for call in layer, layer.route:
+            with pytest.raises(tilemoe.InvalidArgumentError, match="no forward-mode derivative"):
+                call(dual)
+        assert_equal(layer(x.detach()) + x * x, y)
+
+
+class Doubled(torch.nn.Module):
+    calls = 0
+
+    def forward(self, weight):
+        self.calls += 1
+        return 2 * weight
+
+
+def test_parametrized_weights_are_computed_once_a_call_and_learn():
+    layer, doubled = (MoELayer.from_seed(CONFIGS["gpt-oss"], device="cpu") for _ in range(2))
+    names, x, doubling = ["router", "w1", "w2_bias"], tokens(5), Doubled()
+    for name in names:
+        getattr(doubled, name).mul_(2)
+        parametrize.register_parametrization(layer, name, doubling)
+    y, expected = layer.requires_grad_()(x), doubled.requires_grad_()(x)
+    assert_equal(y, expected)
+    assert_equal(
+        gradients(y, [layer.parametrizations[name].original for name in names]),
+        [2 * g for g in gradients(expected, [getattr(doubled, name) for name in names])],
+    )
+    doubling.calls = 0
+    with torch.no_grad():
+        assert_equal(layer(x), y)
+    assert doubling.calls == len(names) + 1  # The router also tells the tokens' dtype.
 
 
 MODES = {"plain": (False, None), "invariant": (True, None), "low latency": (False, 20)}
@@ -259,6 +299,21 @@ def test_ranks_of_a_frozen_layer_that_weights_its_input_need_not_agree(ranks, de
     assert_equal(others, [first, first])
 
 
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [("order", "each backward pass, in one order"), ("routers", "keep their routers equal")],
+)
+def test_ranks_that_train_out_of_step_are_told_what_to_keep_equal(mistake, advice):
+    def step(group):
+        layer = MoELayer.from_seed(PLAIN, 0, group)
+        layer.router.add_(group.rank if mistake == "routers" else 0)
+        with pytest.raises(tilemoe.MismatchError, match=advice):
+            [layer(tokens(5)) for _ in range(2)][group.rank].sum().backward()
+
+    with group_of(2, device="cpu") as ranks:
+        ranks.each(step)
+
+
 @pytest.mark.parametrize("mode", ["plain", pytest.param("invariant", marks=pytest.mark.slow)])
 def test_between_nodes(mode):
     with group_of(4, node_size=2, device="cpu") as ranks:
@@ -273,7 +328,7 @@ ENGINES = {
         layer, backend="aot_eager", fullgraph=True, dynamic=True
     ),
     "inductor": lambda layer: torch.compile(layer, fullgraph=True),
-    "autocast": lambda layer: torch.autocast("cpu", torch.float16)(layer),
+    "autocast": lambda layer: torch.autocast(layer.w1.device.type, torch.float16)(layer),
 }
 
 
@@ -288,17 +343,65 @@ ENGINES = {
         pytest.param("inductor", True, False, marks=pytest.mark.slow),
     ],
 )
-def test_engines(engine, grouped, invariant, quick_inductor):
+def test_engines(engine, grouped, invariant, quick_inductor, device):
     torch._dynamo.reset()
-    with tilemoe.LocalGroup(1, num_experts=4, hidden=24, max_tokens=12, device="cpu") as ranks:
+    with tilemoe.LocalGroup(1, num_experts=4, hidden=24, max_tokens=12, device=device) as ranks:
         group = ranks[0] if grouped else None
-        layer = MoELayer.from_seed(PLAIN, 0, group, invariant=invariant, device="cpu")
+        layer = MoELayer.from_seed(PLAIN, 0, group, invariant=invariant, device=device)
         run = ENGINES[engine](layer.requires_grad_())
-        for x in tokens(9), tokens(5):
+        for x in tokens(9, device), tokens(5, device):
             inputs, y, expected = [x, *layer.parameters()], run(x), layer(x)
             assert_equal(y, expected)
             found = gradients(y, inputs)
             assert_close(found, expected_of(layer, x, layer.route(x)[1]), ["x", *trained(layer)])
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_captured_step_replays_with_new_tokens(grouped, gpu):
+    with group_of(1, device=gpu) as ranks:
+        config, group = CONFIGS["deepseek"], ranks[0] if grouped else None
+        layer = MoELayer.from_seed(config, 0, group, device=gpu).requires_grad_()
+        x, grad_y = tokens(9, gpu), tokens(9, gpu, seed=1).detach()
+
+        def step():
+            y = layer(x)
+            return y.detach(), *torch.autograd.grad(y, [x, *trained(layer).values()], grad_y)
+
+        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = step()
+        for seed in 2, 3:
+            x.data.copy_(tokens(9, gpu, seed).detach())
+            graph.replay()
+            assert_equal(replayed, step())
+        ranks.check()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_forward_pass_has_the_bits_of_inference_at_a_models_sizes(mode, gpu):
+    """Here the router and the experts take a GPU's own keys, and other ones as the batch grows."""
+    sizes = {"hidden": 2048, "num_experts": 32}
+    config = LayerConfig(**sizes, intermediate=768, topk=8, shared_intermediate=512)
+    invariant, bound = MODES[mode]
+    counts = (1, 4, 20) if bound else (1, 4, 20, 128, 2048)
+    batches = [tokens(count, gpu, hidden=2048) for count in counts]
+
+    def differing(group):
+        layer = layers[group.rank if group else 0]
+        with torch.no_grad():
+            served = [layer(x, bound) for x in batches]
+        return [(layer(x, bound) != y).sum() for x, y in zip(batches, served, strict=True)]
+
+    layers = [MoELayer.from_seed(config, invariant=invariant, device=gpu).requires_grad_()]
+    found = {"no group": [differing(None)]}
+    sizes |= {"max_tokens": 2048, "ll_max_tokens": 20, "max_topk": 8, "timeout_s": 10}
+    for count in 1, 2:  # One rank loads PyTorch's kernels, which none can while another waits.
+        with tilemoe.LocalGroup(count, device=gpu, **sizes) as ranks:
+            layers = [MoELayer.from_seed(config, 0, g, invariant=invariant) for g in ranks]
+            torch.nn.ModuleList(layers).requires_grad_()
+            found[f"{count} ranks"] = ranks.each(differing)
+            ranks.check()
+    assert not any(count for each in found.values() for rank in each for count in rank), found
 
 
 def test_a_group_for_decoding_alone_runs_compiled_on_tokens_that_want_a_gradient():
@@ -352,6 +455,7 @@ def test_ids_that_cannot_be_replayed_are_refused():
         (torch.zeros(5, 2).int(), r"torch.int32 \[5, 2\], but must be .* ids \[5, 3\]"),
         (torch.zeros(5, 3), "routing is a tensor of torch.float32"),
         (torch.zeros(5, 3).cfloat(), "routing is a tensor of torch.complex64"),
+        (torch.zeros(5, 3).byte().numpy(), "routing is of type numpy.ndarray"),
         (torch.zeros(5, 3).char(), "torch.int8, which cannot name all of 130 experts"),
     ):
         with pytest.raises(tilemoe.InvalidArgumentError, match=message):

@@ -1,12 +1,16 @@
 """MoELayer.load_weights."""
 
+import copy
 import dataclasses
 import re
 
 import pytest
 import torch
+from differentiable import error
 from safetensors.torch import load_file
 from small_models import block_of, make
+from test_layer_training import in_fp8, tokens
+from torch.nn.utils import parametrize
 
 import tilemoe
 from tilemoe import LayerConfig, MoELayer
@@ -21,6 +25,10 @@ def assert_same_weights(layer, other):
         assert torch.equal(ours.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8)), (
             name
         )
+
+
+def in_mxfp4(layer):
+    return layer.quantized("mxfp4")
 
 
 def addresses(layer):
@@ -72,14 +80,14 @@ def test_a_quantised_copy_knows_its_place_in_the_checkpoint(tmp_path):
 @pytest.mark.parametrize("packing", [("mxfp4",), ("nvfp4",), ("uint4", 32)], ids=str)
 def test_packed_experts_are_quantised_again_a_tensor_at_a_time(packing, device):
     old, new = (MoELayer.from_seed(CONFIG, seed, device=device) for seed in range(2))
-    layer, copy = (old.quantized(*packing, shared=True) for _ in range(2))
+    layer, twin = (old.quantized(*packing, shared=True) for _ in range(2))
     before = addresses(layer)
     for pair in one_by_one(new).items():
         assert layer.load_weights([pair], layer=2) == [pair[0]]
     assert_same_weights(layer, new.quantized(*packing, shared=True))
     assert addresses(layer) == before
-    copy.load_weights(new.state_dict())
-    assert_same_weights(copy, layer)
+    twin.load_weights(new.state_dict())
+    assert_same_weights(twin, layer)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +136,11 @@ def test_8_bit_experts_get_new_scales(dtype, grids, tolerance):
         ("model.layers.2.moe.experts.0.up_proj.weight", torch.ones(32, 64), "is no tensor of this"),
         ("experts.0.up_proj.weight", torch.ones(32, 64), "needs its whole name"),
         ("mlp.gate.weight", torch.ones(3, 64), "needs its whole name"),
+        ("parametrizations.w1.original", torch.ones(3, 64, 64), "a wrapper's parametrizations"),
+        ("moe.w1", torch.ones(3, 64, 64), "has moe. before the layer's own name"),
+        ("layers.2.moe.w2", torch.ones(3, 64, 32), "has layers.2.moe. before"),
+        ("w2", torch.ones(3, 64, 32).to_sparse(), "w2 is sparse"),
+        ("w2", torch.ones(3, 64, 32, device="meta"), "w2 is on meta"),
         ("w1_bias", torch.ones(3, 64), "this layer does not have"),
         (f"{BLOCK}gate.weight", [1.0], "must be a torch.Tensor"),
     ],
@@ -141,12 +154,45 @@ def test_nothing_is_written_if_anything_is_refused(name, tensor, message):
     assert_same_weights(layer, untouched)
 
 
-def test_a_captured_graph_sees_the_new_weights(gpu):
+def test_it_needs_names_and_a_layer_that_it_can_write_to():
+    old, new = (MoELayer.from_seed(CONFIG, seed, device="cpu") for seed in range(2))
+    for given in new, new.parameters(), "model.safetensors":
+        with pytest.raises(tilemoe.InvalidArgumentError, match="not of names and tensors"):
+            old.load_weights(given)
+    with pytest.raises(tilemoe.InvalidArgumentError, match="the layer's router is on meta"):
+        MoELayer.from_seed(CONFIG, device="meta").load_weights(new.state_dict())
+
+    with torch.inference_mode():
+        sampler = copy.deepcopy(old)
+    sampler.load_weights(new.named_parameters())
+    assert_same_weights(sampler, new)
+    parametrize.register_parametrization(old, "w1", torch.nn.Identity())
+    with pytest.raises(tilemoe.InvalidArgumentError, match="the layer's w1 is parametrized"):
+        old.load_weights(new.state_dict())
+
+
+@pytest.mark.parametrize("convert", [in_fp8, in_mxfp4])
+def test_new_weights_void_a_backward_pass_that_is_due(convert):
+    old, new = (MoELayer.from_seed(CONFIG, seed, device="cpu") for seed in range(2))
+    layer = convert(old)
+    y = layer(tokens(5, hidden=64))
+    layer.load_weights({"w2": new.w2})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("convert", [in_fp8, in_mxfp4])
+def test_a_captured_graph_sees_the_new_weights(convert, gpu):
     old, new = (MoELayer.from_seed(CONFIG, seed, device=gpu) for seed in range(2))
-    layer, x = old.quantized("mxfp4"), torch.randn(5, 64, device=gpu).bfloat16()
-    layer(x)
+    layer, x = convert(old), torch.randn(5, 64, device=gpu).bfloat16()
+    before = layer(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = layer(x)
     layer.load_weights(new.state_dict())
     graph.replay()
-    assert torch.equal(y, new.quantized("mxfp4")(x))
+    assert torch.equal(y, layer(x))
+    assert not torch.equal(y, before)
+    if convert is in_mxfp4:
+        assert torch.equal(y, in_mxfp4(new)(x))
+    else:
+        assert error(y, new(x).cpu().double()) < 0.1

@@ -17,7 +17,7 @@ from tilemoe.errors import InvalidArgumentError, MismatchError, RankTimeoutError
 from tilemoe.group import faults, gradients, waiting
 from tilemoe.group.arguments import Identity, Receive
 from tilemoe.group.exchange import Exchange
-from tilemoe.group.joining import join
+from tilemoe.group.joining import join, peers_in
 from tilemoe.group.results import (
     Counts,
     GroupStatus,
@@ -88,6 +88,7 @@ class Group:
         joined = isinstance(process_group, Exchange)  # A LocalGroup makes all its ranks at once.
         exchange: Exchange = process_group if joined else join(process_group, settings)
         self._exchange = exchange
+        self._peers = frozenset() if joined else peers_in(process_group)
         self._turn = threading.RLock()  # Held by the thread that is in a call.
         self._deferred: Receive | None = None  # The receive that is due.
         self._bad_data: Fault | None = None  # What `_despite_bad_data` has held back.

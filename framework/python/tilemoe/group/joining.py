@@ -4,6 +4,8 @@ import os
 import warnings
 from typing import Any
 
+import torch.distributed as dist
+
 from tilemoe.group.exchange import Exchange
 from tilemoe.group.rendezvous import Rendezvous
 from tilemoe.group.settings import Settings
@@ -21,6 +23,12 @@ def join(process_group: Any, keywords: dict[str, Any]) -> Exchange:
     _warn_of_sharing(exchange)
     _warn_of_splitting(exchange)
     return exchange
+
+
+def peers_in(process_group: Any) -> frozenset[int]:
+    """The global ranks of its other processes."""
+    ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
+    return frozenset(ranks) - {dist.get_rank()}
 
 
 def _warn_of_splitting(exchange: Exchange) -> None:

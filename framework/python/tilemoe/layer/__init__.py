@@ -2,6 +2,7 @@
 
 from tilemoe.layer.catalog import FAMILIES
 from tilemoe.layer.config import PRESETS, LayerConfig
+from tilemoe.layer.data_parallel import expert_parameters
 from tilemoe.layer.family import Family, Key, Layout, Names
 from tilemoe.layer.module import MoELayer
 from tilemoe.layer.replay import Routes
@@ -20,4 +21,5 @@ __all__ = [
     "Names",
     "Routes",
     "Weights",
+    "expert_parameters",
 ]

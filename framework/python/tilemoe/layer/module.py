@@ -1,6 +1,7 @@
 """The layer as a PyTorch module."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tilemoe import devices, ops
 from tilemoe._arguments import require_tensor
 from tilemoe.errors import InvalidArgumentError
 from tilemoe.group import Group
-from tilemoe.layer import arguments, replay, routed, router, state, training
+from tilemoe.layer import arguments, data_parallel, replay, routed, router, state, training
 from tilemoe.layer.checkpoint import Checkpoint
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.family import Family
@@ -32,6 +33,7 @@ from tilemoe.layer.weights import (
 )
 from tilemoe.quantization import PLAIN, Packing
 
+_Held = dict[str, Any]  # The layer's tensors, as a call sees them.
 _Marks = dict[str, torch.Tensor]  # Those of input_ids, padding and num_tokens that a call has.
 
 
@@ -97,6 +99,7 @@ class MoELayer(Parameters):
                 )
             if value is not None and value.device.type != "cpu":
                 routed.load_kernels(torch.empty(0, self.config.hidden, device=value.device))
+        data_parallel.check_sharding(name, value, vars(self).get("group"))
         super().__setattr__(name, value)
         if name == "config":
             self._of_choice, self._of_experts = (
@@ -206,11 +209,11 @@ class MoELayer(Parameters):
         num_tokens: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's weights and expert ids, as [tokens, top-k], from float32 logits."""
-        rows = self._rows(x)
+        rows, held = self._rows(x), self._tensors()
         marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
-        if training.wants_gradient(rows, *self._parameters.values()):
+        if training.wants_gradient(rows, *held.values()):
             rows = router.blanked(rows, marks)
-        return router.top_k(self._router_logits(rows), self._choice(**marks))
+        return router.top_k(self._router_logits(held, rows), self._choice(held, **marks))
 
     def forward(
         self,
@@ -237,7 +240,8 @@ class MoELayer(Parameters):
         """
         if max_tokens is not None and not isinstance(max_tokens, int | torch.SymInt):
             max_tokens = as_integer("max_tokens", max_tokens)
-        self._check_parameters()
+        held = self._tensors()
+        self._check_parameters(held)
         rows, group, marks = self._rows(x), self.group, {}
         if input_ids is not None or padding is not None or num_tokens is not None:
             marks = _flat(x, input_ids=input_ids, padding=padding, num_tokens=num_tokens)
@@ -245,24 +249,25 @@ class MoELayer(Parameters):
             require_tensor("layer", "layer_id", layer_id)
             layer_id = layer_id.detach()
         logits = None
-        by_steps = return_routes or training.wants_gradient(rows, *self._parameters.values())
+        by_steps = return_routes or training.wants_gradient(rows, *held.values())
         if by_steps:
             rows = router.blanked(rows, marks)
         if self._replaces("route"):
             routing = self.route(rows, **marks) if routing is None else routing
         elif isinstance(routing, torch.Tensor) or (routing is None and by_steps):
             ids = None if routing is None else replay.given_ids(self.config, x, routing)
-            logits = self._router_logits(rows)
-            routing = router.top_k(logits, self._choice(replayed=ids, **marks))
-            layer_id = self.router.detach() if layer_id is None else layer_id
+            logits = self._router_logits(held, rows)
+            routing = router.top_k(logits, self._choice(held, replayed=ids, **marks))
+            layer_id = held["router"].detach() if layer_id is None else layer_id
         routing = None if routing is None else _weights_and_ids(routing)
-        named = self._arguments(routing, marks)
+        named = self._arguments(held, routing, marks)
         apart = "shared_w1" in named and self._replaces("route_to_shared")
         if apart:
             named = {name: value for name, value in named.items() if not name.startswith("shared_")}
 
         named["x"] = rows
         if group is not None:
+            data_parallel.check_replication()
             named["token_bound"], named["layer_id"] = _token_bound(max_tokens, rows), layer_id
         y = routed.infer(group, named) if routing is None else training.call_layer(group, **named)
         if apart:
@@ -293,18 +298,18 @@ class MoELayer(Parameters):
         weight, ids = ops.grouped_topk(logit, 1, 1, 1, False, "sigmoid", scale)
         return weight, ids
 
-    def _arguments(self, routing: Any, marks: _Marks) -> dict[str, Any]:
+    def _arguments(self, held: _Held, routing: Any, marks: _Marks) -> dict[str, Any]:
         """Those of `moe_layer`, but for the tokens and the group's."""
         named = self._of_experts.named()
         named["invariant"], named["max_workspace"] = self.invariant, self.max_workspace
         if self.overlap or self.max_cores:
             named["overlap"], named["max_cores"] = self.overlap, self.max_cores
         taken = arguments.WITH_ROUTER if routing is None else arguments.EXPERT_TENSORS
-        for name, tensor in self._parameters.items():
+        for name, tensor in held.items():
             if tensor is not None and name in taken:
                 named[name] = tensor
         if routing is None:
-            named |= self._choice(**marks)
+            named |= self._choice(held, **marks)
             named |= self._of_norm.named()
         else:
             named["topk_weights"], named["topk_ids"] = routing
@@ -318,11 +323,11 @@ class MoELayer(Parameters):
             if weights.shared is not None:
                 self._compute(weights.shared, dtype, shared=True).rehearse()
 
-    def _check_parameters(self) -> None:
+    def _check_parameters(self, held: _Held) -> None:
         """They can change unseen, as through `.data`, and the op knows nothing of the config."""
         if torch.compiler.is_compiling():  # Once, while tracing; guards then stand in for it.
             self._check(self.weights, self.extras, self.dtype)
-        elif (form := form_of(self._parameters.values())) != self._checked_form:
+        elif (form := form_of(held.values())) != self._checked_form:
             for name, tensor in self.named_parameters(recurse=False):
                 if tensor.device != (device := self.router.device):
                     raise InvalidArgumentError(
@@ -342,13 +347,13 @@ class MoELayer(Parameters):
 
     def _choice(
         self,
+        held: _Held,
         input_ids: torch.Tensor | None = None,
         replayed: torch.Tensor | None = None,
         **padding: Any,
     ) -> dict[str, Any]:
         """The arguments of `topk_route`."""
-        config, held = self.config, self._parameters
-        choice = self._of_choice.named() | padding
+        config, choice = self.config, self._of_choice.named() | padding
         for name in "correction_bias", "expert_scale":
             if getattr(config, name):
                 choice[name] = held[name]
@@ -360,8 +365,7 @@ class MoELayer(Parameters):
             choice["given_ids"], choice["token_ids"] = held["token_experts"], input_ids
         return choice
 
-    def _router_logits(self, x: torch.Tensor) -> torch.Tensor:
-        held: Any = self._parameters
+    def _router_logits(self, held: _Held, x: torch.Tensor) -> torch.Tensor:
         if "router_scale" in held:
             epsilon = self._of_norm.named().get("router_norm", 0.0)
             x = ops.rms_norm(x, held["router_scale"], epsilon, self.config.hidden**-0.5)
@@ -410,9 +414,16 @@ def _flat(x: torch.Tensor, **marks: torch.Tensor | None) -> _Marks:
 
 
 def _weights_and_ids(routing: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if isinstance(routing, torch.Tensor) or len(routing) != 2:
-        found = "is a tensor" if isinstance(routing, torch.Tensor) else f"has {len(routing)} parts"
-        raise InvalidArgumentError(f"layer: routing {found}, but must be (weights, ids)")
+    if isinstance(routing, torch.Tensor):
+        raise InvalidArgumentError(
+            "layer: routing is a tensor, but must be (weights, ids) where `route` is replaced"
+        )
+    if not isinstance(routing, Sequence):
+        require_tensor("layer", "routing", routing)
+    if len(routing) != 2:
+        raise InvalidArgumentError(
+            f"layer: routing has {len(routing)} parts, but must be (weights, ids), or one tensor"
+        )
     weights, ids = routing
     require_tensor("layer", "routing[0]", weights)
     require_tensor("layer", "routing[1]", ids)

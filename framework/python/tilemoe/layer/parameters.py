@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from tilemoe.errors import InvalidArgumentError
+from tilemoe.group import Group
 from tilemoe.layer import state, training, updates
 from tilemoe.layer.config import LayerConfig
 from tilemoe.layer.family import Family, Names
@@ -30,6 +31,7 @@ class Parameters(torch.nn.Module):
     """The part of MoELayer that computes nothing."""
 
     config: LayerConfig
+    group: Group | None
     local_experts: range
     router: torch.Tensor
     correction_bias: torch.Tensor | None
@@ -54,9 +56,13 @@ class Parameters(torch.nn.Module):
         stacked experts, if their shapes do not.
         """
         number = self._origin[0] if layer is None else as_integer("layer", layer)
+        if computed := self._tensors().keys() - self._parameters.keys():
+            raise InvalidArgumentError(
+                f"load_weights: the layer's {min(computed)} is parametrized, so cannot be written"
+            )
         update = updates.Update(self._parameters, self.config, self.local_experts, self.dtype)
         names = self._origin[1] if family is None else family.names
-        return update.apply(dict(tensors), number, names, transposed)
+        return update.apply(updates.by_name(tensors), number, names, transposed)
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         """Quantised experts and the correction bias stay frozen."""
@@ -64,20 +70,27 @@ class Parameters(torch.nn.Module):
             parameter.requires_grad_(requires_grad and training.is_trainable(name, parameter))
         return self
 
+    def _tensors(self) -> dict[str, Any]:
+        """By name. This evaluates any parametrizations, such as peft's adapters."""
+        if "parametrizations" not in self._modules:
+            return self._parameters
+        computed: Any = self._modules["parametrizations"]
+        return self._parameters | {name: getattr(self, name) for name in computed}
+
     @property
     def dtype(self) -> torch.dtype:
         """That of the tokens."""
-        held: Any = self._parameters  # Quicker than a module's attribute.
-        dtype: torch.dtype = self._dtype or held["router"].dtype
-        return dtype
+        router = self._parameters.get("router")  # Quicker than a module's attribute.
+        return self._dtype or (self.router if router is None else router).dtype
 
     @property
     def extras(self) -> Extras:
-        return Extras(*[self._parameters.get(name) for name in Extras._fields])
+        tensors = self._tensors()
+        return Extras(*[tensors.get(name) for name in Extras._fields])
 
     @property
     def weights(self) -> Weights:
-        tensors: Any = self._parameters
+        tensors = self._tensors()
         shared = Experts(*[tensors[name] for name in SHARED])
         return Weights(
             tensors["router"],

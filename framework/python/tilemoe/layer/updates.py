@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +21,11 @@ from tilemoe.quantization import PLAIN, round_to_nearest
 Write = Callable[[], object]
 
 _STACKS = "w1", "w2", "w1_bias", "w2_bias", "shared_w1", "shared_w2"
-# What peft, DistributedDataParallel, torch.compile, checkpointing and FSDP add to a model's names.
-# Skipping those as another module's would leave the old weights in place.
-_WRAPPER = re.compile(r"^(base_model|module)\.|\b(_orig_mod|_\w+_wrapped_module)\.")
+# What peft, DistributedDataParallel, parametrize, torch.compile, checkpointing and FSDP add to a
+# model's names. Skipping those as another module's would leave the old weights in place.
+_WRAPPER = re.compile(
+    r"^(base_model|module|parametrizations)\.|\b(_orig_mod|_\w+_wrapped_module)\."
+)
 
 
 class _Target(NamedTuple):
@@ -62,6 +64,30 @@ def _refuse(name: str, cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"load_weights: {name} {cause}")
 
 
+def by_name(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """What `load_weights` was given, as a dict."""
+    pairs: Any = tensors.items() if hasattr(tensors, "items") else tensors
+    named = {}
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            kind = type(tensors).__name__
+            raise _refuse(
+                "tensors", f"is a {kind}, but not of names and tensors, as a state_dict()"
+            )
+        require_tensor("load_weights", *pair)
+        named[pair[0]] = pair[1]
+    return named
+
+
+def _require_whole(name: str, tensor: Tensor) -> None:
+    if hasattr(tensor, "placements"):
+        raise _refuse(name, "is a DTensor, but must be whole, as its full_tensor() is")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise _refuse(
+            name, f"is {'on meta' if tensor.is_meta else 'sparse'}, but must hold all its values"
+        )
+
+
 class _Found(NamedTuple):
     name: str
     tensor: Tensor
@@ -80,6 +106,8 @@ class Update:
         self._held = {name: tensor for name, tensor in held.items() if tensor is not None}
         self._absent = {*held, *Extras._fields} - self._held.keys()
         self._config, self._local, self._dtype = config, local, dtype
+        self._own_shapes = {w: [len(local), *self._shape(_Target(w))] for w in ("w1", "w2")}
+        self._own_shapes["router"] = [config.choices, config.hidden]
 
     def apply(
         self,
@@ -93,7 +121,7 @@ class Update:
         if transposed is None:
             transposed = self._are_transposed(found)
         writes = {each.name: list(self._writes(each, transposed)) for each in found}
-        with torch.no_grad():
+        with torch.inference_mode():  # Outside it, parameters made within it cannot be written.
             for write in (write for of_name in writes.values() for write in of_name):
                 write()
         return [name for name, of_name in writes.items() if of_name]
@@ -111,7 +139,6 @@ class Update:
         unprefixed = {*spelled, *(name.partition(".")[2] for name in spelled)}
 
         for name, tensor in tensors.items():
-            require_tensor("load_weights", name, tensor)
             if name == state.EXPERTS_KEY:
                 state.check_experts(name, tensor, self._local)
             elif name in self._held:
@@ -125,6 +152,7 @@ class Update:
                     raise _refuse(
                         name, "needs its whole name, as in model.layers.0.mlp.gate.weight"
                     )
+                self._refuse_prefixed(name, tensor)
             elif layer is None:
                 raise _refuse(name, "is a checkpoint's name, so it needs the number of the layer")
             elif int(prefix[1]) == layer:
@@ -134,6 +162,14 @@ class Update:
                     yield _Found(name, tensor, spelled[spelling], number and int(number[0]))
                 elif (rest.split(".")[0] in modules or "experts." in rest) and tensor.numel():
                     raise _refuse(name, "is no tensor of this layer's in 16 bits or more")
+                else:
+                    self._refuse_prefixed(name, tensor)
+
+    def _refuse_prefixed(self, name: str, tensor: Tensor) -> None:
+        """As in the state dict of a model that holds MoELayers, any of which may be this one."""
+        prefix, _, own = name.rpartition(".")
+        if list(tensor.shape) == self._own_shapes.get(own):
+            raise _refuse(name, f"has {prefix}. before the layer's own name; take that off")
 
     def _shape(self, target: _Target) -> list[int]:
         """Of one expert's part."""
@@ -160,16 +196,17 @@ class Update:
     def _writes(self, found: _Found, transposed: bool) -> Iterator[Write]:
         name, tensor, target, expert = found
         held, experts = self._held[target.parameter], self._config.num_experts
+        _require_whole(name, tensor)
+        _require_whole(f"the layer's {target.parameter}", held)
 
         def expect(*shapes: list[int]) -> None:
             wide = tensor.is_floating_point() and tensor.itemsize > 1
             is_table = target.parameter == "token_experts"
-            if wide == is_table or list(tensor.shape) not in shapes or tensor.is_meta:
+            if wide == is_table or list(tensor.shape) not in shapes:
                 kind = "integers" if is_table else "floats of 16 bits or more"
                 raise _refuse(
                     name,
-                    f"is {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
-                    f"but must be {shapes[0]}, in {kind}",
+                    f"is {tensor.dtype} {list(tensor.shape)}, but must be {shapes[0]}, in {kind}",
                 )
 
         if target.parameter not in _STACKS:
