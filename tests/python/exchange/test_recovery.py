@@ -199,6 +199,17 @@ def test_ranks_killed_at_random_moments(kind, seed, tmp_path):
         assert ends_of(processes) == expected
 
 
+def test_a_rank_killed_among_layers_on_a_gpu(gpu, tmp_path):
+    service = Service(3, layer_trips.LayerTrip)
+    with running(service.work, 3, gpu, tmp_path) as processes:
+        service.await_a_round_trip(processes)
+        service.kill_in_a_call(processes[1], 1)
+        service.living.remove(1)
+        service.await_a_round_trip(processes)
+        service.finished.value = 1
+        assert ends_of(processes) == [0, -signal.SIGKILL, 0]
+
+
 def test_a_stopped_rank_corrupts_nothing_when_it_wakes(device, tmp_path):
     service = Service(3)
     with running(service.work, 3, device, tmp_path) as processes:

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from census import Subject, first, widened
-from differentiable import error
+from differentiable import assert_equal, error
 from processes import exit_codes
 from small_models import block_of, make
+from spanning import on_node
 
 import tilemoe
 
@@ -28,10 +29,6 @@ def gradients_of(model, tokens=TOKENS):
     tokens = tokens.to(model.device)
     model(tokens, labels=tokens, use_cache=False).loss.backward()
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def block_errors(model, device="cpu", dtype=torch.bfloat16):
@@ -131,6 +128,22 @@ def test_lora_has_the_gradients_of_grouped_mm(targets, device):
     assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
 
 
+def test_lora_on_the_experts_of_a_layer():
+    peft = pytest.importorskip("peft")
+    config = tilemoe.LayerConfig(hidden=24, intermediate=19, num_experts=4, topk=2)
+    model = torch.nn.Sequential(tilemoe.MoELayer.from_seed(config, device="cpu"))
+    lora = peft.LoraConfig(target_modules=[], target_parameters=["w1", "w2"])
+    adapted, x = peft.get_peft_model(model, lora), torch.randn(9, 24).bfloat16()
+    optimizer, before = torch.optim.Adam(adapted.parameters(), 0.02), adapted(x).norm()
+    for _ in range(10):
+        optimizer.zero_grad()
+        adapted(x).norm().backward()
+        optimizer.step()
+    y = adapted(x).detach()
+    assert y.norm() < 0.7 * before
+    assert error(adapted.merge_and_unload()(x), y.double()) < 0.03
+
+
 def losses_of(implementation, device="cpu", **changes):
     model = make("qwen3_moe", implementation, num_hidden_layers=1, **changes).to(device).train()
     tokens = TOKENS.to(device)
@@ -165,20 +178,28 @@ def test_the_loss_follows_on_a_gpu(gpu):
 
 def sharded_training(rank, device):
     """Two steps, between which FSDP2 frees the weights. Its gradients are the ranks' mean."""
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    whole, model = ours(), ours(dtype=torch.float32)
+    whole, model = ours().to(device), ours(dtype=torch.float32).to(device)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    ranks = dist.get_world_size()
+    backend = "gloo" if device.type == "cpu" else "nccl"
+    mesh = DeviceMesh.from_group(dist.new_group(backend=backend), device.type)
     for module in *model.model.layers, model:
         fully_shard(module, mesh=mesh, mp_policy=policy)
     for tokens in TOKENS, TOKENS.flip(1):
-        first, second = (gradients_of(whole, row[None]) for row in tokens)
+        each = [gradients_of(whole, row[None]) for row in tokens[:ranks]]
         for name, gradient in gradients_of(model, tokens[rank, None]).items():
-            mean = (first[name].double() + second[name].double()) / 2
+            mean = sum(of_rank[name].cpu().double() for of_rank in each) / ranks
             assert error(gradient.full_tensor(), mean) < 1e-6, name
 
 
-def test_fsdp2(tmp_path):
-    assert exit_codes(sharded_training, 2, torch.device("cpu"), tmp_path) == [0, 0]
+def sharded_training_over_sockets(rank, device):
+    with on_node(f"node{rank}"):
+        sharded_training(rank, device)
+        dist.destroy_process_group()
+
+
+def test_fsdp2(device, tmp_path):
+    assert exit_codes(sharded_training_over_sockets, 2, device, tmp_path) == [0, 0]
