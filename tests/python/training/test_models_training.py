@@ -128,6 +128,20 @@ def test_lora_has_the_gradients_of_grouped_mm(targets, device):
     assert max(errors.values()) < 0.03, errors  # Both are in bfloat16, through a whole model.
 
 
+def test_a_copy_of_a_router_does_not_copy_the_experts():
+    """peft's modules_to_save makes one. A copy of the whole model has its own."""
+    model, copied = ours(), {}
+    block, x = block_of(model), torch.randn(3, model.config.hidden_size).bfloat16()
+    router, reference = copy.deepcopy(block.gate, copied), copy.deepcopy(model)
+    assert id(block.experts.down_proj) not in copied
+    router.weight.data.neg_()
+    assert_equal(router(x), block.gate(-x))
+
+    model.set_experts_implementation("eager")  # Its own router gives ids of 64 bits.
+    dtypes = [gate(x)[2].dtype for gate in (router, block_of(reference).gate)]
+    assert dtypes == [torch.int64, torch.int32]
+
+
 def test_lora_on_the_experts_of_a_layer():
     peft = pytest.importorskip("peft")
     config = tilemoe.LayerConfig(hidden=24, intermediate=19, num_experts=4, topk=2)

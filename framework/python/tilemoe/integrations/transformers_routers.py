@@ -1,5 +1,6 @@
 """tilemoe's routers in place of a transformers model's own."""
 
+import copy
 import operator
 import warnings
 from collections.abc import Callable
@@ -32,6 +33,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> T
 class _Forward:
     """Other backends get the router's own forward."""
 
+    block: Any
     router: Any
     experts: Any
     own: Callable[..., Any]
@@ -46,6 +48,14 @@ class _Forward:
                 given = dict(zip(recipe.arguments, arguments, strict=False)) | keywords
                 return self._route(recipe, hidden_states, given)
         return self.own(self.router, hidden_states, *arguments, **keywords)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        """A router that is copied alone, as by peft's modules_to_save, shares the experts."""
+        made = memo[id(self)] = copy.copy(self)
+        made.router = copy.deepcopy(self.router, memo)
+        if id(self.block) in memo:
+            made.block, made.experts = memo[id(self.block)], copy.deepcopy(self.experts, memo)
+        return made
 
     def _probe_again(self) -> None:
         self.settings, self.recipe = settings_of(self.router), probe_router(self.router, self.own)
@@ -105,7 +115,8 @@ def _replacement(block: Any, recipes: dict[Any, Recipe | None]) -> _Forward:
         if key not in recipes:
             recipes[key] = probe_router(router, own.__func__)
         if recipes[key] is not None:
-            return _Forward(router, _child(block, "experts"), own.__func__, settings, recipes[key])
+            experts = _child(block, "experts")
+            return _Forward(block, router, experts, own.__func__, settings, recipes[key])
         cause = "which computes something else than tilemoe's routers can"
     raise InvalidArgumentError(
         f"replace_routers: {type(block).__name__} routes by {origin(own)}, {cause}"
