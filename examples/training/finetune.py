@@ -50,10 +50,11 @@ def main() -> None:
             # An expert has seen every rank's tokens, but each copy of the router only its own.
             assert model.moe.router.grad is not None
             dist.all_reduce(model.moe.router.grad)
+            value = loss.item()  # Waits for the device, so that a fault is raised before the step.
+            group.check()
             optimizer.step()
             if step % 10 == 0:
-                print(f"rank {group.rank}, step {step}: loss {loss.item():.3f}\n", end="")
-        group.check()
+                print(f"rank {group.rank}, step {step}: loss {value:.3f}\n", end="")
         dist.barrier()
     dist.destroy_process_group()
 
