@@ -64,6 +64,9 @@ require:
 outputs:
   y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}
 
+tiling_keys:
+  513: {name: hopper_tall, kernels: experts, when: fits_hopper and fits_tall_tiles and not shuffled, doc: Tiles of 8 to 160 rows on wgmma.}
+
 gradient:
   require:
     - {that: Row == Out, else: "x is {Row}, but y is {Out}"}

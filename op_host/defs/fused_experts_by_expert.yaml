@@ -51,6 +51,9 @@ attrs:
 outputs:
   y: {type: "Out[G, C, D]", strided: rows, in_place: x, doc: A row for each row in use.}
 
+tiling_keys:
+  513: {name: hopper_tall, kernels: experts, when: fits_hopper and fits_tall_tiles and not shuffled, doc: Tiles of 8 to 160 rows on wgmma.}
+
 gradient:
   require:
     - {that: Row == Out, else: "x is {Row}, but y is {Out}"}

@@ -82,6 +82,9 @@ let:
 outputs:
   y: {type: "Out[T, D]", strided: rows, in_place: x, doc: The sums.}
 
+tiling_keys:
+  513: {name: hopper_tall, kernels: experts, when: fits_hopper and fits_tall_tiles, doc: Tiles of 8 to 160 rows on wgmma.}
+
 gradient:
   constant: [correction_bias]
   forward:

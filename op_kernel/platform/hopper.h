@@ -26,9 +26,9 @@
 //                                  hoisted, and so holds no register through a mainloop.
 //   keep_here(value)               what is computed from it stays in this branch
 //   add_release(at, value), load_acquire(at)   of an int32_t in global memory, on this device
-//   draw(counter)                  an atomic increment, whose result is not awaited until it is
-//   used elected()                      true in one lane of the warp, always the same tma_load(to,
-//   map, corner, barrier, evict_first)   the box at those coordinates; zeros where
+//   draw(counter)                  an atomic increment, whose result is not awaited until its use
+//   elected()                      true in one lane of the warp, always the same
+//   tma_load(to, map, corner, barrier, evict_first)   the box at those coordinates; zeros where
 //                                  the tensor has none
 //   tma_multicast(to, map, corner, barrier)   the same, to both blocks of a cluster of two. Each
 //                                  has the bytes at `to`, and counts them on its own `barrier`.
@@ -40,10 +40,10 @@
 //                                    accumulator_at says. Without `add`, acc is overwritten.
 //     start_one(acc, a, b, add, mma)   the same with only one of its kMmasPerRow MMAs
 //     wait<kPending>(acc)            for all but the latest kPending groups
-//   WgmmaFromRegisters<T>          the same in 16 bits, with A in registers, always adding
-//     start(acc, a, b, n)            a has a fragment for each 16 of k, and must stay as it is
-//                                    until the wait. n is chosen at run time, in steps of 8, or
-//                                    of 16 if the most is 160.
+//   WgmmaOfAnyN<T>                 the same in 16 bits, always adding, with n chosen at run time
+//     start(acc, a, b, n)            n is a multiple of 8. a may be in registers, with a fragment
+//                                    for each 16 of k, which must stay as it is until the wait.
+//                                    n is then a multiple of 16 if it can reach 160.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 

@@ -52,6 +52,11 @@ Problem saving_z(Problem problem, const Call& call) {
   return problem;
 }
 
+Problem for_inference(Problem problem) {
+  problem.has_tall_key = true;
+  return problem;
+}
+
 // A composing op may give an address for each route. The route's row then goes there, with no
 // weight and no sum, and y is not written.
 Problem scattering(Problem problem, const Plan& plan) {
@@ -66,7 +71,7 @@ Problem scattering(Problem problem, const Plan& plan) {
 }  // namespace
 
 void ops::fused_experts::tile(const Call& call, Plan& plan) {
-  experts::tile(scattering(forward_by_ids<Tensors>(call, plan), plan), plan);
+  experts::tile(for_inference(scattering(forward_by_ids<Tensors>(call, plan), plan)), plan);
 }
 
 void ops::fused_experts_forward::tile(const Call& call, Plan& plan) {
@@ -90,11 +95,11 @@ void ops::fused_topk_experts::tile(const Call& call, Plan& plan) {
   problem.router.general = call.general_router != 0 || call.logit_cap != 0;
   problem.choices = call.topk;
   problem.expected_routes = call.T * call.topk * call.E / call.R;
-  experts::tile(problem, plan);
+  experts::tile(for_inference(problem), plan);
 }
 
 void ops::fused_experts_by_expert::tile(const Call& call, Plan& plan) {
-  experts::tile(scattering(forward_by_expert<Tensors>(call, plan), plan), plan);
+  experts::tile(for_inference(scattering(forward_by_expert<Tensors>(call, plan), plan)), plan);
 }
 
 void ops::fused_experts_by_expert_forward::tile(const Call& call, Plan& plan) {

@@ -44,6 +44,7 @@ class Chunk {
             .expected_routes =
                 problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1),
             .cores = cores_for(problem, plan.platform),
+            .has_tall_key = problem.has_tall_key,
         },
         config_(choose_config(problem, workload_, plan)) {}
 

@@ -27,6 +27,7 @@ enum Key : int32_t {
   kHopperNarrowTransposed,
   kHopperPackedShort,
   kHopperPackedThin,
+  kHopperTall,
 };
 
 // Which of a key's kernels is its GEMM. Lower stages are left to the launches around it.
@@ -50,9 +51,9 @@ enum Stage : int32_t {
   kFirstInt8,
   kSecondInt8,
 
-  // For packed weights, by the dtype that they are widened to.
-  kPackedBf16,
-  kPackedFp16,
+  // For packed weights and the tall key, by the dtype that is multiplied.
+  kGemmBf16,
+  kGemmFp16,
   kPackedUsual,  // And on, for each of kUsualWidenings.
 };
 
@@ -121,6 +122,7 @@ struct Config {
   bool takes_scaled = true;
   bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
+  bool in_pairs = false;           // If so, whether the epilogue stays in registers; see PairLayout.
   bool quantizes_a = false;        // Whether its producers can quantise A as they load it.
   bool strips = false;             // Whether a work tile can be several tiles of columns wide.
   bool a_by_tma = false;           // Whether it gains from an A whose rows are in order.
@@ -158,7 +160,7 @@ struct Config {
     return tile.rows + (stages_b(abilities) ? tile.b_rows : 0);
   }
 
-  // With swaps_ab: of a row of accumulators in shared memory, padded against bank conflicts.
+  // With swaps_ab alone: of a row of accumulators in shared memory, padded against bank conflicts.
   constexpr int32_t acc_pitch() const { return tile.b_rows + 8; }
 
   // What a pass of the portable epilogue puts where the stages were: 16 rows from each wave.
@@ -177,7 +179,7 @@ struct Config {
       if (kUsualWidenings[i] == Widening{desc.packing.format, desc.packing.groups(), b.dtype})
         return static_cast<Stage>(kPackedUsual + i);
     }
-    if (packed) return b.dtype == DType::kFloat16 ? kPackedFp16 : kPackedBf16;
+    if (packed || in_pairs) return b.dtype == DType::kFloat16 ? kGemmFp16 : kGemmBf16;
     if (!kernel_per_format) return kGemm;
     if (!b.scaled()) return desc.is_plain_swiglu() ? kGemmSwiglu : kGemm;
     if (b.dtype == DType::kInt8) return d.scaled() ? kFirstInt8 : kSecondInt8;
@@ -192,6 +194,7 @@ struct Config {
     const Format& b = desc.b.format;
     if (packed != desc.packing.packed()) return false;
     if (key == kHopperNarrow && desc.transposed && desc.gate == Gate::kHalves) return false;
+    if (key == kHopperTall && (desc.transposed || desc.shuffled || desc.n % 32 != 0)) return false;
     if (a.dtype != b.dtype || a.bits != b.bits || a.scaled() != b.scaled()) return false;
     if (!b.scaled()) return b.bits == 16;
     if (!takes_scaled || b.bits != 8) return false;
@@ -239,32 +242,39 @@ inline constexpr Config kConfigs[] = {
 
     {.key = kHopperPackedNarrow, .chip = Chip::kSm90, .tile = {8, 64}, .wave_tile = {8, 16},
      .max_stages = 8, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 4,
-     .min_blocks = 4, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 25}},
+     .min_blocks = 4, .packed = true, .swaps_ab = true, .in_pairs = true, .chains = true,
+     .rates = {2200, 0, 25}},
 
     // Its producers issue half as much for a weight. The key above spreads small work more evenly.
     {.key = kHopperPackedThin, .chip = Chip::kSm90, .tile = {8, 128}, .wave_tile = {8, 16},
      .max_stages = 3, .stage_k_blocks = 4, .producer_threads = 128, .blocks_per_core = 2,
-     .min_blocks = 2, .packed = true, .swaps_ab = true, .chains = true, .rates = {2200, 0, 29}},
+     .min_blocks = 2, .packed = true, .swaps_ab = true, .in_pairs = true, .chains = true,
+     .rates = {2200, 0, 29}},
 
     // The consumers pause at the end of each stage. With few rows there is room for long ones.
     {.key = kHopperPackedShort, .chip = Chip::kSm90, .tile = {32, 128}, .wave_tile = {32, 16},
      .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 4, .producer_threads = 128,
      .blocks_per_core = 2, .min_blocks = 2, .packed = true,
-     .swaps_ab = true, .chains = true, .rates = {2200, 0, 28}},
+     .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2200, 0, 28}},
 
     {.key = kHopperPackedMedium, .chip = Chip::kSm90, .tile = {80, 128}, .wave_tile = {80, 16},
      .partial_rows = 8, .max_stages = 4, .stage_k_blocks = 2, .producer_threads = 128,
      .blocks_per_core = 2, .min_blocks = 2, .packed = true,
-     .swaps_ab = true, .chains = true, .rates = {2200, 0, 27}},
+     .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2200, 0, 27}},
 
     {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
-     .packed = true, .swaps_ab = true, .chains = true, .rates = {2700, 0, 21}},
+     .packed = true, .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2700, 0, 21}},
 
     // A transposed B is read in runs as long as the tile has B rows, and memory wants long runs.
     {.key = kHopperNarrowTransposed, .chip = Chip::kSm90, .tile = {16, 128}, .wave_tile = {16, 32},
      .max_stages = 8, .producer_threads = 128, .blocks_per_core = 3, .min_blocks = 4,
      .takes_scaled = false, .swaps_ab = true, .chains = true, .rates = kWgmmaRates},
+
+    {.key = kHopperTall, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
+     .partial_rows = 8, .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1,
+     .takes_scaled = false, .swaps_ab = true, .in_pairs = true, .a_by_tma = true, .clusters = true,
+     .chains = true, .rates = {4096, 0, 0, 2000}},
 };
 // clang-format on
 

@@ -26,11 +26,11 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
       .scales = shared.add<float>(k_blocks * config.stage_scales()),
       .sources = shared.add<const std::byte*>(specialized ? rows : rows + b_rows),
       .rows = shared.add<OutputRow>(slots * rows),
-      .factors = shared.add<float>(slots * b_rows),
+      .factors = shared.add<float>(config.in_pairs ? 0 : slots * b_rows),
       .biases = shared.add<float>(slots * b_rows),
-      .smooth = shared.add<float>(slots * b_rows),
+      .smooth = shared.add<float>(config.in_pairs ? 0 : slots * b_rows),
       .work = shared.add<WorkTile>(specialized ? slots : 0),
-      .acc = shared.add<float>(config.swaps_ab ? slots * rows * config.acc_pitch() : 0),
+      .acc = shared.add<float>(config.swaps_ab && !config.in_pairs ? slots * rows * config.acc_pitch() : 0),
       .drawn = shared.add<int32_t>(specialized ? 1 : 0),
       .barriers = shared.add<uint64_t>(specialized ? kTileBarriers + 2 * stages : 0),
       .realigned = shared.add<std::byte>(realigns ? config.waves() * kLargestRecordBytes : 0),
@@ -136,6 +136,7 @@ int32_t resident_transposed(const Config& config, const Workload& workload, int6
 }
 
 bool takes_all(const Config& config, const Workload& workload) {
+  if (config.key == kHopperTall && !workload.has_tall_key) return false;
   if (config.key == kHopperNarrowTransposed &&
       std::ranges::none_of(workload.gemms, &GemmDesc::transposed))
     return false;
@@ -286,7 +287,7 @@ TmaParams tma_hints(const Config& config, const Workload& workload, const Platfo
   if (workload.expected_routes > workload.experts * config.tile.rows) return {};
   const GemmDesc& last = workload.gemms.back();
   const int64_t bytes = workload.expected_routes * (last.a.bytes_of(last.k) + 2 * last.n);
-  if (config.key == kHopperWide && platform.wide_memory) return {.evict_first = bytes <= kL2Bytes};
+  if (config.clusters && platform.wide_memory) return {.evict_first = bytes <= kL2Bytes};
   return {.blank = platform.streaming_map, .evict_first = bytes <= kSpareL2Bytes};
 }
 

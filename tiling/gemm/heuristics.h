@@ -16,6 +16,7 @@ struct Workload {
   int64_t experts;
   int64_t expected_routes;
   int32_t cores;  // Those that it may take.
+  bool has_tall_key = false;
 };
 
 // The cheapest of that chip's configurations that take the operands' formats.

@@ -18,6 +18,7 @@ let:
     (not w1_transposed or D % 64 == 0) and (not w2_transposed or I % 64 == 0)
   # A TMA box of transposed weights is 64 wide, and so cannot hold both 32 gates and their ups.
   gates_fit_one_box: not w1_transposed or interleaved or N == I
+  fits_tall_tiles: itemsize(Weight) == 2 and not (w1_transposed or w2_transposed) and D % 32 == 0 and I % 32 == 0
 
 tiling_keys:
   500: {name: narrow, kernels: experts, when: not packed, doc: "Tiles of 16 rows, which stream the weights."}

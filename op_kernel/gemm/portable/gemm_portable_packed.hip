@@ -128,8 +128,8 @@ void gemm_portable_packed(TILEMOE_IN Arguments arguments, TILEMOE_IN Tiling tili
 template <int32_t kKey>
 RegisterForKey register_packed_key() {
   return {kKey,
-          {{kPackedBf16, kernel_entry<gemm_portable_packed<kKey, BFloat16>>()},
-           {kPackedFp16, kernel_entry<gemm_portable_packed<kKey, Half>>()}}};
+          {{kGemmBf16, kernel_entry<gemm_portable_packed<kKey, BFloat16>>()},
+           {kGemmFp16, kernel_entry<gemm_portable_packed<kKey, Half>>()}}};
 }
 
 const RegisterForKey kPortablePackedKernels[] = {register_packed_key<kPackedNarrow>(),

@@ -10,6 +10,7 @@ template <int32_t kKey, bool kTransposed>
 class BoxLoader {
   static constexpr int kRows = Pipeline<kKey>::kRows;
   static constexpr int kBoxRows = TensorMaps<kKey, kTransposed>::kBoxRows;
+  static constexpr bool kInPairs = config_of(kKey).in_pairs;
   static constexpr int kBoxes = Pipeline<kKey>::kBRows / kBoxRows;
 
  public:
@@ -24,7 +25,7 @@ class BoxLoader {
   // Where each of a stage's boxes starts in its tensor map, at the first k-block. One that reaches
   // past column n - 1 gets what follows in memory, or zeros. The epilogue drops those accumulators.
   struct Boxes {
-    int bytes[kBoxes];
+    int along[kBoxes];  // The byte of a transposed row, or with kInPairs the row of a quad.
     int rows[kBoxes];
     bool multicast;
   };
@@ -34,9 +35,17 @@ class BoxLoader {
     Boxes boxes{};
     TILEMOE_UNROLL
     for (int box = 0; box < kBoxes; ++box) {
-      if constexpr (kTransposed) boxes.bytes[box] = uniform(2 * box_start(params_, work, box));
-      boxes.rows[box] = uniform(kTransposed ? first : first + work.column) +
-                        (kTransposed ? 0 : box * to_second_box_);
+      if constexpr (kTransposed) {
+        boxes.along[box] = uniform(2 * box_start(params_, work, box));
+        boxes.rows[box] = uniform(first);
+      } else if constexpr (kInPairs) {
+        const bool halves = desc().gate == Gate::kHalves;
+        const int row = first + weight_row(params_, work, halves ? box * kBoxRows : 0);
+        boxes.along[box] = uniform(halves ? 0 : 2 * box);
+        boxes.rows[box] = uniform(row / (8 * maps_.quad_rows()));
+      } else {
+        boxes.rows[box] = uniform(first + work.column) + box * to_second_box_;
+      }
     }
     boxes.multicast = cluster.paired() && aligned_ && uniform(int{work.multicast}) != 0;
     pipeline_.mapped().wait(0);
@@ -86,13 +95,18 @@ class BoxLoader {
         if (box % 2 == rank) hopper::tma_multicast(to, map, corner.at, full);
       });
     };
+    if constexpr (kInPairs) {
+      return load_from([&](int k_block, int box) {
+        return Corner<4>{{k_block * kKBlockBytes, 0, boxes.along[box], boxes.rows[box]}};
+      });
+    }
     if (!kTransposed && desc().shuffled) [[unlikely]] {
       return load_from([&](int k_block, int box) {
         return Corner<4>{{0, k_block * kKBlockWords, 0, boxes.rows[box] / kShuffledRows}};
       });
     }
     load_from([&](int k_block, int box) {
-      return kTransposed ? Corner<2>{{boxes.bytes[box], boxes.rows[box] + k_block * kBoxRows}}
+      return kTransposed ? Corner<2>{{boxes.along[box], boxes.rows[box] + k_block * kBoxRows}}
                          : Corner<2>{{k_block * kKBlockBytes, boxes.rows[box]}};
     });
   }

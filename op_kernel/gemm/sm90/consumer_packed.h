@@ -3,14 +3,14 @@
 // which is as long as a work tile needs, so a thin expert costs only its own rows.
 #pragma once
 
-#include "op_kernel/gemm/sm90/epilogue_packed.h"
+#include "op_kernel/gemm/sm90/epilogue_pairs.h"
 #include "op_kernel/gemm/sm90/mainloop_packed.h"
 
 namespace tilemoe::gemm {
 
 template <int32_t kKey, class T, class Only = void>
-class PackedConsumer : PackedLayout<kKey> {
-  using Layout = PackedLayout<kKey>;
+class PackedConsumer : PairLayout<kKey> {
+  using Layout = PairLayout<kKey>;
   using Layout::kM, typename Layout::Accumulators, typename Layout::Factors;
 
  public:
@@ -24,9 +24,9 @@ class PackedConsumer : PackedLayout<kKey> {
       : args_(args), params_(params), pipeline_(pipeline) {}
 
   __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) const {
-    const int columns = uniform(params_.desc.n - pipeline_.work(slot.index).column);
+    const bool needs_both = Layout::needs_both(params_, pipeline_.work(slot.index));
     const bool second_warpgroup = uniform(hopper::fresh_thread()) >= hopper::kWarpgroupThreads;
-    if (rows == 0 || (second_warpgroup && 2 * columns <= params_.tile_columns)) {
+    if (rows == 0 || (second_warpgroup && !needs_both)) {
       pipeline_.skip_stages(rows == 0 ? 0 : ceil_div(params_.k_blocks, Pipe::kStageKBlocks), stage);
       return pipeline_.prepared(slot.index).wait(slot.phase);
     }
@@ -46,7 +46,7 @@ class PackedConsumer : PackedLayout<kKey> {
   }
 
  private:
-  using Epilogue = PackedEpilogue<kKey>;
+  using Epilogue = PairEpilogue<kKey>;
 
   // What a lane reads of a stage, in bytes from its first panel, and more that is the same for all
   // work tiles. Only the keys with small tiles have the registers to hold it.
@@ -70,10 +70,10 @@ class PackedConsumer : PackedLayout<kKey> {
     TILEMOE_UNROLL
     for (int m = 0; m < kM; ++m) {
       const uint32_t pair = Layout::pair(params_.desc.gate, m);
-      const uint32_t panel = pair / Layout::kPanelPairs * pipeline_.layout().panel_pitch;
+      const uint32_t panel = pair / kPanelPairs * pipeline_.layout().panel_pitch;
       RecordOffsets& offsets = own.offsets[m];
       with_format<T, Only>(params_.desc.packing, [&](const auto& dequantizer) {
-        offsets = dequantizer.offsets(pair % Layout::kPanelPairs, lane % 4, panel);
+        offsets = dequantizer.offsets(pair % kPanelPairs, lane % 4, panel);
         own.unit = dequantizer.unit();
       });
       offsets.codes = wave::shuffle(offsets.codes, lane);
@@ -88,7 +88,7 @@ class PackedConsumer : PackedLayout<kKey> {
     TILEMOE_UNROLL
     for (int m = 0; m < kM; ++m) {
       const unsigned row =
-          static_cast<unsigned>(Layout::pair(params_.desc.gate, m)) % Layout::kPanelPairs * 2;
+          static_cast<unsigned>(Layout::pair(params_.desc.gate, m)) % kPanelPairs * 2;
       const std::byte* trailer = pipeline_.panel(last_stage, 0) + lane.trailers[m];
       factors[m][0] = lane.unit * factor_of(trailer, row, tag);
       factors[m][1] = lane.unit * factor_of(trailer, row + 1, tag);

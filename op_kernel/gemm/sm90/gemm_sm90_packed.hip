@@ -13,8 +13,8 @@ namespace {
 template <int32_t kKey>
 RegisterForKey register_packed_key() {
   return {kKey,
-          {{kPackedBf16, kernel_entry<gemm_sm90<kKey, PackedConsumer<kKey, BFloat16>>>()},
-           {kPackedFp16, kernel_entry<gemm_sm90<kKey, PackedConsumer<kKey, Half>>>()}}};
+          {{kGemmBf16, kernel_entry<gemm_sm90<kKey, PackedConsumer<kKey, BFloat16>>>()},
+           {kGemmFp16, kernel_entry<gemm_sm90<kKey, PackedConsumer<kKey, Half>>>()}}};
 }
 
 const RegisterForKey kPackedKernels[] = {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "op_kernel/gemm/dequantize.h"
+#include "op_kernel/gemm/sm90/pair_layout.h"
 #include "op_kernel/gemm/sm90/panels.h"
 
 namespace tilemoe::gemm {
@@ -19,8 +20,8 @@ __device__ void with_format(const Packing& packing, Use use) {
 }
 
 template <int32_t kKey, class T, class Only>
-class PackedMainloop : PackedLayout<kKey> {
-  using Layout = PackedLayout<kKey>;
+class PackedMainloop : PairLayout<kKey> {
+  using Layout = PairLayout<kKey>;
   using Layout::kM, typename Layout::Accumulators;
   using Pipe = Pipeline<kKey>;
 
@@ -131,7 +132,7 @@ class PackedMainloop : PackedLayout<kKey> {
   const RecordOffsets (&offsets_)[kM];
   const int n_;
   const hopper::Swizzled<> first_rows_{uniform(Pipe::operand(0).start)};
-  hopper::WgmmaFromRegisters<T> wgmma_;
+  hopper::WgmmaOfAnyN<T> wgmma_;
   Word fragments_[kSets][hopper::kMmasPerRow];
   int last_stage_ = 0;
 };

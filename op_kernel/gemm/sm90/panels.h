@@ -10,6 +10,8 @@
 
 namespace tilemoe::gemm {
 
+inline constexpr int kPanelPairs = kPanelRows / 2;
+
 template <int32_t kKey>
 class PanelLoader {
  public:
@@ -89,39 +91,6 @@ class PanelLoader {
   const int k_blocks_ = uniform(params_.k_blocks);
   const int record_bytes_ = uniform(pipeline_.record_bytes());
   const int panel_bytes_ = uniform(static_cast<int>(b().strides.inner) * kPanelRows);
-};
-
-// How the consumers share a stage's panels. A warpgroup has kM wgmmas of 64 B rows. In each, a lane
-// has one pair of neighbouring B rows, by two of every eight routes: accumulator i is of the pair's
-// row i / 2 % 2, and of route matrix::column(i).
-template <int32_t kKey>
-struct PackedLayout {
-  static constexpr int kM = config_of(kKey).wave_tile.b_rows / matrix::kRows;
-  static constexpr int kAccumulators = Pipeline<kKey>::kRows / 2;
-  static constexpr int kRowStep = config_of(kKey).row_step();
-  static constexpr int kPairs = Pipeline<kKey>::kBRows / 2;
-  static constexpr int kPanelPairs = kPanelRows / 2;
-
-  using Accumulators = float[kM][kAccumulators];
-  using Factors = float[kM][2];
-
-  // Four lanes share their B rows. This is their number in the block.
-  __device__ static int quad() { return static_cast<int>(hopper::fresh_thread() / 4); }
-
-  // Which of the stage's pairs the lane has. If gates and ups are in halves and it has only one,
-  // the warp's lower half takes gates, and its upper half their ups.
-  __device__ static int pair(Gate gate, int m) {
-    const int own = quad();
-    if (gate != Gate::kHalves) return own * kM + m;
-    return kM == 2 ? m * kPairs / 2 + own : own / 4 % 2 * kPairs / 2 + own / 8 * 4 + own % 4;
-  }
-
-  // The first of the lane's columns in the work tile.
-  __device__ static int column(Gate gate) {
-    const int own = quad();
-    if (gate == Gate::kNone) return 2 * kM * own;
-    return gate == Gate::kHalves && kM == 1 ? own / 8 * 8 + own % 4 * 2 + own / 4 % 2 : kM * own;
-  }
 };
 
 }  // namespace tilemoe::gemm

@@ -105,6 +105,9 @@ class Pipeline {
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
   static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
 
+  // A's rows are loaded in groups, as far as a work tile has any: those of a wgmma, if that is fixed.
+  static constexpr int kGroupRows = least(kRows, config_of(kKey).in_pairs ? 32 : 64);
+
   // A k-block has a block scale for each of kSpans equal spans of its B rows.
   static constexpr int kSpans = 4;
   static constexpr int kSpanRows = kBRows / kSpans;
@@ -201,7 +204,7 @@ class Pipeline {
 
   __device__ EpilogueParams epilogue_params(const KernelArgs& args, const GemmParams& params,
                                             int slot) const {
-    return {args, params, layout_, {kRows, kBRows}, slot, kPacked};
+    return {args, params, layout_, {kRows, kBRows}, slot, config_of(kKey).in_pairs};
   }
 
   // Calls `use(tile)` for each tile of columns in a work tile. A strip of several shares what it

@@ -82,7 +82,7 @@ class RowProducer {
       const bool scaled = scaled_ && row < work.tile.rows;
       a_scales_[i] = scaled ? scales.at(routes[i].token, routes[i].choice) : nullptr;
     }
-    if (b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
+    if (scaled_ && b().format.scaled_along_row() && own < Pipeline<kKey>::kSpans) {
       const int row = scale_row(params_, work, own * Pipeline<kKey>::kSpanRows, kGroupColumns);
       const View blocks = args_.view(b().scales);
       b_scales_ = blocks.at<float>(work.tile.expert, row);
@@ -120,10 +120,9 @@ class RowProducer {
     return offsets;
   }
 
-  // A group is the rows of one wgmma. The epilogue drops the results for those past the tile's
-  // last. They are zeros all the same, which draw less power, and at the power limit that is speed.
+  // The epilogue drops the results for a group's rows past the tile's last. They are zeros all the same, which draw less power, and at the power limit that is speed.
   __device__ void gather(const Offsets& offsets, int k_block, int stage, int rows) const {
-    constexpr int kGroup = least(kRows, 64);
+    constexpr int kGroup = Pipeline<kKey>::kGroupRows;
     const int own_row = thread() / kKBlockWords;
     const int word = k_block * kKBlockWords + thread() % kKBlockWords;
     const bool whole = (k_block + 1) * kKBlockBytes <= params_.row_bytes;
@@ -164,7 +163,7 @@ class RowProducer {
   const Pipeline<kKey>& pipeline_;
   const bool aligned_;
   const RowBoxes<kKey> boxes_;
-  const bool scaled_ = uniform(params_.desc.a.scale_block.rows) != 0;
+  const bool scaled_ = config_of(kKey).takes_scaled && uniform(params_.desc.a.scale_block.rows) != 0;
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 
   // The scales that this thread copies for the current work tile, at its first k-block.

@@ -42,7 +42,7 @@ class RowBoxes {
  private:
   static constexpr bool kWanted = config_of(kKey).a_by_tma;
   static constexpr int kRows = Pipeline<kKey>::kRows;
-  static constexpr int kBoxRows = least(kRows, 64);  // Those of one wgmma.
+  static constexpr int kBoxRows = Pipeline<kKey>::kGroupRows;
 
   // The bytes from one of A's rows to the next, or 0 if they have to be gathered.
   __device__ static int64_t pitch_of(const KernelArgs& args, const GemmParams& params) {

@@ -27,6 +27,10 @@ __device__ inline std::byte* tensor_map(const KernelArgs& args, const TmaParams&
 //
 // A shuffled B already consists of wgmma's core matrices, and TMA only reorders those. Its tensor
 // is [group of kShuffledRows, half of the group, word of a row, 128 bytes].
+//
+// wgmma gives a lane rows g and g + 8 of its warp's 16, where a PairLayout wants neighbours. So
+// TMA deals the rows out: the tensor is [warp, row of a quad, quad, bytes], and box m has two rows
+// of each quad. Those are rows 2m and 2m + 1 of its four, or its two gates or its two ups.
 template <int32_t kKey, bool kTransposed>
 class TensorMaps {
  public:
@@ -36,12 +40,18 @@ class TensorMaps {
   __device__ TensorMaps(const KernelArgs& args, const GemmParams& params, const TmaParams& tma)
       : args_(args), params_(params), tma_(tma) {}
 
+  static constexpr bool kInPairs = config_of(kKey).in_pairs;
+
   __device__ int count() const {
-    return !kTransposed && params_.desc.gate == Gate::kInterleaved ? 2 : 1;
+    return !kTransposed && !kInPairs && params_.desc.gate == Gate::kInterleaved ? 2 : 1;
   }
+
+  // With kInPairs, the neighbouring rows that a quad has.
+  __device__ int quad_rows() const { return params_.desc.gate == Gate::kHalves ? 2 : 4; }
 
   __device__ int rows_per_expert() const {
     if constexpr (kTransposed) return params_.desc.k;
+    if constexpr (kInPairs) return params_.desc.b_rows();
     return params_.desc.n * (params_.desc.gate == Gate::kHalves ? 2 : 1);
   }
 
@@ -58,7 +68,15 @@ class TensorMaps {
     for (const int index : one_by_one(is_aligned(args_, params_) ? count() : 0)) {
       const uint32_t blank = tma_.blank[wave::lane()];
       if (params_.prefetch == PdlPrefetch::kNothing) grid::await_previous();
-      if (!kTransposed && params_.desc.shuffled) {
+      if constexpr (kInPairs) {
+        const uint32_t own = quad_rows();
+        hopper::write_tensor_map<hopper::Swizzle::k128, 4>(
+            (*this)[index], scratch, blank, b.at(0),
+            {{bytes, kKBlockBytes},
+             {8, 8, own * pitch},
+             {own, 2, pitch},
+             {rows / (8 * own), kBoxRows / matrix::kRows, 8 * own * pitch}});
+      } else if (!kTransposed && params_.desc.shuffled) {
         hopper::write_tensor_map<hopper::Swizzle::kNone, 4>(
             (*this)[index], scratch, blank, b.at(0),
             {{kKBlockBytes, kKBlockBytes},

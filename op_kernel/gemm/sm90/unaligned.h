@@ -2,6 +2,7 @@
 // producers copy both A and B byte by byte.
 #pragma once
 
+#include "op_kernel/gemm/sm90/pair_layout.h"
 #include "op_kernel/gemm/sm90/tma.h"
 
 namespace tilemoe::gemm {
@@ -44,7 +45,9 @@ class UnalignedKBlock {
       offset = 2 * box_start(params_, work_, (row - kRows) / hopper::kBoxSide) + within;
       left = static_cast<int>(weights.strides.column) - offset;
     } else {
-      from = weights_at(weights, desc, work_.tile.expert, weight_row(params_, work_, row - kRows));
+      int b_row = row - kRows;
+      if constexpr (config_of(kKey).in_pairs) b_row = PairLayout<kKey>::b_row_at(desc.gate, b_row);
+      from = weights_at(weights, desc, work_.tile.expert, weight_row(params_, work_, b_row));
       if (desc.shuffled) offset *= kShuffledRows;
     }
     return read_bytes(from + offset, left);

@@ -124,12 +124,17 @@ class Wgmma {
 };
 
 template <class T>
-class WgmmaFromRegisters : Wgmma<T> {
+class WgmmaOfAnyN : Wgmma<T> {
  public:
   template <int kCount>
   void start(float (&acc)[kCount], const Word (&a)[kMmasPerRow], Swizzled<> b, int n) {
     assert(n > 0 && n <= 2 * kCount && n % std::max(kCount / 5, 8) == 0);
     this->commit({acc, n / 2, {}, a, b, true});
+  }
+
+  void start(float (&acc)[80], Swizzled<> a, Swizzled<> b, int n) {
+    assert(n > 0 && n <= 160 && n % 8 == 0);
+    this->commit({acc, n / 2, a, nullptr, b, true});
   }
 
   template <int kPending>

@@ -18,11 +18,16 @@ namespace tilemoe::hopper {
 #define TILEMOE_NAMES_32 TILEMOE_NAMES_28 ", %28, %29, %30, %31"
 #define TILEMOE_NAMES_36 TILEMOE_NAMES_32 ", %32, %33, %34, %35"
 #define TILEMOE_NAMES_40 TILEMOE_NAMES_36 ", %36, %37, %38, %39"
-#define TILEMOE_NAMES_48 TILEMOE_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define TILEMOE_NAMES_56 TILEMOE_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define TILEMOE_NAMES_64 TILEMOE_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define TILEMOE_NAMES_72 TILEMOE_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define TILEMOE_NAMES_80 TILEMOE_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define TILEMOE_NAMES_44 TILEMOE_NAMES_40 ", %40, %41, %42, %43"
+#define TILEMOE_NAMES_48 TILEMOE_NAMES_44 ", %44, %45, %46, %47"
+#define TILEMOE_NAMES_52 TILEMOE_NAMES_48 ", %48, %49, %50, %51"
+#define TILEMOE_NAMES_56 TILEMOE_NAMES_52 ", %52, %53, %54, %55"
+#define TILEMOE_NAMES_60 TILEMOE_NAMES_56 ", %56, %57, %58, %59"
+#define TILEMOE_NAMES_64 TILEMOE_NAMES_60 ", %60, %61, %62, %63"
+#define TILEMOE_NAMES_68 TILEMOE_NAMES_64 ", %64, %65, %66, %67"
+#define TILEMOE_NAMES_72 TILEMOE_NAMES_68 ", %68, %69, %70, %71"
+#define TILEMOE_NAMES_76 TILEMOE_NAMES_72 ", %72, %73, %74, %75"
+#define TILEMOE_NAMES_80 TILEMOE_NAMES_76 ", %76, %77, %78, %79"
 #define TILEMOE_NAMES_88 TILEMOE_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define TILEMOE_NAMES_96 TILEMOE_NAMES_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define TILEMOE_NAMES_104 TILEMOE_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
@@ -132,16 +137,17 @@ class Wgmma {
 };
 
 template <class T>
-class WgmmaFromRegisters {
+class WgmmaOfAnyN {
  public:
   template <int kCount>
   __device__ void start(float (&acc)[kCount], const Word (&a)[kMmasPerRow], Swizzled<> b, int n) {
     // The choice of n is a jump table inside one asm statement. As a C++ switch it takes the
     // compiler minutes.
     // clang-format off
+#define TILEMOE_A_FLAG ""  // Only an A in shared memory has one, for being transposed.
 #define TILEMOE_MMA(type, n, count, operands)                                                     \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                                 \
-  " {" TILEMOE_NAMES_##count "}, " operands ", 1, 1, 1, 0;\n"
+  " {" TILEMOE_NAMES_##count "}, " operands ", 1, 1, 1, 0" TILEMOE_A_FLAG ";\n"
 #define TILEMOE_GROUP(type, n, count, first, second, third, fourth)                               \
   "wgmma.fence.sync.aligned;\n"                                                                   \
   TILEMOE_MMA(type, n, count, first) TILEMOE_MMA(type, n, count, second)                          \
@@ -162,10 +168,12 @@ class WgmmaFromRegisters {
   TILEMOE_CASE(type, 16, 8, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)                  \
   TILEMOE_CASE(type, 48, 24, __VA_ARGS__) TILEMOE_CASE(type, 64, 32, __VA_ARGS__)                 \
   TILEMOE_CASE(type, 80, 40, __VA_ARGS__)
-#define TILEMOE_CASES_TO_80(type, ...) TILEMOE_EVEN_CASES(type, __VA_ARGS__)                      \
+#define TILEMOE_ODD_CASES(type, ...)                                                              \
   TILEMOE_CASE(type, 8, 4, __VA_ARGS__) TILEMOE_CASE(type, 24, 12, __VA_ARGS__)                   \
   TILEMOE_CASE(type, 40, 20, __VA_ARGS__) TILEMOE_CASE(type, 56, 28, __VA_ARGS__)                 \
   TILEMOE_CASE(type, 72, 36, __VA_ARGS__)
+#define TILEMOE_CASES_TO_80(type, ...)                                                            \
+  TILEMOE_EVEN_CASES(type, __VA_ARGS__) TILEMOE_ODD_CASES(type, __VA_ARGS__)
 #define TILEMOE_CASES_TO_160(type, ...) TILEMOE_EVEN_CASES(type, __VA_ARGS__)                     \
   TILEMOE_CASE(type, 96, 48, __VA_ARGS__) TILEMOE_CASE(type, 112, 56, __VA_ARGS__)                \
   TILEMOE_CASE(type, 128, 64, __VA_ARGS__) TILEMOE_CASE(type, 144, 72, __VA_ARGS__)               \
@@ -204,6 +212,28 @@ class WgmmaFromRegisters {
     // clang-format on
   }
 
+  __device__ void start(float (&acc)[80], Swizzled<> a, Swizzled<> b, int n) {
+    // clang-format off
+#undef TILEMOE_A_FLAG
+#undef TILEMOE_OPERANDS
+#undef TILEMOE_START
+#define TILEMOE_A_FLAG ", 0"
+#define TILEMOE_OPERANDS(i) "l"(a.describe(i)), "l"(b.describe(i))
+#define TILEMOE_ALL_CASES(type, ...) TILEMOE_CASES_TO_160(type, __VA_ARGS__)                      \
+  TILEMOE_ODD_CASES(type, __VA_ARGS__) TILEMOE_CASE(type, 88, 44, __VA_ARGS__)                    \
+  TILEMOE_CASE(type, 104, 52, __VA_ARGS__) TILEMOE_CASE(type, 120, 60, __VA_ARGS__)               \
+  TILEMOE_CASE(type, 136, 68, __VA_ARGS__) TILEMOE_CASE(type, 152, 76, __VA_ARGS__)
+#define TILEMOE_START(type)                                                                       \
+  asm volatile("{ cases: .branchtargets n8, n16, n24, n32, n40, n48, n56, n64, n72, n80, n88,"    \
+               " n96, n104, n112, n120, n128, n136, n144, n152, n160;\n"                          \
+               "brx.idx.uni %88, cases;\n"                                                        \
+               TILEMOE_ALL_CASES(type, "%80, %81", "%82, %83", "%84, %85", "%86, %87") "done: }"  \
+               : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                         \
+               : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");
+    if constexpr (std::is_same_v<T, Half>) { TILEMOE_START("f16") } else { TILEMOE_START("bf16") }
+    // clang-format on
+  }
+
   template <int kPending>
   __device__ void wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -218,8 +248,10 @@ class WgmmaFromRegisters {
 #undef TILEMOE_START
 #undef TILEMOE_INPUTS
 #undef TILEMOE_OPERANDS
+#undef TILEMOE_ALL_CASES
 #undef TILEMOE_CASES_TO_160
 #undef TILEMOE_CASES_TO_80
+#undef TILEMOE_ODD_CASES
 #undef TILEMOE_EVEN_CASES
 #undef TILEMOE_CASES_TO_32
 #undef TILEMOE_CASE
@@ -228,6 +260,7 @@ class WgmmaFromRegisters {
 #undef TILEMOE_AFTER_16
 #undef TILEMOE_GROUP
 #undef TILEMOE_MMA
+#undef TILEMOE_A_FLAG
 #undef TILEMOE_WGMMA_OF_T
 #undef TILEMOE_WGMMA_16
 #undef TILEMOE_WGMMA

@@ -1,15 +1,16 @@
-// The epilogue for packed weights. It stays in registers: a lane may read any rows of a panel, so
-// it takes those whose results lie side by side in D.
+// The epilogue for accumulators in a PairLayout. It stays in registers.
 #pragma once
 
+#include <array>
+
 #include "op_kernel/gemm/activation.h"
-#include "op_kernel/gemm/sm90/panels.h"
+#include "op_kernel/gemm/sm90/pair_layout.h"
 
 namespace tilemoe::gemm {
 
 template <int32_t kKey>
-class PackedEpilogue : PackedLayout<kKey> {
-  using Layout = PackedLayout<kKey>;
+class PairEpilogue : PairLayout<kKey> {
+  using Layout = PairLayout<kKey>;
   using Layout::kM, typename Layout::Accumulators, typename Layout::Factors;
 
  public:
@@ -18,7 +19,7 @@ class PackedEpilogue : PackedLayout<kKey> {
     return d.alignment() % (2 * kM * sizeof(uint16_t)) == 0;
   }
 
-  __device__ PackedEpilogue(const GemmParams& params, const EpilogueParams& loaded,
+  __device__ PairEpilogue(const GemmParams& params, const EpilogueParams& loaded,
                             int first_column, bool aligned)
       : params_(params),
         loaded_(loaded),
@@ -32,9 +33,7 @@ class PackedEpilogue : PackedLayout<kKey> {
     for (int own = 0; own < 2 * kM; ++own) {
       const int m = own / 2;
       const int second = own % 2;
-      const int pair = Layout::pair(gate, m);
-      const int b_row =
-          gate == Gate::kInterleaved ? second * Layout::kPairs + pair : 2 * pair + second;
+      const int b_row = Layout::b_row(gate, Layout::pair(gate, m), second);
       const float bias = biased ? loaded_.biases()[b_row] : 0;
       TILEMOE_UNROLL
       for (int route = 0; route < kSteps * kRoutes; ++route) {
