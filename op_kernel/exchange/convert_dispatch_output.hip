@@ -155,10 +155,15 @@ __device__ void scatter(const Tensors& t, const Tiling& tiling, int64_t row, int
   const int offset = pieces.offset(piece);
   const Rows<const std::byte> from = rows_of(t.x, tiling.itemsize);
   const Rows<std::byte> to{static_cast<std::byte*>(t.packed_x), pieces.row_bytes};
-  with_widest_unit(from.alignment() | to.alignment(), [&](auto unit) {
-    copy_piece<decltype(unit), kWords>(from[row] + offset, pieces.bytes(piece), [&](auto store) {
-      slots.each([&](int32_t slot) { store(to[slot] + offset); });
-    });
+  const auto to_slots = [&](auto store) {
+    slots.each([&](int32_t slot) { store(to[slot] + offset); });
+  };
+  with_widest_unit(from.alignment() | to.alignment(), [&]<class Unit>(Unit /*unit*/) {
+    if constexpr (sizeof(Unit) == sizeof(Word)) {
+      copy_words<kWords>(from[row] + offset, pieces.bytes(piece), to_slots);
+    } else {
+      copy_piece<Unit>(from[row] + offset, pieces.bytes(piece), to_slots);
+    }
   });
   if (piece + 1 == pieces.per_row) copy_scales(t, tiling, row, slots);
 }
