@@ -24,6 +24,8 @@ require:
 
 let:
   Out: float32 if out_dtype == 'float32' else Row
+  # Otherwise many columns would have only the narrow tiles.
+  fits_hopper: Weight == Row and D % 8 == 0 and (N % 32 == 0 or N <= 64)
 
 outputs:
   y: {type: "Out[T, N]", strided: rows, doc: The product.}
@@ -42,6 +44,8 @@ tiling_keys:
   500: {name: narrow, kernels: experts, when: Weight == Row, doc: "Tiles of 16 rows, which stream the weights."}
   501: {name: medium, kernels: experts, when: Weight == Row, doc: Tiles of 64 rows.}
   502: {name: wide, kernels: experts, when: Weight == Row, doc: Tiles of 128 rows.}
+  503: {name: hopper_narrow, kernels: experts, when: fits_hopper, doc: "Tiles of 16 rows on wgmma, which stream the weights."}
+  513: {name: hopper_tall, kernels: experts, when: fits_hopper and N % 32 == 0, doc: Tiles of 8 to 160 rows on wgmma.}
 
 gradient:
   backward: [{op: linear_backward}]

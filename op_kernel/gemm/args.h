@@ -90,11 +90,13 @@ class KernelArgs {
   // Whether an earlier launch listed the row tiles in the workspace. Otherwise they are computed.
   __device__ bool listed() const { return !is_dense() && !is_single_token(); }
 
+  __device__ int tiles_for(int rows) const {
+    return schedule_.tile_rows.quotient(rows + schedule_.tile_rows.value - 1);
+  }
+
   __device__ int tile_count() const {
     if (listed()) return *scratch(schedule_.tile_count);
-    const Divisor& rows = schedule_.tile_rows;
-    return is_single_token() ? schedule_.choices.value
-                             : rows.quotient(schedule_.chunk_tokens + rows.value - 1);
+    return is_single_token() ? schedule_.choices.value : tiles_for(schedule_.chunk_tokens);
   }
 
   // The run that a row tile belongs to. For a single token this calls `await()` just before it

@@ -105,6 +105,17 @@
   output_desc: [{name: y, offset: 1}]
   attr: {activation: clamped_swiglu, interleaved: true, limit: 1.5, weight_first: true}
 
+- <<: *common
+  case_name: Test_FusedExperts_tall_tiles
+  tiling_key: hopper_tall
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[1, 96], [120, 96]], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [2, 64, 96], value_range: [-0.3, 0.3]}
+    - {name: w2, type: bfloat16, shape: [2, 96, 32], value_range: [-0.2, 0.2]}
+    - {name: topk_ids, type: int32, shape: [[1, 3], [120, 3]], value_range: [-0.2, 2.1]}
+    - {name: topk_weights, type: float32, shape: [[1, 3], [120, 3]], value_range: [0, 0.6]}
+  output_desc: [{name: y, offset: 1}]
+
 # wgmma sums fp8 with fewer bits than float32, so on a card some of h rounds the other way. There
 # the Python tests hold these keys to a limit for each row.
 - <<: *blocks

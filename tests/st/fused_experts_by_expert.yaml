@@ -14,6 +14,15 @@
   output_desc: [{name: y, row_padding: 3}]
 
 - <<: *common
+  case_name: Test_FusedExpertsByExpert_tall_tiles
+  tiling_key: hopper_tall
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[2, 170, 32], [1, 200, 32]], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [2, 64, 32], value_range: [-0.5, 0.5]}
+    - {name: w2, type: bfloat16, shape: [2, 32, 32], value_range: [-0.3, 0.3]}
+    - {name: count, type: int32, value: [17, 165]}
+
+- <<: *common
   case_name: Test_FusedExpertsByExpert_more_experts_than_lanes
   tiling_key: narrow
   input_desc:

@@ -13,6 +13,15 @@
   attr: {topk: 2}
 
 - <<: *common
+  case_name: Test_FusedTopkExperts_tall_tiles
+  tiling_key: hopper_tall
+  input_desc:
+    - {name: x, type: bfloat16, shape: [[1, 32], [17, 32]], value_range: [-1, 1]}
+    - {name: w1, type: bfloat16, shape: [3, 64, 32], value_range: [-0.5, 0.5]}
+    - {name: w2, type: bfloat16, shape: [3, 32, 32], value_range: [-0.3, 0.3]}
+    - {name: logits, type: float32, shape: [[1, 3], [17, 3]], value_range: [-2, 2]}
+
+- <<: *common
   case_name: Test_FusedTopkExperts_biased_groups_in_8_bits
   tiling_key: narrow
   input_desc:

@@ -16,6 +16,26 @@
     - {name: bias, type: float32, shape: [261]}
   attr: {out_dtype: float32}
 
+- case_name: Test_Linear_whole_warps_of_columns
+  op: Linear
+  calc_expect_func_file: goldens/experts.py
+  tiling_key: all
+  input_desc:
+    - {name: x, type: bfloat16, shape: [70, 72], row_padding: 8}
+    - {name: w, type: bfloat16, shape: [160, 72], row_padding: 8}
+    - {name: bias, type: float32, shape: [160]}
+  attr: {out_dtype: [auto, float32]}
+
+- case_name: Test_Linear_unaligned_rows_of_aligned_sizes
+  op: Linear
+  calc_expect_func_file: goldens/experts.py
+  tiling_key: all
+  input_desc:
+    - {name: x, type: float16, shape: [9, 72]}
+    - {name: w, type: float16, shape: [32, 72], row_padding: 1}
+  output_desc: [{name: y, row_padding: 1}]
+  attr: {out_dtype: [auto, float32]}
+
 - case_name: Test_Linear_split
   op: Linear
   calc_expect_func_file: goldens/experts.py

@@ -122,6 +122,8 @@ void ops::linear::tile(const Call& call, Plan& plan) {
                   .bias = call.has_bias ? argument(&Tensors::bias, call.Bias, {0, 1}) : Operand{},
               },
           .out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken)),
+          .fits_hopper = call.fits_hopper != 0,
+          .has_tall_key = true,
       },
       plan);
 }

@@ -177,7 +177,7 @@ class Chunk {
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
     const ScheduleShape shape{
         .tokens = tokens_,
-        .tile_rows = config_.tile.rows,
+        .tile_rows = tile_rows(config_, workload_),
         .gemms = gemms,
         .single_token = is_single_token(),
         .chains = chains(),

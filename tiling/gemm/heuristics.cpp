@@ -77,7 +77,8 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
   constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
   constexpr double kAlone = 1.25;
-  const auto [tile_rows, tile_b_rows] = config.tile;
+  const int32_t tile_rows = gemm::tile_rows(config, workload);
+  const int32_t tile_b_rows = config.tile.b_rows;
   const int64_t routes = workload.expected_routes;
   const int64_t b_rows = int64_t{desc.n} * desc.b_rows_per_column() * desc.splits();
   if (routes == 0 || b_rows == 0) return 0;
@@ -178,6 +179,16 @@ void require_fit(const Config& config, const Workload& workload, const Platform&
   if (config.chip == Chip::kSm90 && !platform.runs_sm90())
     refuse("tiling key ", config.key, " is for Hopper (sm_90), which this device is not");
   if (!takes_all(config, workload)) no_kernel_takes(workload);
+}
+
+// A router has few columns, and so takes lower tiles than the tall key could, to fill the cores.
+// Below kFewest rows, a tile's time is that of its weights.
+int32_t tile_rows(const Config& config, const Workload& workload) {
+  constexpr int64_t kFewest = 64;
+  if (config.key != kHopperTall || workload.gemms.size() > 1) return config.tile.rows;
+  const int32_t row_tiles = std::max(workload.cores / config.column_tiles(workload.gemms[0]), 1);
+  const int64_t rows = round_up(ceil_div(workload.expected_routes, row_tiles), config.row_step());
+  return static_cast<int32_t>(std::clamp<int64_t>(rows, kFewest, config.tile.rows));
 }
 
 SharedMemory lay_out(const Config& config, const Platform& platform, int32_t resident_blocks) {

@@ -25,6 +25,9 @@ const Config& best_config(const Workload& workload, Chip chip, const Platform& p
 // Refuses a configuration that is for another chip, or for other formats.
 void require_fit(const Config& config, const Workload& workload, const Platform& platform);
 
+// The most routes in a row tile.
+int32_t tile_rows(const Config& config, const Workload& workload);
+
 struct SharedMemory {
   SharedLayout layout;
   int64_t bytes;

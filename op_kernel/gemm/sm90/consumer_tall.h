@@ -34,7 +34,17 @@ class TallConsumer : PairLayout<kHopperTall> {
     const Epilogue epilogue(params_, loaded, work.column, stores_whole_);
     if (loaded.affine()) [[unlikely]]
       epilogue.scale(acc, {{1, 1}, {1, 1}}, true);
-    epilogue.store(acc, rows);
+    const GemmDesc& desc = params_.desc;
+    const bool plain = stores_whole_ && !desc.weighted && params_.d.format.dtype == desc.a.dtype;
+    if (params_.d.format.dtype == DType::kFloat32) {  // Only linear's.
+      epilogue.store_plainly<float, false>(acc, rows);
+    } else if (plain && desc.activation.function == Function::kNone) {
+      epilogue.store_plainly<T, false>(acc, rows);
+    } else if (plain && desc.activation.function == Function::kSilu && desc.gate == Gate::kHalves) {
+      epilogue.store_plainly<T, true>(acc, rows);
+    } else {
+      epilogue.store(acc, rows);
+    }
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "op_kernel/gemm/activation.h"
+#include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/sm90/pair_layout.h"
 
 namespace tilemoe::gemm {
@@ -66,6 +67,37 @@ class PairEpilogue : PairLayout<kKey> {
         part_gates_from_ups(values, gates, ups);
         activate(desc.activation, gates, ups);
         write<kM>(row, gates);
+      }
+    }
+  }
+
+  // The same, unrolled, for two pairs a lane. With kGated they are its gates and its ups under
+  // SiLU, and otherwise they are stored as they are. A D in 16 bits must be aligned.
+  template <class T, bool kGated>
+  __device__ void store_plainly(const Accumulators& acc, int rows) const {
+    const bool inside = column_ < params_.desc.n;
+    TILEMOE_UNROLL
+    for (int first = 0; first < kSteps * kRoutes; first += kRoutes) {
+      if (first / kRoutes * kRowStep >= rows) break;
+      std::byte* outs[kRoutes];
+      TILEMOE_UNROLL
+      for (int i = 0; i < kRoutes; ++i)
+        outs[i] = loaded_.row(matrix::accumulator_at(lane_, accumulator(first + i, 0)).column).values;
+      TILEMOE_UNROLL
+      for (int i = 0; i < kRoutes; ++i) {
+        const auto at = [&](int m, int second) { return acc[m][accumulator(first + i, second)]; };
+        T* out = reinterpret_cast<T*>(as_global(outs[i])) + column_;
+        const bool wanted = inside && outs[i] != nullptr;
+        if constexpr (std::is_same_v<T, float>) {
+          const auto word = bit_cast<Word>(std::array{at(0, 0), at(0, 1), at(1, 0), at(1, 1)});
+          if (wanted) write_word(reinterpret_cast<uint32_t*>(out), 4, word);
+        } else if constexpr (kGated) {
+          const uint32_t pair = pack_pair<T>(silu(at(0, 0)) * at(1, 0), silu(at(0, 1)) * at(1, 1));
+          if (wanted) *reinterpret_cast<uint32_t*>(out) = pair;
+        } else {
+          const std::array pairs{pack_pair<T>(at(0, 0), at(0, 1)), pack_pair<T>(at(1, 0), at(1, 1))};
+          if (wanted) *reinterpret_cast<uint64_t*>(out) = bit_cast<uint64_t>(pairs);
+        }
       }
     }
   }

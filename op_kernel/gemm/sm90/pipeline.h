@@ -54,8 +54,11 @@ __device__ T uniform(T value) {
 // 32 bits. Planning sees no addresses, so the kernel checks, and otherwise copies by bytes.
 __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& params) {
   const View a = args.rows(params.a.values);
-  const View b = args.view(params.desc.b.values);  // Its sizes are multiples of a word.
-  const uint64_t bits = a.alignment() | reinterpret_cast<uintptr_t>(b.data);
+  const View b = args.view(params.desc.b.values);
+  uint64_t bits = a.alignment() | reinterpret_cast<uintptr_t>(b.data);
+  // Experts' sizes are multiples of a word, but linear's weights have any stride of the caller's.
+  if (const int64_t pitch = b.strides.inner; params.desc.b.values.strides.inner == kRowStride)
+    bits |= pitch >= params.row_bytes && pitch <= INT32_MAX ? pitch : 1;
   const Route last = args.last_route();
   const uint64_t words = (a.at(last.token, last.choice) - a.at(0)) / sizeof(Word);
   return uniform(bits % sizeof(Word) == 0 && words <= UINT32_MAX ? 1 : 0) != 0;
