@@ -15,8 +15,10 @@ inputs:
 attrs:
   out_dtype: {choices: [auto, float32], default: auto, doc: auto is x's dtype.}
   invariant: {type: bool, default: true, doc: "Allows only keys under which a row's bits do not depend on the batch."}
+  max_cores: {type: int, default: 0, since: 2, doc: "The most multiprocessors that keys from 500 on take, or 0 for all."}
 
 require:
+  - {that: max_cores >= 0, else: "max_cores is {max_cores}, but cannot be negative"}
   - {that: Weight == Row or Weight == float32, else: "w is {Weight}, but must be float32 or, like x, {Row}"}
   - {that: 1 <= D <= 1048576, else: "x has {D} columns, outside 1 to 1048576"}
   - {that: 1 <= N <= 1048576, else: "w has {N} rows, outside 1 to 1048576"}

@@ -23,6 +23,7 @@ class SoftCap {
 };
 
 __device__ inline float silu(float v) { return v * sigmoid(v); }
+__device__ inline float relu2(float v) { return v < 0 ? 0 : v * v; }
 
 // Calls `use(act)` if the function is one of the gate alone.
 template <class Use>
@@ -35,7 +36,7 @@ __device__ void with_unary(Function function, Use use) {
     case Function::kGeluTanh:  // (1 + tanh(v)) / 2 is sigmoid(2v).
       return use([](float g) { return g * sigmoid(g * fmaf(g * g, 0.07135482F, 1.59576912F)); });
     case Function::kRelu2:
-      return use([](float g) { return g < 0 ? 0 : g * g; });
+      return use([](float g) { return relu2(g); });
     default:
       return;
   }

@@ -83,12 +83,14 @@ class KernelArgs {
 
   __device__ int experts() const { return schedule_.experts; }
 
-  __device__ bool is_single_token() const {
-    return kAbilities.spare_scalar_registers && schedule_.single_token;
+  __device__ bool is_unsorted() const {
+    return kAbilities.spare_scalar_registers && schedule_.unsorted;
   }
 
+  __device__ bool has_few_routes() const { return is_unsorted() && schedule_.chunk_tokens > 1; }
+
   // Whether an earlier launch listed the row tiles in the workspace. Otherwise they are computed.
-  __device__ bool listed() const { return !is_dense() && !is_single_token(); }
+  __device__ bool listed() const { return !is_dense() && !is_unsorted(); }
 
   __device__ int tiles_for(int rows) const {
     return schedule_.tile_rows.quotient(rows + schedule_.tile_rows.value - 1);
@@ -96,7 +98,7 @@ class KernelArgs {
 
   __device__ int tile_count() const {
     if (listed()) return *scratch(schedule_.tile_count);
-    return is_single_token() ? schedule_.choices.value : tiles_for(schedule_.chunk_tokens);
+    return is_unsorted() ? schedule_.choices.value : tiles_for(schedule_.chunk_tokens);
   }
 
   // The run that a row tile belongs to. For a single token this calls `await()` just before it
@@ -104,7 +106,7 @@ class KernelArgs {
   template <class Await = NoWait>
   __device__ Run run(int tile, Await await = {}) const {
     if (listed()) return scratch(schedule_.runs)[tile];
-    if (is_single_token()) return single_token_run(tile, await);
+    if (is_unsorted()) return single_token_run(tile, await);
     // Clang would merge a bare load with the list's, into one flat load on AMD.
     return {0, 0, least(schedule_.chunk_tokens, schedule_.tokens), 0};
   }
@@ -194,28 +196,36 @@ class KernelArgs {
     return id >= first && id < first + count;
   }
 
-  // A single token has no sort to write its route weights, so the first GEMM's block 0 does, with
-  // its first `threads`.
-  __device__ void write_route_weights(int threads) const {
-    if (!is_single_token() || context_.part != 0 || block::index() != 0) return;
-    for (const int i : Stride<int>{block::thread(), schedule_.choices.value, threads})
-      route_weight(i) = {topk_weight(route(i)), tile(i).rows > 0};
-  }
-
- private:
-  // It has no rows if the route's expert is not here.
-  template <class Await>
-  __device__ Run single_token_run(int choice, Await await) const {
+  // The expert here that a route's id names, or -1. `await` is as for run().
+  template <class Await = NoWait>
+  __device__ int32_t expert_of(Route route, Await await = {}) const {
     const Routing& routing = schedule_.routing;
-    const std::byte* at = rows(routing.ids).at(0, choice);
+    const std::byte* at = rows(routing.ids).at(route.token, route.choice);
     const View map = view(routing.map);
     await();
     uint64_t id = routing.ids.itemsize == 8 ? *reinterpret_cast<const int64_t*>(at)
                                             : int64_t{*reinterpret_cast<const int32_t*>(at)};
     if (map && id < static_cast<uint64_t>(schedule_.named_experts))
       id = *map.at<uint32_t>(static_cast<int64_t>(id));
-    const bool here = id < static_cast<uint64_t>(schedule_.experts);
-    return {here ? static_cast<int32_t>(id) : 0, choice, here ? 1 : 0, choice};
+    return id < static_cast<uint64_t>(schedule_.experts) ? static_cast<int32_t>(id) : -1;
+  }
+
+  // With no sort to write the route weights, the first GEMM's block 0 does, with its first
+  // `threads`. Without kTokens there is only one token.
+  template <bool kTokens = false>
+  __device__ void write_route_weights(int threads) const {
+    if (!is_unsorted() || context_.part != 0 || block::index() != 0) return;
+    const int routes = schedule_.choices.value * (kTokens ? schedule_.chunk_tokens : 1);
+    for (const int i : Stride<int>{block::thread(), routes, threads})
+      route_weight(i) = {topk_weight(route(i)), expert_of(kTokens ? route(i) : Route{i, 0, i}) >= 0};
+  }
+
+ private:
+  // It has no rows if the route's expert is not here.
+  template <class Await>
+  __device__ Run single_token_run(int choice, Await await) const {
+    const int32_t expert = expert_of({choice, 0, choice}, await);
+    return {greatest(expert, 0), choice, expert >= 0 ? 1 : 0, choice};
   }
 
   __device__ bool is_dense() const { return schedule_.routing.source == Source::kDense; }

@@ -33,11 +33,11 @@ class EpilogueParams {
   }
 
   // Loads all of them with one wave, whose lookups of the kRows routes are in flight together.
-  template <int kRows>
+  template <int kRows, class RouteOfRow>
   __device__ void load_as_wave(const KernelArgs& args, const GemmParams& params,
-                               const WorkTile& work) const {
+                               const WorkTile& work, RouteOfRow route_of_row) const {
     load_ahead<ceil_div(kRows, wave::kSize)>(
-        wave::by_lane(work.tile.rows), [&](int i) { return args.route(work.tile, i).index; },
+        wave::by_lane(work.tile.rows), [&](int i) { return route_of_row(i).index; },
         [&](int i, int32_t route) { row(i).route = route; });
     for (const int i : wave::by_lane(count()))
       load<true>(args, params, work, i, i, [&] { return args.route(row(i).route); });

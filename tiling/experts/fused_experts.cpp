@@ -52,8 +52,9 @@ Problem saving_z(Problem problem, const Call& call) {
   return problem;
 }
 
+// Training lacks the tall key, which saves no z.
 Problem for_inference(Problem problem) {
-  problem.has_tall_key = true;
+  problem.lacked_key.reset();
   return problem;
 }
 
@@ -123,7 +124,8 @@ void ops::linear::tile(const Call& call, Plan& plan) {
               },
           .out = Matrix::plain(argument(&Tensors::y, call.Out, kByToken)),
           .fits_hopper = call.fits_hopper != 0,
-          .has_tall_key = true,
+          .lacked_key = kHopperWide,  // It writes no float32.
+          .max_cores = call.max_cores,
       },
       plan);
 }

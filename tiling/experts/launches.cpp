@@ -44,7 +44,7 @@ class Chunk {
             .expected_routes =
                 problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1),
             .cores = cores_for(problem, plan.platform),
-            .has_tall_key = problem.has_tall_key,
+            .lacked_key = problem.lacked_key,
         },
         config_(choose_config(problem, workload_, plan)) {}
 
@@ -112,10 +112,14 @@ class Chunk {
   }
 
  private:
-  bool is_single_token() const {
+  bool is_unsorted() const {
     // The first GEMM then writes the route weights, so it cannot also read them.
-    return tokens_ == 1 && has_ids(problem_.routing.source) && !problem_.first.weighted &&
-           plan_.platform.abilities().spare_scalar_registers;
+    if (!has_ids(problem_.routing.source) || problem_.first.weighted) return false;
+    if (tokens_ == 1) return plan_.platform.abilities().spare_scalar_registers;
+    // No launch but the GEMMs can then find the tiles.
+    const bool only_gemms = problem_.summed && !problem_.x_smooth.present() && !activates_apart();
+    return only_gemms && routes_ <= kFewRoutes &&
+           gains_from_no_sort(config_, workload_, plan_.platform);
   }
 
   // A GEMM that quantises its A by groups as it loads it saves a launch. But each tile of columns
@@ -123,7 +127,7 @@ class Chunk {
   bool quantizes_a(const GemmDesc& desc) const {
     const bool few =
         has_ids(problem_.routing.source) && workload_.expected_routes <= workload_.experts;
-    return config_.quantizes_a && desc.a.scaled_along_row() && (is_single_token() || few);
+    return config_.quantizes_a && desc.a.scaled_along_row() && (few || (is_unsorted() && tokens_ == 1));
   }
 
   // Whether the first GEMM cannot quantise h, as a group of its columns spans tiles.
@@ -179,7 +183,7 @@ class Chunk {
         .tokens = tokens_,
         .tile_rows = tile_rows(config_, workload_),
         .gemms = gemms,
-        .single_token = is_single_token(),
+        .unsorted = is_unsorted(),
         .chains = chains(),
         .marks_routes = problem_.second.weighted,
     };

@@ -41,7 +41,7 @@ struct Problem {
   bool summed = false;  // Whether `out` has a row for each token, and not each route.
 
   bool fits_hopper = false;
-  bool has_tall_key = false;        // Training has not, as it saves no z.
+  std::optional<gemm::Key> lacked_key = gemm::kHopperTall;  // See gemm::Workload.
   int64_t max_cores = 0;            // If set, the GEMMs take no more.
   int64_t max_workspace_bytes = 0;  // If set, tokens go in chunks that keep within it.
 };

@@ -20,10 +20,10 @@ class Scheduling {
     const Source source = problem_.routing.source;
     const int32_t tile_rows = shape_.tile_rows;
     Arena& workspace = plan_.workspace;
-    const bool single = shape_.single_token;
-    const int64_t runs = single ? routes_ : std::min(named_experts(), routes_);
+    const bool unsorted = shape_.unsorted;
+    const int64_t runs = unsorted && tokens_ == 1 ? routes_ : std::min(named_experts(), routes_);
     const int64_t row_tiles = (routes_ + runs * (tile_rows - 1)) / tile_rows;
-    const bool listed = source != Source::kDense && !single;
+    const bool listed = source != Source::kDense && !unsorted;
     const bool sorted = listed && has_ids(source);
     const bool marked = listed && !sorted && shape_.marks_routes;
     const bool chained = shape_.chains && listed;
@@ -37,7 +37,7 @@ class Scheduling {
         .choices = Divisor::of(problem_.choices),
         .tile_rows = Divisor::of(tile_rows),
         .gemms = shape_.gemms,
-        .single_token = single,
+        .unsorted = unsorted,
         .chained = chained,
         .tile_count = counts,
         .tile_counters = {counts.offset + int64_t{sizeof(int32_t)}},
@@ -79,7 +79,7 @@ class Scheduling {
     const bool general = problem_.router.general;
     const int32_t threads = sorting::threads_on(platform);
     const int64_t choosing_bytes = int64_t{threads / platform.wave} * router.wave_bytes;
-    const bool sorts = !schedule_.single_token;
+    const bool sorts = !schedule_.unsorted;
     if (sorts && tokens_ <= threads / platform.wave && choosing_bytes <= platform.shared_bytes) {
       Arena shared(16);
       tiling.sort = sorting::tile_for_one_block(sort_problem(), platform, shared);

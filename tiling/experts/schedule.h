@@ -12,7 +12,7 @@ struct ScheduleShape {
   int64_t tokens;  // Of a chunk.
   int32_t tile_rows;
   int32_t gemms;
-  bool single_token = false;
+  bool unsorted = false;
   bool chains = false;        // Whether to chain the GEMMs, if the row tiles are listed.
   bool marks_routes = false;  // Whether rows that come by counts also get a RouteWeight.
 };

@@ -99,6 +99,7 @@ struct CostRates {
   double fragment_bytes;  // From shared memory to registers; 0 if the MMAs read it themselves.
   double widened = 0;     // Packed weights.
   double ramp = 0;        // The clocks that a launch loses, beyond what one of small tiles does.
+  double l2_bytes = 0;    // If set, in place of the chip's.
 };
 
 struct Config {
@@ -135,6 +136,9 @@ struct Config {
   // Whether a 16-bit GEMM can also store what its activation takes. The others write that in
   // float32, which this key cannot, and leave the activation to a launch of its own.
   constexpr bool saves_z() const { return key == kHopperWide; }
+
+  // Whether it needs no sort for up to kFewRoutes.
+  constexpr bool groups_routes() const { return warp_specialized() && tile.rows <= 16; }
 
   constexpr int32_t row_step() const { return partial_rows > 0 ? partial_rows : tile.rows; }
   constexpr int32_t tile_columns(const GemmDesc& desc) const {
@@ -274,7 +278,7 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperTall, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 8, .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1,
      .takes_scaled = false, .swaps_ab = true, .in_pairs = true, .a_by_tma = true, .clusters = true,
-     .chains = true, .rates = {4096, 0, 0, 2000}},
+     .chains = true, .rates = {4096, 0, 0, 2000, 56}},
 };
 // clang-format on
 

@@ -76,6 +76,15 @@ struct GemmDesc {
            activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
   }
 
+  // Whether the epilogue applies a function of the gate alone, with the ups in a half of their own; or without a
+  // gate, relu² or nothing.
+  constexpr bool has_usual_activation() const {
+    const Function function = activation.function;
+    if (weighted || gate == Gate::kInterleaved) return false;
+    return gate == Gate::kHalves ? function >= Function::kSilu && function <= Function::kRelu2
+                                 : function == Function::kNone || function == Function::kRelu2;
+  }
+
   // Whether 32 neighbouring gates or ups may have more than one block scale in a group's columns.
   constexpr bool has_small_blocks() const {
     const ScaleBlock& block = b.format.scale_block;

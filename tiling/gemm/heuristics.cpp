@@ -74,6 +74,7 @@ double run_penalty(const Config& config, const GemmDesc& desc) {
 double cost(const Config& config, const GemmDesc& desc, const Workload& workload,
             const Platform& platform) {
   constexpr double kOverheadKBlocks = 3;  // Filling the pipeline, and the epilogue.
+  constexpr double kRolled = 30;          // With its general epilogue, the tall key needs a long k to win.
   constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
   constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
   constexpr double kAlone = 1.25;
@@ -99,8 +100,13 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double used_rows = std::min<double>(rows, tile_rows);
   const double b_bytes =
       config.packed ? desc.packing.record_bytes() / double{kPanelRows} : kKBlockBytes;
-  double k_block = std::max(used_rows * tile_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
-                            (used_rows * kKBlockBytes + tile_b_rows * b_bytes) / chip.l2_bytes);
+  // Of a router's few B rows, the tall key neither loads nor multiplies more than there are.
+  const bool tall = config.key == kHopperTall;
+  const double used_b_rows = tall ? std::min<int64_t>(b_rows, tile_b_rows) : tile_b_rows;
+  double k_block = std::max(used_rows * used_b_rows * (kKBlockBytes / 2.0) / rates.multiply_adds,
+                            (used_rows * kKBlockBytes + used_b_rows * b_bytes) /
+                                (rates.l2_bytes > 0 ? rates.l2_bytes : chip.l2_bytes));
+  const double overhead = kOverheadKBlocks + (tall && !desc.has_usual_activation() ? kRolled : 0);
   if (config.packed) k_block += tile_b_rows * kRecordColumns / rates.widened;
   // These blocks count on others beside them to fill their pauses.
   if (config.packed && config.warp_specialized() && config.blocks_per_core > 1 && tiles_a_core == 1)
@@ -117,7 +123,7 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
          std::max(
              (b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes *
                  b_bytes / kKBlockBytes / chip.memory_bytes,
-             tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + kOverheadKBlocks) * k_block);
+             tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + overhead) * k_block);
 }
 
 // resident_blocks() for the key whose stages are larger. Its GEMMs all take the last one's choice.
@@ -136,8 +142,18 @@ int32_t resident_transposed(const Config& config, const Workload& workload, int6
   return platform.wide_memory && !few_and_long ? 2 : 1;
 }
 
+// The time that its weights take from memory, if no two routes share an expert.
+double first_gemm_clocks(const Workload& workload, const Platform& platform) {
+  const GemmDesc& first = workload.gemms.front();
+  const double row_bytes = first.packing.packed() ? k_blocks_in(first.b_row_bytes()) *
+                                                        first.packing.record_bytes() / kPanelRows
+                                                  : first.b_row_bytes();
+  const int64_t experts = std::min(workload.experts, workload.expected_routes);
+  return row_bytes * first.b_rows() * experts / platform.cores / rates_of(platform).memory_bytes;
+}
+
 bool takes_all(const Config& config, const Workload& workload) {
-  if (config.key == kHopperTall && !workload.has_tall_key) return false;
+  if (config.key == workload.lacked_key) return false;
   if (config.key == kHopperNarrowTransposed &&
       std::ranges::none_of(workload.gemms, &GemmDesc::transposed))
     return false;
@@ -251,6 +267,9 @@ int32_t resident_blocks(const Config& config, const Workload& workload, const Ge
   int32_t blocks = std::min(tiles_a_core(desc), tiles_a_core(workload.gemms.front())) <= 3 ? 3 : 2;
   if (k_blocks >= kLongKBlocks || (many && k_blocks >= 12 && !desc.b.format.scaled()))
     blocks = platform.wide_memory && many ? 2 : 1;
+  // Scaled k-blocks take a block longer than memory does, once its tiles have several rows.
+  if (many && desc.b.format.scaled() && workload.expected_routes > workload.experts)
+    blocks = std::max(blocks, 2);
   return std::min(blocks, config.blocks_per_core);
 }
 
@@ -268,11 +287,15 @@ int32_t strip_tiles(const Config& config, const GemmDesc& desc, int64_t row_tile
 
 bool is_brief(const Workload& workload, const Platform& platform) {
   constexpr double kSetUpClocks = 6000;
-  const GemmDesc& first = workload.gemms.front();
-  const int64_t experts = std::min(workload.experts, workload.expected_routes);
-  const double bytes = static_cast<double>(experts) * first.b_rows() * first.b_row_bytes();
-  return !first.packing.packed() && workload.expected_routes <= workload.experts &&
-         bytes / platform.cores / rates_of(platform).memory_bytes < kSetUpClocks;
+  return !workload.gemms.front().packing.packed() && workload.expected_routes <= workload.experts &&
+         first_gemm_clocks(workload, platform) < kSetUpClocks;
+}
+
+// It saves about 3 µs. But the GEMMs then neither draw their work tiles nor overlap, which costs a
+// few percent.
+bool gains_from_no_sort(const Config& config, const Workload& workload, const Platform& platform) {
+  constexpr double kMostClocks = 75000;
+  return config.groups_routes() && first_gemm_clocks(workload, platform) < kMostClocks;
 }
 
 // Only two row tiles of one expert share B. If just half the experts have two, it takes many turns
@@ -284,13 +307,15 @@ bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workl
   const int64_t one_tile_each = workload.experts * config.tile.rows;
   const bool many =
       workload.experts * ceil_div(desc.b_rows(), config.tile.b_rows) >= kManyTurns * workload.cores;
+  if (tile_rows(config, workload) < config.tile.rows) return false;  // All its tiles start at once.
   return config.clusters && k_blocks_in(desc.b_row_bytes()) >= kFewestKBlocks &&
          2 * workload.expected_routes >= (many ? 2 : 3) * one_tile_each;
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and
 // need not stay in L2. But if the last GEMM's A and D fill L2, what those reads fetch ahead would
-// leave it before it is used, if marked evict-first. On wider memory the wide tiles do better
+// leave it before it is used, if marked evict-first. So it would if other streams fill L2, in the
+// long time that a wide tile takes for a k-block. On wider memory the wide tiles do better
 // without long reads, and can then leave all of L2 to A and D.
 TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform) {
   constexpr int64_t kL2Bytes = 40 << 20;
@@ -299,7 +324,8 @@ TmaParams tma_hints(const Config& config, const Workload& workload, const Platfo
   const GemmDesc& last = workload.gemms.back();
   const int64_t bytes = workload.expected_routes * (last.a.bytes_of(last.k) + 2 * last.n);
   if (config.clusters && platform.wide_memory) return {.evict_first = bytes <= kL2Bytes};
-  return {.blank = platform.streaming_map, .evict_first = bytes <= kSpareL2Bytes};
+  const bool crowded = config.clusters && workload.cores < platform.cores;
+  return {.blank = platform.streaming_map, .evict_first = bytes <= kSpareL2Bytes && !crowded};
 }
 
 }  // namespace tilemoe::gemm

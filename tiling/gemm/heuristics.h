@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "tiling/gemm/configs.h"
@@ -16,7 +17,7 @@ struct Workload {
   int64_t experts;
   int64_t expected_routes;
   int32_t cores;  // Those that it may take.
-  bool has_tall_key = false;
+  std::optional<Key> lacked_key = kHopperTall;  // One that the op's definition does not list.
 };
 
 // The cheapest of that chip's configurations that take the operands' formats.
@@ -55,6 +56,9 @@ int32_t strip_tiles(const Config& config, const GemmDesc& desc, int64_t row_tile
 
 // Whether the first GEMM takes less time than the second needs to set itself up.
 bool is_brief(const Workload& workload, const Platform& platform);
+
+// Whether the GEMMs are so short that they do better to read the ids than to wait for a sort.
+bool gains_from_no_sort(const Config& config, const Workload& workload, const Platform& platform);
 
 // Whether blocks should work in clusters of two, which multicast B.
 bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workload& workload);

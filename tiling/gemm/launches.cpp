@@ -50,14 +50,14 @@ Links Launches::links() const {
       .work_tiles = first.work_per_row_tile};
 }
 
-// An op's first launch cannot write its tensor maps ahead of time. A single token's second GEMM
+// An op's first launch cannot write its tensor maps ahead of time. With no sort, the second GEMM
 // needs no hint: it starts beside the first, and fills its own stages.
 L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const {
   constexpr int32_t kFirstBytes = 16 << 10;
   constexpr int32_t kNextBytes = 8 << 20;  // Of all blocks.
   const bool first = prefetch == PdlPrefetch::kNothing && !workload_.gemms[index].transposed;
   L2Hints hints{.first_bytes = first ? kFirstBytes : 0};
-  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.single_token) {
+  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted) {
     hints.next_bytes = kNextBytes / std::max(grid.blocks, plan_.platform.cores) / 1024 * 1024;
     hints.next_b = workload_.gemms[index + 1].b.values;
   }

@@ -61,6 +61,8 @@ struct alignas(8) RouteWeight {
   uint32_t position : 31;  // In the order, if the routes were sorted.
 };
 
+inline constexpr int32_t kFewRoutes = 32;  // One for each lane of a warp.
+
 struct Schedule {
   Routing routing;
   int32_t experts;
@@ -71,8 +73,9 @@ struct Schedule {
   Divisor tile_rows;
   int32_t gemms;  // How many use this schedule. A GEMM's launch has its number as its part.
 
-  // A single token's routes need no sort: each is a tile, whose expert the GEMM reads from the ids.
-  bool single_token;
+  // Whether the GEMMs read the ids themselves. Each route of a single token is a tile, and those of
+  // a few tokens are grouped as sm90/few_routes.h says.
+  bool unsorted;
 
   // Whether the second GEMM may start on a row tile while the first still computes others.
   bool chained;

@@ -11,6 +11,14 @@ NamedAttrs routed_activation(const Call& call) {
           {"up_cap", call.up_cap}};
 }
 
+NamedAttrs of_any_stack(const Composer& c, const Call& call) {
+  return {{"invariant", call.invariant},
+          {"max_cores", cores_of(c.plan(), call)},
+          {"out_dtype", call.Row == DType::kFloat16 ? "float16" : "bfloat16"}};
+}
+
+}  // namespace
+
 // Ranks that are streams of one GPU run their experts at once. If each had a block for every core,
 // most blocks would get too few tiles to fill their pipelines. A rank still takes several times its
 // share, as one with many routes would otherwise end long after the others.
@@ -21,14 +29,6 @@ int64_t cores_of(const Plan& plan, const Call& call) {
   if (call.max_cores != 0 || !shares) return call.max_cores;
   return ceil_div(kShares * plan.platform.cores, call.rank_size);
 }
-
-NamedAttrs of_any_stack(const Composer& c, const Call& call) {
-  return {{"invariant", call.invariant},
-          {"max_cores", cores_of(c.plan(), call)},
-          {"out_dtype", call.Row == DType::kFloat16 ? "float16" : "bfloat16"}};
-}
-
-}  // namespace
 
 Experts Experts::routed(const Composer& c, const Call& call) {
   Experts experts;

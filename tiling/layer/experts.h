@@ -33,4 +33,7 @@ class Experts {
   bool scaled_ = false;
 };
 
+// The multiprocessors that a GEMM may take, or 0 for all.
+int64_t cores_of(const Plan& plan, const Call& call);
+
 }  // namespace tilemoe::ops::moe_layer

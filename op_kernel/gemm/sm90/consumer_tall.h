@@ -3,10 +3,11 @@
 // A wide tile for an expert's last few routes loads all its weights again, and takes most of a full
 // one's time. Here A and B are swapped: each warpgroup has 128 B rows on wgmma's m side, and the
 // routes on its n, which is as long as the work tile needs. The scheduler shares an expert's routes
-// out evenly. But the accumulators leave no registers to store one tile beside the next.
+// out evenly.
 #pragma once
 
 #include "op_kernel/gemm/sm90/epilogue_pairs.h"
+#include "op_kernel/gemm/sm90/epilogue_tall.h"
 
 namespace tilemoe::gemm {
 
@@ -20,38 +21,52 @@ class TallConsumer : PairLayout<kHopperTall> {
   __device__ TallConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
       : args_(args), params_(params), pipeline_(pipeline) {}
 
-  __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) const {
+  __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) {
     const WorkTile& work = pipeline_.work(slot.index);
-    if (rows == 0 || (first_b_row_ > 0 && !needs_both(params_, work))) {
+    const bool idle = rows == 0 || (first_b_row_ > 0 && !needs_both(params_, work));
+    if (idle || params_.k_blocks < DeferredPairs::kPieces) [[unlikely]]
+      deferred_.flush();
+    if (idle) {
       if (uniform(int{work.has_stages()}) != 0) pipeline_.skip_stages(params_.k_blocks, stage);
       return pipeline_.prepared(slot.index).wait(slot.phase);
     }
     Accumulators acc = {};
     mainloop(acc, round_up(rows, kRowStep), stage);
-
     pipeline_.prepared(slot.index).wait(slot.phase);
-    const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
-    const Epilogue epilogue(params_, loaded, work.column, stores_whole_);
-    if (loaded.affine()) [[unlikely]]
-      epilogue.scale(acc, {{1, 1}, {1, 1}}, true);
-    const GemmDesc& desc = params_.desc;
-    const bool plain = stores_whole_ && !desc.weighted && params_.d.format.dtype == desc.a.dtype;
-    if (params_.d.format.dtype == DType::kFloat32) {  // Only linear's.
-      epilogue.store_plainly<float, false>(acc, rows);
-    } else if (plain && desc.activation.function == Function::kNone) {
-      epilogue.store_plainly<T, false>(acc, rows);
-    } else if (plain && desc.activation.function == Function::kSilu && desc.gate == Gate::kHalves) {
-      epilogue.store_plainly<T, true>(acc, rows);
-    } else {
-      epilogue.store(acc, rows);
-    }
+    deferred_ = finish(acc, slot.index);
   }
 
+  __device__ void flush() { deferred_.flush(); }
+
  private:
-  using Epilogue = PairEpilogue<kHopperTall>;
+  // The epilogue. Returns what it has yet to store.
+  __device__ DeferredPairs finish(Accumulators& acc, int slot) const {
+    const GemmDesc& desc = params_.desc;
+    const WorkTile& work = pipeline_.work(slot);
+    const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot);
+    const PairEpilogue<kHopperTall> general(params_, loaded, work.column, stores_whole_);
+    if (loaded.affine()) [[unlikely]]
+      general.scale(acc, {{1, 1}, {1, 1}}, true);
+
+    const TallEpilogue<T> usual(params_, loaded, work, acc);
+    const DType dtype = params_.d.format.dtype;
+    DeferredPairs deferred;
+    if (dtype == DType::kFloat32) {  // Only linear's.
+      usual.store_float32();
+    } else if (!stores_whole_ || dtype != desc.a.dtype || !desc.has_usual_activation()) {
+      general.store(acc, uniform(work.tile.rows));
+    } else if (desc.gate == Gate::kHalves) {
+      with_unary(desc.activation.function, [&](auto act) { usual.store_gated(act); });
+    } else if (desc.activation.function == Function::kRelu2) {
+      usual.store_ungated([](float value) { return relu2(value); }, deferred);
+    } else {
+      usual.store_ungated([](float value) { return value; }, deferred);
+    }
+    return deferred;
+  }
 
   // Some wgmmas are always in flight, so a stage is released during the next k-block.
-  __device__ void mainloop(Accumulators& acc, int n, PipelineState& stage) const {
+  __device__ void mainloop(Accumulators& acc, int n, PipelineState& stage) {
     hopper::WgmmaOfAnyN<T> wgmma;
     wgmma.finish(acc);  // Or the compiler zeroes them among the first wgmmas.
     int in_flight = 0;
@@ -65,6 +80,7 @@ class TallConsumer : PairLayout<kHopperTall> {
         wgmma.template wait<1>();
         if (m == 0 && k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(in_flight));
       }
+      if (k_block < DeferredPairs::kPieces) deferred_.store(k_block);
       in_flight = stage.index;
       stage.advance();
     }
@@ -77,7 +93,8 @@ class TallConsumer : PairLayout<kHopperTall> {
   const Pipe& pipeline_;
   const int first_b_row_ = uniform(block::thread() / hopper::kWarpgroupThreads * 64);  // In a box.
   const hopper::Swizzled<> stages_{uniform(Pipe::operand(0).start)};
-  const bool stores_whole_ = Epilogue::stores_whole(args_.rows(params_.d.values));
+  const bool stores_whole_ = PairEpilogue<kHopperTall>::stores_whole(args_.rows(params_.d.values));
+  DeferredPairs deferred_;
 };
 
 }  // namespace tilemoe::gemm

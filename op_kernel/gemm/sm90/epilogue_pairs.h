@@ -4,7 +4,6 @@
 #include <array>
 
 #include "op_kernel/gemm/activation.h"
-#include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/sm90/pair_layout.h"
 
 namespace tilemoe::gemm {
@@ -12,7 +11,7 @@ namespace tilemoe::gemm {
 template <int32_t kKey>
 class PairEpilogue : PairLayout<kKey> {
   using Layout = PairLayout<kKey>;
-  using Layout::kM, typename Layout::Accumulators, typename Layout::Factors;
+  using Layout::kM, Layout::accumulator, typename Layout::Accumulators, typename Layout::Factors;
 
  public:
   // Whether D is so aligned that a lane may store all its columns of a row at once.
@@ -71,45 +70,10 @@ class PairEpilogue : PairLayout<kKey> {
     }
   }
 
-  // The same, unrolled, for two pairs a lane. With kGated they are its gates and its ups under
-  // SiLU, and otherwise they are stored as they are. A D in 16 bits must be aligned.
-  template <class T, bool kGated>
-  __device__ void store_plainly(const Accumulators& acc, int rows) const {
-    const bool inside = column_ < params_.desc.n;
-    TILEMOE_UNROLL
-    for (int first = 0; first < kSteps * kRoutes; first += kRoutes) {
-      if (first / kRoutes * kRowStep >= rows) break;
-      std::byte* outs[kRoutes];
-      TILEMOE_UNROLL
-      for (int i = 0; i < kRoutes; ++i)
-        outs[i] = loaded_.row(matrix::accumulator_at(lane_, accumulator(first + i, 0)).column).values;
-      TILEMOE_UNROLL
-      for (int i = 0; i < kRoutes; ++i) {
-        const auto at = [&](int m, int second) { return acc[m][accumulator(first + i, second)]; };
-        T* out = reinterpret_cast<T*>(as_global(outs[i])) + column_;
-        const bool wanted = inside && outs[i] != nullptr;
-        if constexpr (std::is_same_v<T, float>) {
-          const auto word = bit_cast<Word>(std::array{at(0, 0), at(0, 1), at(1, 0), at(1, 1)});
-          if (wanted) write_word(reinterpret_cast<uint32_t*>(out), 4, word);
-        } else if constexpr (kGated) {
-          const uint32_t pair = pack_pair<T>(silu(at(0, 0)) * at(1, 0), silu(at(0, 1)) * at(1, 1));
-          if (wanted) *reinterpret_cast<uint32_t*>(out) = pair;
-        } else {
-          const std::array pairs{pack_pair<T>(at(0, 0), at(0, 1)), pack_pair<T>(at(1, 0), at(1, 1))};
-          if (wanted) *reinterpret_cast<uint64_t*>(out) = bit_cast<uint64_t>(pairs);
-        }
-      }
-    }
-  }
-
  private:
   static constexpr int kRowStep = least(Pipeline<kKey>::kRows, 16);  // The routes taken at a time.
   static constexpr int kSteps = Pipeline<kKey>::kRows / kRowStep;
   static constexpr int kRoutes = kRowStep / 4;  // A lane's, in a step.
-
-  static constexpr int accumulator(int route, int second) {
-    return route / 2 * 4 + 2 * second + route % 2;
-  }
 
   // A step's accumulators. Registers cannot be indexed, so this searches the steps from kFirst to
   // kEnd.

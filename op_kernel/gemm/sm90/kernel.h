@@ -23,9 +23,12 @@ __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
     const hopper::Barrier posted = pipeline.posted(slot.index);
     pipeline.kPacked ? posted.sleep(slot.phase) : posted.wait(slot.phase);
     const WorkTile work = pipeline.work(slot.index);
-    if (work.tile.rows > 0)
+    if (work.tile.rows > 0) {
       pipeline.epilogue_params(args, params, slot.index)
-          .template load_as_wave<Pipeline<kKey>::kRows>(args, params, work);
+          .template load_as_wave<Pipeline<kKey>::kRows>(args, params, work, [&](int row) {
+            return FewRoutes<kKey>::route(args, work.tile, row);
+          });
+    }
     pipeline.prepared(slot.index).arrive();
     if constexpr (Pipeline<kKey>::kChains) chain.follow_with(work, slot);
     if (work.tile.rows == kNoRows) break;
@@ -60,7 +63,7 @@ __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
   const bool follows = Consumer::Pipe::kChains && args.chained() && !args.is_first_gemm();
   if (!follows) grid::await_previous();
   if (follows || params.brief) grid::admit_next();
-  args.write_route_weights(pipeline.kConsumerThreads);
+  args.write_route_weights<Consumer::Pipe::kGroupsRoutes>(pipeline.kConsumerThreads);
   PipelineState stage{pipeline.stages()};
   Consumer consumer(args, params, pipeline, more...);
   PipelineState slot{kTileSlots};
@@ -77,7 +80,7 @@ __device__ void run_consumer(const KernelArgs& args, const GemmParams& params,
     pipeline.prepared(slot.index).wait(slot.phase);
     pipeline.arrive_as_warp(pipeline.done(slot.index));
   }
-  if (follows) grid::await_previous();
+  grid::await_previous();  // Only those that follow have not yet.
 }
 
 // A consumer that needs more than a Tiling also gets the `Given` that holds one.

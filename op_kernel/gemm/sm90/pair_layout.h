@@ -18,6 +18,11 @@ struct PairLayout {
   using Accumulators = float[kM][kAccumulators];
   using Factors = float[kM][2];
 
+  // That of the lane's route of that number, and of a pair's first or second row.
+  static constexpr int accumulator(int route, int second) {
+    return route / 2 * 4 + 2 * second + route % 2;
+  }
+
   // Four lanes share their B rows. This is their number in the block.
   __device__ static int quad() { return static_cast<int>(hopper::fresh_thread() / 4); }
 

@@ -34,6 +34,7 @@
 #pragma once
 
 #include "op_kernel/gemm/epilogue_params.h"
+#include "op_kernel/gemm/sm90/few_routes.h"
 #include "op_kernel/gemm/stage.h"
 #include "op_kernel/platform/hopper.h"
 
@@ -65,9 +66,11 @@ __device__ inline bool is_aligned(const KernelArgs& args, const GemmParams& para
 }
 
 // Where a tile's row lies in A.
-__device__ inline Route route_of_a(const KernelArgs& args, const GemmParams& params,
-                                   const RowTile& tile, int row) {
-  return params.a.values.sorted ? args.route(tile.first + row) : args.route(tile, row);
+template <int32_t kKey>
+__device__ Route route_of_a(const KernelArgs& args, const GemmParams& params, const RowTile& tile,
+                            int row) {
+  if (params.a.values.sorted) return args.route(tile.first + row);
+  return FewRoutes<kKey>::route(args, tile, row);
 }
 
 inline constexpr int32_t kNoRows = -1;
@@ -100,7 +103,8 @@ class Pipeline {
   static constexpr int kBRows = config_of(kKey).tile.b_rows;
   static constexpr bool kPacked = config_of(kKey).packed;
   static constexpr bool kChains = config_of(kKey).chains;
-  static constexpr bool kDefersStores = kKey == kHopperWide;  // See deferred_rows.h.
+  static constexpr bool kGroupsRoutes = config_of(kKey).groups_routes();
+  static constexpr bool kDefersStores = kKey == kHopperWide || kKey == kHopperTall;  // See deferred_rows.h.
   static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
   static constexpr int kKBlockRows = kPacked ? kRows : kRows + kBRows;
   static constexpr int kStageRows = kStageKBlocks * kKBlockRows;

@@ -70,7 +70,7 @@ class RowProducer {
     TILEMOE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
       const int row = row_to_look_up(i, own) < work.tile.rows ? row_to_look_up(i, own) : 0;
-      routes[i] = route_of_a(args_, params_, work.tile, row);
+      routes[i] = route_of_a<kKey>(args_, params_, work.tile, row);
     }
     const View values = args_.rows(params_.a.values);
     const View scales = args_.rows(params_.a.scales);

@@ -20,7 +20,7 @@ class NarrowRowProducer {
 
   __device__ void produce(const WorkTile& work, int rows, PipelineState& stage) const {
     // Lane i looks up row i.
-    const Route route = route_of_a(args_, params_, work.tile, least(lane(), rows - 1));
+    const Route route = route_of_a<kKey>(args_, params_, work.tile, least(lane(), rows - 1));
     const std::byte* row = args_.rows(params_.a.values).at(route.token, route.choice);
     if (kTakesScales && scaled_ && !params_.a.format.scaled())
       return quantise(work, rows, row, stage);

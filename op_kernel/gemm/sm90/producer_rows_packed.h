@@ -42,7 +42,7 @@ class PackedRowProducer {
   }
 
   __device__ const std::byte* source(const RowTile& tile, int row) const {
-    const Route route = args_.route(tile, row < tile.rows ? row : 0);
+    const Route route = FewRoutes<kKey>::route(args_, tile, row < tile.rows ? row : 0);
     return args_.rows(params_.a.values).at(route.token, route.choice);
   }
 

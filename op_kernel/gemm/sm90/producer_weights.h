@@ -24,15 +24,21 @@ class WeightProducer {
     const auto await_routes = [late = params_.prefetch != PdlPrefetch::kWeights] {
       if (late) grid::await_previous();
     };
-    // A single token's count of tiles is in the tiling, so it waits only where it reads an id.
-    if (!args_.is_single_token()) await_routes();
+    // With no list of tiles to read, it waits only where it reads an id.
+    if (!args_.is_unsorted()) await_routes();
+    const FewRoutes<kKey> few(args_, await_routes);
     const auto scheduler = make_scheduler();
+    const auto work_at = [&](int index) {
+      constexpr WorkTile kNone{{.rows = kNoRows}};
+      if (few.apply(args_))
+        return index < few.row_tiles() * params_.work_per_row_tile ? few.at(params_, index) : kNone;
+      return index < scheduler.count() ? choose(scheduler, index, await_routes) : kNone;
+    };
     PipelineState stage{pipeline_.stages()};
     int index = cluster_.index();
     PipelineState slot{kTileSlots};
     for (;; slot.advance()) {
-      const WorkTile work = index < scheduler.count() ? choose(scheduler, index, await_routes)
-                                                      : WorkTile{{.rows = kNoRows}};
+      const WorkTile work = work_at(index);
       pipeline_.done(slot.index).wait(slot.phase ^ 1);
       if (wave::lane() == 0) pipeline_.work(slot.index) = work;
       pipeline_.arrive_as_warp(pipeline_.posted(slot.index));

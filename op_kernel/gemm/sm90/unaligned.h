@@ -37,7 +37,7 @@ class UnalignedKBlock {
     const std::byte* from = nullptr;
     if (row < kRows) {
       if (row >= work_.tile.rows) return {};
-      const Route route = route_of_a(args_, params_, work_.tile, row);
+      const Route route = route_of_a<kKey>(args_, params_, work_.tile, row);
       from = args_.rows(params_.a.values).at(route.token, route.choice);
     } else if (kTransposed) {
       const int64_t k = k_block_ * hopper::kBoxSide + (row - kRows) % hopper::kBoxSide;

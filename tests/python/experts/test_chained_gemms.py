@@ -7,7 +7,7 @@ from experts_support import FP8, Experts
 from tilemoe import devices, ops
 from tilemoe.definitions import DEFINITIONS
 
-HOPPER_NARROW, HOPPER_WIDE, HOPPER_NARROW_TRANSPOSED = 503, 504, 510
+HOPPER_NARROW, HOPPER_WIDE, HOPPER_NARROW_TRANSPOSED, HOPPER_TALL = 503, 504, 510, 513
 NAMES = {f"hopper_packed_{width}" for width in ("narrow", "thin", "short", "medium", "wide")}
 PACKED_KEYS = [key["key"] for key in DEFINITIONS["fused_experts"].keys if key["name"] in NAMES]
 
@@ -66,6 +66,12 @@ def test_nor_does_it_with_plain_weights(key, tokens, experts, dtype, gpu):
     made = Experts(gpu, dtype, experts=experts, hidden=4096, intermediate=512)
     scales = {"w1_scale": made.w1_scale, "w2_scale": made.w2_scale}
     check_in_turns(gpu, tokens, experts, made.w1, made.w2, **scales, tiling_key=key)
+
+
+@pytest.mark.parametrize("tokens", [24, 600, 1500])
+def test_nor_with_tall_tiles(tokens, gpu):
+    made = Experts(gpu, experts=16, hidden=4096, intermediate=512)
+    check_in_turns(gpu, tokens, 16, made.w1, made.w2, tiling_key=HOPPER_TALL)
 
 
 def test_nor_with_transposed_weights(gpu):

@@ -11,6 +11,7 @@ from tilemoe import devices, ops
 from tilemoe.compat.aiter import shuffle_weight
 
 NARROW, MEDIUM, WIDE, HOPPER_NARROW, HOPPER_WIDE = range(500, 505)
+HOPPER_TALL = 513
 BY_ROW = (1, 1 << 20)
 FORMS = {
     "bf16": {},
@@ -137,7 +138,7 @@ def test_the_closer_golden_tells_where_quantisation_happens():
 def test_hoppers_keys_are_only_for_hopper(run):
     words = ["tiling", "fused_experts", "T=8192", "K=2", "E=8", "D=4096", "N=2048", "I=1024"]
     forced = [*words, "--tiling-key", "hopper_wide", "--platform"]
-    assert run(*words, "--platform", "H100", "--json")["key"] == HOPPER_WIDE
+    assert run(*words, "--platform", "H100", "--json")["key"] == HOPPER_TALL
     assert run(*words, "shuffled=true", "--platform", "H100", "--json")["key"] == HOPPER_WIDE
     for other in ("A100", "MI300X", "cpu64"):
         assert "504 is for Hopper" in run(*forced, other, code=2)
@@ -176,6 +177,22 @@ def test_a_single_token_has_its_bits_in_a_batch_whatever_its_ids(device, form, i
             options = {"expert_map": expert_map, "tiling_key": key}
             assert torch.equal(experts.run(slice(1), **options), experts.run(**options)[:1])
     assert torch.equal(experts.run(slice(1), weight_first=True), experts.run(weight_first=True)[:1])
+
+
+@hopper_forms
+@pytest.mark.parametrize(("tokens", "topk"), [(2, 7), (4, 8), (32, 1), (11, 3)])
+@pytest.mark.parametrize("experts_named", [1, 7])
+def test_so_have_a_few_tokens_on_hopper(device, dtype, tokens, topk, experts_named):
+    """Up to 32 routes go without a sort. One expert may have them all, and so two tiles."""
+    experts = Experts(device, dtype, tokens=40, topk=topk, hidden=128)
+    if HOPPER_NARROW not in keys_that_fit(experts):
+        pytest.skip("this device is not Hopper")
+    experts.ids = torch.randint(experts_named, (40, topk), device=device) - experts_named // 7
+    expert_map = torch.tensor([2, -1, 0, 1, 1], dtype=torch.int32, device=device)
+    options = {"expert_map": expert_map, "tiling_key": HOPPER_NARROW}
+    sorted_first = experts.run(**options)[:tokens]
+    assert sorted_first.count_nonzero() > 0
+    assert torch.equal(experts.run(slice(tokens), **options), sorted_first)
 
 
 @pytest.mark.parametrize("unaligned", [None, "x", "w1", "w2"])
@@ -297,6 +314,14 @@ def test_rows_by_expert_have_the_bits_of_routes(device, layout, granularity):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("columns", [60, 128, 288])
+def test_linear_has_the_portable_bits_under_hoppers_keys(gpu, columns):
+    x, w = (torch.randn(rows, 1024, device=gpu).bfloat16() for rows in (5000, columns))
+    portable = ops.linear(x, w, out_dtype="float32", tiling_key=NARROW)
+    for tokens in 1, 100, 5000:
+        assert torch.equal(ops.linear(x[:tokens], w, out_dtype="float32"), portable[:tokens])
+
+
 def test_a_row_of_linear_does_not_depend_on_the_batch(device):
     x, w = (torch.randn(rows, 200, device=device).bfloat16() for rows in (70, 24))
     y = ops.linear(x, w, out_dtype="float32", tiling_key=WIDE)
@@ -346,7 +371,7 @@ def test_tiles_grow_with_the_batch_and_the_workspace_holds_only_h_and_y(run, pla
         run("tiling", "fused_experts", f"T={tokens}", *words, "--platform", platform, "--json")
         for tokens in (1, 8192)
     )
-    keys = (HOPPER_NARROW, HOPPER_WIDE) if platform == "H100" else (NARROW, WIDE)
+    keys = (HOPPER_NARROW, HOPPER_TALL) if platform == "H100" else (NARROW, WIDE)
     assert (few["key"], many["key"]) == keys
     assert many["workspace_bytes"] < 1.01 * 8192 * topk * (hidden + intermediate) * 2
 

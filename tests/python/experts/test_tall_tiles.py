@@ -62,6 +62,15 @@ def test_each_bias_meets_its_row(device, gate, place):
     assert torch.equal(experts.run(tiling_key=HOPPER_TALL, **options), expected)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu2"])
+@pytest.mark.parametrize("gated", [True, False])
+def test_each_unrolled_epilogue(device, activation, gated):
+    experts = with_counts(device, [150, 20], hidden=64, intermediate=32, gated=gated)
+    expected = experts.run(tiling_key=HOPPER_WIDE, activation=activation)
+    assert expected.count_nonzero() > 0
+    assert torch.equal(experts.run(tiling_key=HOPPER_TALL, activation=activation), expected)
+
+
 def test_sizes_that_split_a_warps_rows_are_refused(device):
     with pytest.raises(InvalidArgumentError, match="513"):
         Experts(device, intermediate=48).run(tiling_key=HOPPER_TALL)
