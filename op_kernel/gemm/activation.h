@@ -25,6 +25,16 @@ class SoftCap {
 __device__ inline float silu(float v) { return v * sigmoid(v); }
 __device__ inline float relu2(float v) { return v < 0 ? 0 : v * v; }
 
+__device__ inline float at_most(float v, float limit) { return v > limit ? limit : v; }
+__device__ inline float within(float v, float limit) {
+  return fabsf(v) > limit ? copysignf(limit, v) : v;
+}
+
+__device__ inline float clamped_swiglu(const Activation& activation, float gate, float up) {
+  const float held = at_most(gate, activation.limit);
+  return held * sigmoid(activation.alpha * held) * (within(up, activation.limit) + 1);
+}
+
 // Calls `use(act)` if the function is one of the gate alone.
 template <class Use>
 __device__ void with_unary(Function function, Use use) {
@@ -60,17 +70,13 @@ __device__ void activate(const Activation& activation, float (&gate)[kCount],
     for (int i = 0; i < kCount; ++i) gate[i] = function(gate[i], up[i]);
   };
   const float& limit = activation.limit;
-  const auto at_most = [&](float v) { return v > limit ? limit : v; };
-  const auto within = [&](float v) { return fabsf(v) > limit ? copysignf(limit, v) : v; };
   switch (activation.function) {
     case Function::kClampedSwiglu:
-      return apply([&, alpha = activation.alpha](float g, float u) {
-        return at_most(g) * sigmoid(alpha * at_most(g)) * (within(u) + 1);
-      });
+      return apply([&](float g, float u) { return clamped_swiglu(activation, g, u); });
     case Function::kSwigluLimit:
-      return apply([&](float g, float u) { return silu(at_most(g)) * within(u); });
+      return apply([&](float g, float u) { return silu(at_most(g, limit)) * within(u, limit); });
     case Function::kSwigluLimitAfter:
-      return apply([&](float g, float u) { return at_most(silu(g)) * within(u); });
+      return apply([&](float g, float u) { return at_most(silu(g), limit) * within(u, limit); });
     case Function::kSwigluSoftcap:
       return apply([gate_cap = SoftCap(activation.gate_cap), up_cap = SoftCap(activation.up_cap)](
                        float g, float u) { return gate_cap(g) * sigmoid(g) * up_cap(u); });

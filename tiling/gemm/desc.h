@@ -76,13 +76,12 @@ struct GemmDesc {
            activation.function == (gate == Gate::kNone ? Function::kNone : Function::kSilu);
   }
 
-  // Whether the epilogue applies a function of the gate alone, with the ups in a half of their own; or without a
-  // gate, relu² or nothing.
+  // Whether the epilogue activates as most models do, as GPT-OSS does, or not at all.
   constexpr bool has_usual_activation() const {
     const Function function = activation.function;
-    if (weighted || gate == Gate::kInterleaved) return false;
-    return gate == Gate::kHalves ? function >= Function::kSilu && function <= Function::kRelu2
-                                 : function == Function::kNone || function == Function::kRelu2;
+    if (weighted) return false;
+    if (gate == Gate::kNone) return function == Function::kNone || function == Function::kRelu2;
+    return function == (gate == Gate::kHalves ? Function::kSilu : Function::kClampedSwiglu);
   }
 
   // Whether 32 neighbouring gates or ups may have more than one block scale in a group's columns.

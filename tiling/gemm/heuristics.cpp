@@ -267,9 +267,10 @@ int32_t resident_blocks(const Config& config, const Workload& workload, const Ge
   int32_t blocks = std::min(tiles_a_core(desc), tiles_a_core(workload.gemms.front())) <= 3 ? 3 : 2;
   if (k_blocks >= kLongKBlocks || (many && k_blocks >= 12 && !desc.b.format.scaled()))
     blocks = platform.wide_memory && many ? 2 : 1;
-  // Scaled k-blocks take a block longer than memory does, once its tiles have several rows.
-  if (many && desc.b.format.scaled() && workload.expected_routes > workload.experts)
-    blocks = std::max(blocks, 2);
+  // With scales for several rows, a block alone takes longer for a k-block than memory does.
+  const bool first = &desc == &workload.gemms.front();
+  if (first && many && desc.b.format.scaled() && workload.expected_routes > workload.experts)
+    blocks = k_blocks > kLongKBlocks ? 3 : 2;
   return std::min(blocks, config.blocks_per_core);
 }
 

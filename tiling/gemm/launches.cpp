@@ -57,7 +57,9 @@ L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch
   constexpr int32_t kNextBytes = 8 << 20;  // Of all blocks.
   const bool first = prefetch == PdlPrefetch::kNothing && !workload_.gemms[index].transposed;
   L2Hints hints{.first_bytes = first ? kFirstBytes : 0};
-  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted) {
+  const bool long_strips = workload_.expected_routes > workload_.experts &&
+                           k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
+  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !long_strips) {
     hints.next_bytes = kNextBytes / std::max(grid.blocks, plan_.platform.cores) / 1024 * 1024;
     hints.next_b = workload_.gemms[index + 1].b.values;
   }
@@ -116,6 +118,7 @@ Launches::Described Launches::describe(int32_t index, const Matrix& a, const Mat
               .paired = paired,
               .brief = index == 0 && is_brief(workload_, plan_.platform),
               .plain = desc.is_plain_swiglu() && !d.format.scaled(),
+              .usual = desc.has_usual_activation() && d.format.dtype == desc.a.dtype,
               .a_in_order = (a.values.sorted || !has_ids(schedule_.routing.source)) &&
                             (desc.gate != Gate::kInterleaved || desc.transposed),
           },

@@ -46,6 +46,7 @@ struct GemmParams {
   bool paired;  // Whether the blocks are in clusters of two, which share B.
   bool brief;   // Whether it ends before the next launch could be ready, and so admits it early.
   bool plain;   // Whether desc.is_plain_swiglu(), and D has no scales.
+  bool usual;   // Whether desc.has_usual_activation(), and D has A's dtype.
   bool a_in_order;  // Whether a tile's rows of A have consecutive numbers, and a map is free.
 };
 

@@ -12,7 +12,7 @@
 // For the other row tiles they make the PDL wait. The second GEMM admits the next launch at once,
 // since the first has waited for all before it. The launch that lists the tiles zeroes the counts.
 //
-// The wide and tall consumers store a tile beside the next one, or after the last. So there the setup warp
+// The wide consumers store a tile beside the next one, or after the last. So there the setup warp
 // waits for one more slot, and the work tile of kNoRows is done once they have stored all.
 //
 // A launch starts early only when every block of the one before is running or has ended, so the

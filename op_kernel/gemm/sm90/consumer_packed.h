@@ -4,6 +4,7 @@
 #pragma once
 
 #include "op_kernel/gemm/sm90/epilogue_pairs.h"
+#include "op_kernel/gemm/sm90/epilogue_unrolled.h"
 #include "op_kernel/gemm/sm90/mainloop_packed.h"
 
 namespace tilemoe::gemm {
@@ -42,6 +43,10 @@ class PackedConsumer : PairLayout<kKey> {
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
     const Epilogue epilogue(params_, loaded, pipeline_.work(slot.index).column, own.stores_whole);
     epilogue.scale(acc, factors, own.biased);
+    if constexpr (kM == 2) {
+      if (params_.usual && own.stores_whole) [[likely]]
+        return UnrolledEpilogue<kKey, T>(params_, loaded, pipeline_.work(slot.index), acc).store();
+    }
     epilogue.store(acc, rows);
   }
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "op_kernel/gemm/sm90/epilogue_pairs.h"
-#include "op_kernel/gemm/sm90/epilogue_tall.h"
+#include "op_kernel/gemm/sm90/epilogue_unrolled.h"
 
 namespace tilemoe::gemm {
 
@@ -21,52 +21,38 @@ class TallConsumer : PairLayout<kHopperTall> {
   __device__ TallConsumer(const KernelArgs& args, const GemmParams& params, const Pipe& pipeline)
       : args_(args), params_(params), pipeline_(pipeline) {}
 
-  __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) {
+  __device__ void consume(int rows, const PipelineState& slot, PipelineState& stage) const {
     const WorkTile& work = pipeline_.work(slot.index);
-    const bool idle = rows == 0 || (first_b_row_ > 0 && !needs_both(params_, work));
-    if (idle || params_.k_blocks < DeferredPairs::kPieces) [[unlikely]]
-      deferred_.flush();
-    if (idle) {
+    if (rows == 0 || (first_b_row_ > 0 && !needs_both(params_, work))) {
       if (uniform(int{work.has_stages()}) != 0) pipeline_.skip_stages(params_.k_blocks, stage);
       return pipeline_.prepared(slot.index).wait(slot.phase);
     }
     Accumulators acc = {};
     mainloop(acc, round_up(rows, kRowStep), stage);
     pipeline_.prepared(slot.index).wait(slot.phase);
-    deferred_ = finish(acc, slot.index);
+    store(acc, slot.index);
   }
 
-  __device__ void flush() { deferred_.flush(); }
-
  private:
-  // The epilogue. Returns what it has yet to store.
-  __device__ DeferredPairs finish(Accumulators& acc, int slot) const {
-    const GemmDesc& desc = params_.desc;
+  __device__ void store(Accumulators& acc, int slot) const {
     const WorkTile& work = pipeline_.work(slot);
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot);
     const PairEpilogue<kHopperTall> general(params_, loaded, work.column, stores_whole_);
     if (loaded.affine()) [[unlikely]]
       general.scale(acc, {{1, 1}, {1, 1}}, true);
 
-    const TallEpilogue<T> usual(params_, loaded, work, acc);
-    const DType dtype = params_.d.format.dtype;
-    DeferredPairs deferred;
-    if (dtype == DType::kFloat32) {  // Only linear's.
-      usual.store_float32();
-    } else if (!stores_whole_ || dtype != desc.a.dtype || !desc.has_usual_activation()) {
-      general.store(acc, uniform(work.tile.rows));
-    } else if (desc.gate == Gate::kHalves) {
-      with_unary(desc.activation.function, [&](auto act) { usual.store_gated(act); });
-    } else if (desc.activation.function == Function::kRelu2) {
-      usual.store_ungated([](float value) { return relu2(value); }, deferred);
+    const UnrolledEpilogue<kHopperTall, T> unrolled(params_, loaded, work, acc);
+    if (params_.usual && stores_whole_) [[likely]] {
+      unrolled.store();
+    } else if (params_.d.format.dtype == DType::kFloat32) {  // Only linear's.
+      unrolled.store_float32();
     } else {
-      usual.store_ungated([](float value) { return value; }, deferred);
+      general.store(acc, uniform(work.tile.rows));
     }
-    return deferred;
   }
 
   // Some wgmmas are always in flight, so a stage is released during the next k-block.
-  __device__ void mainloop(Accumulators& acc, int n, PipelineState& stage) {
+  __device__ void mainloop(Accumulators& acc, int n, PipelineState& stage) const {
     hopper::WgmmaOfAnyN<T> wgmma;
     wgmma.finish(acc);  // Or the compiler zeroes them among the first wgmmas.
     int in_flight = 0;
@@ -80,7 +66,6 @@ class TallConsumer : PairLayout<kHopperTall> {
         wgmma.template wait<1>();
         if (m == 0 && k_block > 0) Pipe::arrive_as_warp(pipeline_.empty(in_flight));
       }
-      if (k_block < DeferredPairs::kPieces) deferred_.store(k_block);
       in_flight = stage.index;
       stage.advance();
     }
@@ -94,7 +79,6 @@ class TallConsumer : PairLayout<kHopperTall> {
   const int first_b_row_ = uniform(block::thread() / hopper::kWarpgroupThreads * 64);  // In a box.
   const hopper::Swizzled<> stages_{uniform(Pipe::operand(0).start)};
   const bool stores_whole_ = PairEpilogue<kHopperTall>::stores_whole(args_.rows(params_.d.values));
-  DeferredPairs deferred_;
 };
 
 }  // namespace tilemoe::gemm

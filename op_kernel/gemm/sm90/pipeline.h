@@ -104,7 +104,7 @@ class Pipeline {
   static constexpr bool kPacked = config_of(kKey).packed;
   static constexpr bool kChains = config_of(kKey).chains;
   static constexpr bool kGroupsRoutes = config_of(kKey).groups_routes();
-  static constexpr bool kDefersStores = kKey == kHopperWide || kKey == kHopperTall;  // See deferred_rows.h.
+  static constexpr bool kDefersStores = kKey == kHopperWide;  // See deferred_rows.h.
   static constexpr int kStageKBlocks = config_of(kKey).stage_k_blocks;
   static constexpr int kKBlockRows = kPacked ? kRows : kRows + kBRows;
   static constexpr int kStageRows = kStageKBlocks * kKBlockRows;

@@ -30,3 +30,24 @@ def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
     }.items():
         for count in counts:
             assert torch.equal(experts.run(slice(count), tiling_key=key, **options), y[:count])
+
+
+@pytest.mark.parametrize(
+    ("activation", "gate"), [("clamped_swiglu", "interleaved"), ("relu2", None), ("gelu", "halves")]
+)
+def test_the_wide_keys_epilogues_have_those_bits_too(hopper, activation, gate):
+    experts, options = packed_experts(hopper, torch.bfloat16, "mxfp4", 0, 100, 96, 32, gate)
+    options |= {"activation": activation, "w2_bias": torch.randn(2, 96, device=hopper)}
+    y = experts.run(tiling_key=NARROW, **options)
+    assert y.count_nonzero() > 0
+    assert torch.equal(experts.run(tiling_key=WIDE, **options), y)
+
+
+@pytest.mark.parametrize("key", [NARROW, THIN])
+@pytest.mark.parametrize("tokens", [2, 16])
+def test_a_few_tokens_have_their_bits_without_a_sort(hopper, key, tokens):
+    experts, options = packed_experts(hopper, torch.bfloat16, "int4", 32, 20, 64, 32, "halves")
+    experts.ids[1, 0] = -1
+    y = experts.run(tiling_key=key, **options)
+    experts.check(y)
+    assert torch.equal(experts.run(slice(tokens), tiling_key=key, **options), y[:tokens])

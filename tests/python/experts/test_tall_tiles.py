@@ -62,13 +62,17 @@ def test_each_bias_meets_its_row(device, gate, place):
     assert torch.equal(experts.run(tiling_key=HOPPER_TALL, **options), expected)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu2"])
-@pytest.mark.parametrize("gated", [True, False])
-def test_each_unrolled_epilogue(device, activation, gated):
-    experts = with_counts(device, [150, 20], hidden=64, intermediate=32, gated=gated)
-    expected = experts.run(tiling_key=HOPPER_WIDE, activation=activation)
+@pytest.mark.parametrize(
+    ("activation", "gate"),
+    [("silu", "halves"), ("clamped_swiglu", "interleaved"), ("relu2", "none"), ("relu2", "halves")],
+)
+def test_each_unrolled_epilogue_and_one_that_is_not(device, activation, gate):
+    experts = with_counts(device, [150, 20], hidden=64, intermediate=32, gated=gate != "none")
+    options = {"activation": activation, "interleaved": gate == "interleaved"}
+    options |= {"limit": 0.5} if activation == "clamped_swiglu" else {}
+    expected = experts.run(tiling_key=HOPPER_WIDE, **options)
     assert expected.count_nonzero() > 0
-    assert torch.equal(experts.run(tiling_key=HOPPER_TALL, activation=activation), expected)
+    assert torch.equal(experts.run(tiling_key=HOPPER_TALL, **options), expected)
 
 
 def test_sizes_that_split_a_warps_rows_are_refused(device):
