@@ -43,7 +43,6 @@
 //   WgmmaOfAnyN<T>                 the same in 16 bits, always adding, with n chosen at run time
 //     start(acc, a, b, n)            n is a multiple of 8. a may be in registers, with a fragment
 //                                    for each 16 of k, which must stay as it is until the wait.
-//                                    n is then a multiple of 16 if it can reach 160.
 //     wait<kPending>(), finish(acc)  the latter waits for all
 #pragma once
 

@@ -267,8 +267,8 @@ inline constexpr Config kConfigs[] = {
      .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2200, 0, 27}},
 
     {.key = kHopperPackedWide, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
-     .partial_rows = 16, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
-     .packed = true, .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2700, 0, 21}},
+     .partial_rows = 8, .max_stages = 7, .producer_threads = 128, .blocks_per_core = 1,
+     .packed = true, .swaps_ab = true, .in_pairs = true, .chains = true, .rates = {2900, 0, 19}},
 
     // A transposed B is read in runs as long as the tile has B rows, and memory wants long runs.
     {.key = kHopperNarrowTransposed, .chip = Chip::kSm90, .tile = {16, 128}, .wave_tile = {16, 32},

@@ -51,15 +51,16 @@ Links Launches::links() const {
 }
 
 // An op's first launch cannot write its tensor maps ahead of time. With no sort, the second GEMM
-// needs no hint: it starts beside the first, and fills its own stages.
+// needs no hint: it starts beside the first, and fills its own stages. One of a short k loses by
+// it once experts have several rows.
 L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const {
   constexpr int32_t kFirstBytes = 16 << 10;
   constexpr int32_t kNextBytes = 8 << 20;  // Of all blocks.
   const bool first = prefetch == PdlPrefetch::kNothing && !workload_.gemms[index].transposed;
   L2Hints hints{.first_bytes = first ? kFirstBytes : 0};
-  const bool long_strips = workload_.expected_routes > workload_.experts &&
+  const bool loses = workload_.expected_routes > workload_.experts &&
                            k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
-  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !long_strips) {
+  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !loses) {
     hints.next_bytes = kNextBytes / std::max(grid.blocks, plan_.platform.cores) / 1024 * 1024;
     hints.next_b = workload_.gemms[index + 1].b.values;
   }

@@ -30,7 +30,7 @@ tiling_keys:
   506: {name: packed_wide, kernels: experts, when: packed, doc: "Tiles of 32 to 96 rows, for packed weights."}
   507: {name: hopper_packed_narrow, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 rows on wgmma, which stream packed weights."}
   508: {name: hopper_packed_medium, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 to 80 rows on wgmma, for packed weights."}
-  509: {name: hopper_packed_wide, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 16 to 160 rows on wgmma, for packed weights."}
+  509: {name: hopper_packed_wide, kernels: experts, when: packed and fits_hopper, doc: "Tiles of 8 to 160 rows on wgmma, for packed weights."}
   510:
     name: hopper_narrow_transposed
     kernels: experts

@@ -43,11 +43,11 @@ class PackedConsumer : PairLayout<kKey> {
     const EpilogueParams loaded = pipeline_.epilogue_params(args_, params_, slot.index);
     const Epilogue epilogue(params_, loaded, pipeline_.work(slot.index).column, own.stores_whole);
     epilogue.scale(acc, factors, own.biased);
-    if constexpr (kM == 2) {
-      if (params_.usual && own.stores_whole) [[likely]]
-        return UnrolledEpilogue<kKey, T>(params_, loaded, pipeline_.work(slot.index), acc).store();
+    if (params_.usual && own.stores_whole) [[likely]] {
+      UnrolledEpilogue<kKey, T>(params_, loaded, pipeline_.work(slot.index), acc).store();
+    } else {
+      epilogue.store(acc, rows);
     }
-    epilogue.store(acc, rows);
   }
 
  private:

@@ -96,19 +96,10 @@ class PairEpilogue : PairLayout<kKey> {
                                       float (&ups)[kRoutes * kM]) const {
     const bool halves = params_.desc.gate == Gate::kHalves;
     TILEMOE_UNROLL
-    for (int route = 0; route < kRoutes; ++route) {
-      const float* own = &values[route * 2 * kM];
-      if constexpr (kM == 2) {
-        gates[2 * route] = own[0];
-        ups[2 * route] = halves ? own[2] : own[1];
-        gates[2 * route + 1] = halves ? own[1] : own[2];
-        ups[2 * route + 1] = own[3];
-      } else {
-        const bool upper = lane_ >= wave::kSize / 2;
-        const float other = wave::shuffle(upper ? own[0] : own[1], lane_ ^ wave::kSize / 2);
-        gates[route] = halves && upper ? other : own[0];
-        ups[route] = halves && !upper ? other : own[1];
-      }
+    for (int i = 0; i < kRoutes * kM; ++i) {
+      const auto [gate, up] = Layout::gate_and_up(&values[i / kM * 2 * kM], i % kM, lane_);
+      gates[i] = halves ? gate : values[2 * i];
+      ups[i] = halves ? up : values[2 * i + 1];
     }
   }
 

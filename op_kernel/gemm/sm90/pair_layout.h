@@ -1,6 +1,8 @@
 // How consumers share a tile's B rows when those are on wgmma's m side, and the routes on its n.
 #pragma once
 
+#include <array>
+
 #include "op_kernel/gemm/sm90/pipeline.h"
 
 namespace tilemoe::gemm {
@@ -49,6 +51,19 @@ struct PairLayout {
     const int own = quad();
     if (gate == Gate::kNone) return 2 * kM * own;
     return gate == Gate::kHalves && kM == 1 ? own / 8 * 8 + own % 4 * 2 + own / 4 % 2 : kM * own;
+  }
+
+  // With gates and ups in halves, those of the lane's column i, from its B rows for one route. The
+  // whole warp calls it.
+  template <class Values>
+  __device__ static std::array<float, 2> gate_and_up(const Values& own, int i, int lane) {
+    if constexpr (kM == 2) {
+      return {own[i], own[2 + i]};
+    } else {
+      const bool upper = lane >= wave::kSize / 2;
+      const float other = wave::shuffle(upper ? own[0] : own[1], lane ^ wave::kSize / 2);
+      return {upper ? other : own[0], upper ? own[1] : other};
+    }
   }
 
   // Whether the second warpgroup has any of a work tile's columns.

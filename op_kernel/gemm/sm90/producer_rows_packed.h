@@ -24,7 +24,7 @@ class PackedRowProducer {
   using Pipe = Pipeline<kKey>;
   static constexpr int kRows = Pipe::kRows;
   static constexpr int kDepth = Pipe::kStageKBlocks;
-  static constexpr int kStep = config_of(kKey).row_step();
+  static constexpr int kStep = kRows > 128 ? 16 : 8;  // The rows between two checks for the end.
   static constexpr int kSweep = kRowProducerThreads / kKBlockWords;  // The rows copied at once,
   static constexpr int kWarpSweep = wave::kSize / kKBlockWords;      // and a warp's part of them.
   static_assert(kSweep == 8, "a thread's words all have one swizzle");

@@ -128,7 +128,7 @@ class WgmmaOfAnyN : Wgmma<T> {
  public:
   template <int kCount>
   void start(float (&acc)[kCount], const Word (&a)[kMmasPerRow], Swizzled<> b, int n) {
-    assert(n > 0 && n <= 2 * kCount && n % std::max(kCount / 5, 8) == 0);
+    assert(n > 0 && n <= 2 * kCount && n % 8 == 0);
     this->commit({acc, n / 2, {}, a, b, true});
   }
 

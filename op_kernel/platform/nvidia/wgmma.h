@@ -164,20 +164,22 @@ class WgmmaOfAnyN {
 #define TILEMOE_CASES_TO_32(type, ...)                                                            \
   TILEMOE_CASE(type, 8, 4, __VA_ARGS__) TILEMOE_CASE(type, 16, 8, __VA_ARGS__)                    \
   TILEMOE_CASE(type, 24, 12, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)
-#define TILEMOE_EVEN_CASES(type, ...)                                                             \
-  TILEMOE_CASE(type, 16, 8, __VA_ARGS__) TILEMOE_CASE(type, 32, 16, __VA_ARGS__)                  \
-  TILEMOE_CASE(type, 48, 24, __VA_ARGS__) TILEMOE_CASE(type, 64, 32, __VA_ARGS__)                 \
-  TILEMOE_CASE(type, 80, 40, __VA_ARGS__)
-#define TILEMOE_ODD_CASES(type, ...)                                                              \
-  TILEMOE_CASE(type, 8, 4, __VA_ARGS__) TILEMOE_CASE(type, 24, 12, __VA_ARGS__)                   \
-  TILEMOE_CASE(type, 40, 20, __VA_ARGS__) TILEMOE_CASE(type, 56, 28, __VA_ARGS__)                 \
-  TILEMOE_CASE(type, 72, 36, __VA_ARGS__)
-#define TILEMOE_CASES_TO_80(type, ...)                                                            \
-  TILEMOE_EVEN_CASES(type, __VA_ARGS__) TILEMOE_ODD_CASES(type, __VA_ARGS__)
-#define TILEMOE_CASES_TO_160(type, ...) TILEMOE_EVEN_CASES(type, __VA_ARGS__)                     \
-  TILEMOE_CASE(type, 96, 48, __VA_ARGS__) TILEMOE_CASE(type, 112, 56, __VA_ARGS__)                \
-  TILEMOE_CASE(type, 128, 64, __VA_ARGS__) TILEMOE_CASE(type, 144, 72, __VA_ARGS__)               \
-  TILEMOE_CASE(type, 160, 80, __VA_ARGS__)
+#define TILEMOE_CASES_TO_80(type, ...) TILEMOE_CASES_TO_32(type, __VA_ARGS__)                     \
+  TILEMOE_CASE(type, 40, 20, __VA_ARGS__) TILEMOE_CASE(type, 48, 24, __VA_ARGS__)                 \
+  TILEMOE_CASE(type, 56, 28, __VA_ARGS__) TILEMOE_CASE(type, 64, 32, __VA_ARGS__)                 \
+  TILEMOE_CASE(type, 72, 36, __VA_ARGS__) TILEMOE_CASE(type, 80, 40, __VA_ARGS__)
+#define TILEMOE_CASES_TO_160(type, ...) TILEMOE_CASES_TO_80(type, __VA_ARGS__)                    \
+  TILEMOE_CASE(type, 88, 44, __VA_ARGS__) TILEMOE_CASE(type, 96, 48, __VA_ARGS__)                 \
+  TILEMOE_CASE(type, 104, 52, __VA_ARGS__) TILEMOE_CASE(type, 112, 56, __VA_ARGS__)               \
+  TILEMOE_CASE(type, 120, 60, __VA_ARGS__) TILEMOE_CASE(type, 128, 64, __VA_ARGS__)               \
+  TILEMOE_CASE(type, 136, 68, __VA_ARGS__) TILEMOE_CASE(type, 144, 72, __VA_ARGS__)               \
+  TILEMOE_CASE(type, 152, 76, __VA_ARGS__) TILEMOE_CASE(type, 160, 80, __VA_ARGS__)
+#define TILEMOE_START_TO_160(type, index, ...)                                                    \
+  asm volatile("{ cases: .branchtargets n8, n16, n24, n32, n40, n48, n56, n64, n72, n80, n88,"    \
+               " n96, n104, n112, n120, n128, n136, n144, n152, n160;\n"                          \
+               "brx.idx.uni " index ", cases;\n" TILEMOE_CASES_TO_160(type, __VA_ARGS__) "done: }"\
+               : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                         \
+               : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");
 #define TILEMOE_OPERANDS(i)                                                                       \
   "r"(a[i].parts[0]), "r"(a[i].parts[1]), "r"(a[i].parts[2]), "r"(a[i].parts[3]), "l"(b.describe(i))
 #define TILEMOE_INPUTS                                                                            \
@@ -202,11 +204,7 @@ class WgmmaOfAnyN {
                  : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");             \
   } else {                                                                                        \
     static_assert(kCount == 80);                                                                  \
-    asm volatile("{ cases: .branchtargets n16, n32, n48, n64, n80, n96, n112, n128, n144, n160;\n"\
-                 "brx.idx.uni %100, cases;\n"                                                     \
-                 TILEMOE_CASES_TO_160(type, TILEMOE_AFTER_80) "done: }"                           \
-                 : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                       \
-                 : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 16 - 1) : "memory");            \
+    TILEMOE_START_TO_160(type, "%100", TILEMOE_AFTER_80)                                          \
   }
     if constexpr (std::is_same_v<T, Half>) { TILEMOE_START("f16") } else { TILEMOE_START("bf16") }
     // clang-format on
@@ -219,17 +217,8 @@ class WgmmaOfAnyN {
 #undef TILEMOE_START
 #define TILEMOE_A_FLAG ", 0"
 #define TILEMOE_OPERANDS(i) "l"(a.describe(i)), "l"(b.describe(i))
-#define TILEMOE_ALL_CASES(type, ...) TILEMOE_CASES_TO_160(type, __VA_ARGS__)                      \
-  TILEMOE_ODD_CASES(type, __VA_ARGS__) TILEMOE_CASE(type, 88, 44, __VA_ARGS__)                    \
-  TILEMOE_CASE(type, 104, 52, __VA_ARGS__) TILEMOE_CASE(type, 120, 60, __VA_ARGS__)               \
-  TILEMOE_CASE(type, 136, 68, __VA_ARGS__) TILEMOE_CASE(type, 152, 76, __VA_ARGS__)
 #define TILEMOE_START(type)                                                                       \
-  asm volatile("{ cases: .branchtargets n8, n16, n24, n32, n40, n48, n56, n64, n72, n80, n88,"    \
-               " n96, n104, n112, n120, n128, n136, n144, n152, n160;\n"                          \
-               "brx.idx.uni %88, cases;\n"                                                        \
-               TILEMOE_ALL_CASES(type, "%80, %81", "%82, %83", "%84, %85", "%86, %87") "done: }"  \
-               : TILEMOE_ACC_64("+f", acc), TILEMOE_ACC_16("+f", acc, 64)                         \
-               : TILEMOE_INPUTS, "r"(static_cast<unsigned>(n) / 8 - 1) : "memory");
+  TILEMOE_START_TO_160(type, "%88", "%80, %81", "%82, %83", "%84, %85", "%86, %87")
     if constexpr (std::is_same_v<T, Half>) { TILEMOE_START("f16") } else { TILEMOE_START("bf16") }
     // clang-format on
   }
@@ -248,11 +237,9 @@ class WgmmaOfAnyN {
 #undef TILEMOE_START
 #undef TILEMOE_INPUTS
 #undef TILEMOE_OPERANDS
-#undef TILEMOE_ALL_CASES
+#undef TILEMOE_START_TO_160
 #undef TILEMOE_CASES_TO_160
 #undef TILEMOE_CASES_TO_80
-#undef TILEMOE_ODD_CASES
-#undef TILEMOE_EVEN_CASES
 #undef TILEMOE_CASES_TO_32
 #undef TILEMOE_CASE
 #undef TILEMOE_AFTER_80

@@ -26,7 +26,7 @@ def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
         THIN: [7, 20],
         SHORT: [*range(7, 32, 8), 70],
         MEDIUM: [*range(7, 80, 8), 170],
-        WIDE: [*range(15, 160, 16), 330],
+        WIDE: [*range(7, 160, 8), 330],
     }.items():
         for count in counts:
             assert torch.equal(experts.run(slice(count), tiling_key=key, **options), y[:count])
@@ -35,12 +35,13 @@ def test_every_count_of_rows_has_the_bits_of_the_narrow_key(hopper):
 @pytest.mark.parametrize(
     ("activation", "gate"), [("clamped_swiglu", "interleaved"), ("relu2", None), ("gelu", "halves")]
 )
-def test_the_wide_keys_epilogues_have_those_bits_too(hopper, activation, gate):
+def test_so_has_each_epilogue(hopper, activation, gate):
     experts, options = packed_experts(hopper, torch.bfloat16, "mxfp4", 0, 100, 96, 32, gate)
     options |= {"activation": activation, "w2_bias": torch.randn(2, 96, device=hopper)}
     y = experts.run(tiling_key=NARROW, **options)
     assert y.count_nonzero() > 0
-    assert torch.equal(experts.run(tiling_key=WIDE, **options), y)
+    for key in THIN, SHORT, MEDIUM, WIDE:
+        assert torch.equal(experts.run(tiling_key=key, **options), y)
 
 
 @pytest.mark.parametrize("key", [NARROW, THIN])
