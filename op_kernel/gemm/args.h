@@ -119,7 +119,7 @@ class KernelArgs {
   }
 
   // All routes of one expert, found in the list, which is in the order of the experts. It is not
-  // for a single token's schedule.
+  // for an unsorted schedule.
   __device__ RowTile routes_of(int expert) const {
     if (is_dense()) return {expert, 0, schedule_.tokens};
     const Run* runs = scratch(schedule_.runs);
@@ -217,7 +217,8 @@ class KernelArgs {
     if (!is_unsorted() || context_.part != 0 || block::index() != 0) return;
     const int routes = schedule_.choices.value * (kTokens ? schedule_.chunk_tokens : 1);
     for (const int i : Stride<int>{block::thread(), routes, threads})
-      route_weight(i) = {topk_weight(route(i)), expert_of(kTokens ? route(i) : Route{i, 0, i}) >= 0};
+      route_weight(i) = {topk_weight(route(i)),
+                         expert_of(kTokens ? route(i) : Route{i, 0, i}) >= 0};
   }
 
  private:

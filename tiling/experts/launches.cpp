@@ -127,7 +127,8 @@ class Chunk {
   bool quantizes_a(const GemmDesc& desc) const {
     const bool few =
         has_ids(problem_.routing.source) && workload_.expected_routes <= workload_.experts;
-    return config_.quantizes_a && desc.a.scaled_along_row() && (few || (is_unsorted() && tokens_ == 1));
+    return config_.quantizes_a && desc.a.scaled_along_row() &&
+           (few || (is_unsorted() && tokens_ == 1));
   }
 
   // Whether the first GEMM cannot quantise h, as a group of its columns spans tiles.

@@ -1,7 +1,8 @@
 // An expert op, in the terms that all of them share. A call is some of these launches, in order:
 //
 //   choose     each token's experts, from logits. For a few tokens the next launch does it.
-//   schedule   cut each expert's routes into row tiles: by sorting ids, or from counts
+//   schedule   cut each expert's routes into row tiles: by sorting ids, or from counts. For a few
+//              routes the GEMMs do that.
 //   quantize   x, if the first GEMM takes it in another format; beside the sort if it is small
 //   GEMM       gather a tile's rows of x, multiply by w1, activate, and write h
 //   activate   in that GEMM's place, if z is saved and the GEMM cannot do both
@@ -42,7 +43,7 @@ struct Problem {
 
   bool fits_hopper = false;
   std::optional<gemm::Key> lacked_key = gemm::kHopperTall;  // See gemm::Workload.
-  int64_t max_cores = 0;            // If set, the GEMMs take no more.
+  int64_t max_cores = 0;                                    // If set, the GEMMs take no more.
   int64_t max_workspace_bytes = 0;  // If set, tokens go in chunks that keep within it.
 };
 

@@ -30,7 +30,8 @@ SharedMemory with_stages(const Config& config, const Platform& platform, int32_t
       .biases = shared.add<float>(slots * b_rows),
       .smooth = shared.add<float>(config.in_pairs ? 0 : slots * b_rows),
       .work = shared.add<WorkTile>(specialized ? slots : 0),
-      .acc = shared.add<float>(config.swaps_ab && !config.in_pairs ? slots * rows * config.acc_pitch() : 0),
+      .acc = shared.add<float>(
+          config.swaps_ab && !config.in_pairs ? slots * rows * config.acc_pitch() : 0),
       .drawn = shared.add<int32_t>(specialized ? 1 : 0),
       .barriers = shared.add<uint64_t>(specialized ? kTileBarriers + 2 * stages : 0),
       .realigned = shared.add<std::byte>(realigns ? config.waves() * kLargestRecordBytes : 0),
@@ -74,9 +75,9 @@ double run_penalty(const Config& config, const GemmDesc& desc) {
 double cost(const Config& config, const GemmDesc& desc, const Workload& workload,
             const Platform& platform) {
   constexpr double kOverheadKBlocks = 3;  // Filling the pipeline, and the epilogue.
-  constexpr double kRolled = 30;          // With its general epilogue, the tall key needs a long k to win.
-  constexpr double kRereading = 0.2;      // What B costs for a further row tile, beside the first.
-  constexpr double kTail = 0.1;           // Of a work tile, for which memory idles at the end.
+  constexpr double kRolled = 30;  // With its general epilogue, the tall key needs a long k to win.
+  constexpr double kRereading = 0.2;  // What B costs for a further row tile, beside the first.
+  constexpr double kTail = 0.1;       // Of a work tile, for which memory idles at the end.
   constexpr double kAlone = 1.25;
   const int32_t tile_rows = gemm::tile_rows(config, workload);
   const int32_t tile_b_rows = config.tile.b_rows;
@@ -120,10 +121,9 @@ double cost(const Config& config, const GemmDesc& desc, const Workload& workload
   const double b_rows_a_core =
       (active + kRereading * (row_tiles - active)) * b_rows / platform.cores;
   return rates.ramp +
-         std::max(
-             (b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes *
-                 b_bytes / kKBlockBytes / chip.memory_bytes,
-             tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + overhead) * k_block);
+         std::max((b_rows_a_core * run_penalty(config, desc) + kTail * tile_b_rows) * row_bytes *
+                      b_bytes / kKBlockBytes / chip.memory_bytes,
+                  tiles_a_core * (std::ceil(row_bytes / kKBlockBytes) + overhead) * k_block);
 }
 
 // resident_blocks() for the key whose stages are larger. Its GEMMs all take the last one's choice.

@@ -16,7 +16,7 @@ struct Workload {
   std::span<const GemmDesc> gemms;
   int64_t experts;
   int64_t expected_routes;
-  int32_t cores;  // Those that it may take.
+  int32_t cores;                                // Those that it may take.
   std::optional<Key> lacked_key = kHopperTall;  // One that the op's definition does not list.
 };
 

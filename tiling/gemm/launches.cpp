@@ -59,7 +59,7 @@ L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch
   const bool first = prefetch == PdlPrefetch::kNothing && !workload_.gemms[index].transposed;
   L2Hints hints{.first_bytes = first ? kFirstBytes : 0};
   const bool loses = workload_.expected_routes > workload_.experts &&
-                           k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
+                     k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
   if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !loses) {
     hints.next_bytes = kNextBytes / std::max(grid.blocks, plan_.platform.cores) / 1024 * 1024;
     hints.next_b = workload_.gemms[index + 1].b.values;

@@ -10,7 +10,9 @@ namespace {
 
 Value product(Composer& c, const Call& call, const Value& x, const Value& w, const Value& bias) {
   return c.call("linear", {{"x", x}, {"w", w}, {"bias", bias}},
-                {{"out_dtype", "float32"}, {"invariant", call.invariant}, {"max_cores", cores_of(c.plan(), call)}})["y"];
+                {{"out_dtype", "float32"},
+                 {"invariant", call.invariant},
+                 {"max_cores", cores_of(c.plan(), call)}})["y"];
 }
 
 Value logits_of(Composer& c, const Call& call) {

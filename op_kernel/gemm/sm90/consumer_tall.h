@@ -1,4 +1,5 @@
-// The two consumer warpgroups for 16-bit experts whose routes would leave the wide tiles half empty.
+// The two consumer warpgroups for 16-bit experts whose routes would leave the wide tiles half
+// empty.
 //
 // A wide tile for an expert's last few routes loads all its weights again, and takes most of a full
 // one's time. Here A and B are swapped: each warpgroup has 128 B rows on wgmma's m side, and the

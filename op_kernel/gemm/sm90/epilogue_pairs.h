@@ -19,8 +19,8 @@ class PairEpilogue : PairLayout<kKey> {
     return d.alignment() % (2 * kM * sizeof(uint16_t)) == 0;
   }
 
-  __device__ PairEpilogue(const GemmParams& params, const EpilogueParams& loaded,
-                            int first_column, bool aligned)
+  __device__ PairEpilogue(const GemmParams& params, const EpilogueParams& loaded, int first_column,
+                          bool aligned)
       : params_(params),
         loaded_(loaded),
         column_(first_column + Layout::column(params.desc.gate)),

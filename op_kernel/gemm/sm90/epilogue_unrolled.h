@@ -28,7 +28,8 @@ class UnrolledEpilogue : PairLayout<kKey> {
         column_(work.column + Layout::column(params.desc.gate)),
         rows_(uniform(column_ < params.desc.n ? work.tile.rows : 0)) {}
 
-  // D must be as PairEpilogue::stores_whole asks. The function tells the gate, as GemmDesc::has_usual_activation() pairs them.
+  // D must be as PairEpilogue::stores_whole asks. The function tells the gate, as
+  // GemmDesc::has_usual_activation() pairs them.
   __device__ void store() const {
     if (activation_.function == Function::kNone) {
       store_columns<2 * kM>([](const Values& own, int i) { return own[i]; });

@@ -25,7 +25,7 @@
 // The weight producer posts no other tile before it has made the PDL wait, unless params.prefetch
 // is kWeights. So whoever has a tile may read its routes, and all that belongs to B.
 //
-// Packed weights need no tensor maps; see panels.h.
+// Packed weights need no tensor maps; see panels.h. A few routes need no sort; see few_routes.h.
 // cluster.h adds what two blocks need to share their B, and chain.h lets two GEMMs overlap.
 //
 // A block starts on the work tile of its own number, and draws each further one from an atomic
@@ -112,7 +112,8 @@ class Pipeline {
   static constexpr int kConsumerThreads = kConsumerWarps * wave::kSize;
   static_assert(config_of(kKey).producer_threads == hopper::kWarpgroupThreads);
 
-  // A's rows are loaded in groups, as far as a work tile has any: those of a wgmma, if that is fixed.
+  // A's rows are loaded in groups, as far as a work tile has any: those of a wgmma, if that is
+  // fixed.
   static constexpr int kGroupRows = least(kRows, config_of(kKey).in_pairs ? 32 : 64);
 
   // A k-block has a block scale for each of kSpans equal spans of its B rows.

@@ -120,7 +120,8 @@ class RowProducer {
     return offsets;
   }
 
-  // The epilogue drops the results for a group's rows past the tile's last. They are zeros all the same, which draw less power, and at the power limit that is speed.
+  // The epilogue drops the results for a group's rows past the tile's last. They are zeros all the
+  // same, which draw less power, and at the power limit that is speed.
   __device__ void gather(const Offsets& offsets, int k_block, int stage, int rows) const {
     constexpr int kGroup = Pipeline<kKey>::kGroupRows;
     const int own_row = thread() / kKBlockWords;
@@ -163,7 +164,8 @@ class RowProducer {
   const Pipeline<kKey>& pipeline_;
   const bool aligned_;
   const RowBoxes<kKey> boxes_;
-  const bool scaled_ = config_of(kKey).takes_scaled && uniform(params_.desc.a.scale_block.rows) != 0;
+  const bool scaled_ =
+      config_of(kKey).takes_scaled && uniform(params_.desc.a.scale_block.rows) != 0;
   const int64_t a_scale_stride_ = uniform(args_.view(params_.a.scales).strides.column);
 
   // The scales that this thread copies for the current work tile, at its first k-block.

@@ -35,7 +35,8 @@ class RunScheduler {
 
     // The last band is from half to one and a half times as high as the others.
     constexpr unsigned kBand = 16;
-    const unsigned tiles = kKey == kHopperTall ? args_.tiles_for(run.rows) : ceil_div(run.rows, kRows);
+    const unsigned tiles =
+        kKey == kHopperTall ? args_.tiles_for(run.rows) : ceil_div(run.rows, kRows);
     const unsigned last_top = (greatest(tiles, kBand) - kBand / 2) / kBand * kBand;
     const unsigned top = least((number - run.first_tile) / kBand * kBand, last_top);
     const unsigned height = top == last_top ? tiles - top : kBand;

@@ -47,7 +47,9 @@ def test_the_tiles_cover_every_row_and_column(device, counts, hidden, intermedia
 @pytest.mark.parametrize("gate", ["halves", "interleaved", "none"])
 @pytest.mark.parametrize("place", [torch.clone, off_by_one], ids=["aligned", "unaligned"])
 def test_each_bias_meets_its_row(device, gate, place):
-    experts = Experts(device, tokens=9, experts=2, hidden=160, intermediate=160, gated=gate != "none")
+    experts = Experts(
+        device, tokens=9, experts=2, hidden=160, intermediate=160, gated=gate != "none"
+    )
     options = {
         "w1": place(experts.w1),
         "w2": place(experts.w2),
