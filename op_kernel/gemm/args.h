@@ -96,6 +96,7 @@ class KernelArgs {
     return schedule_.tile_rows.quotient(rows + schedule_.tile_rows.value - 1);
   }
 
+  // If has_few_routes(), sm90/few_routes.h takes the place of this and the next two.
   __device__ int tile_count() const {
     if (listed()) return *scratch(schedule_.tile_count);
     return is_unsorted() ? schedule_.choices.value : tiles_for(schedule_.chunk_tokens);

@@ -21,6 +21,7 @@
     - {name: w1, type: bfloat16, shape: [2, 64, 32], value_range: [-0.5, 0.5]}
     - {name: w2, type: bfloat16, shape: [2, 32, 32], value_range: [-0.3, 0.3]}
     - {name: count, type: int32, value: [17, 165]}
+  attr: {interleaved: [false, true]}
 
 - <<: *common
   case_name: Test_FusedExpertsByExpert_more_experts_than_lanes

@@ -123,13 +123,13 @@ struct Config {
   bool takes_scaled = true;
   bool kernel_per_format = false;  // Otherwise kGemm serves every k-major B.
   bool swaps_ab = false;           // Whether B takes the MMA's m side, and A its n side.
-  bool in_pairs = false;     // If so, whether the epilogue stays in registers; see PairLayout.
-  bool quantizes_a = false;  // Whether its producers can quantise A as they load it.
-  bool strips = false;       // Whether a work tile can be several tiles of columns wide.
-  bool a_by_tma = false;     // Whether it gains from an A whose rows are in order.
-  bool clusters = false;     // Whether its blocks can work in clusters of two.
-  bool chains = false;       // Whether the second GEMM can overlap the end of the first.
-  CostRates rates{};         // Of a kernel for one chip. rates.h has the portable ones'.
+  bool in_pairs = false;           // Whether its swapped accumulators are in a PairLayout.
+  bool quantizes_a = false;        // Whether its producers can quantise A as they load it.
+  bool strips = false;             // Whether a work tile can be several tiles of columns wide.
+  bool a_by_tma = false;           // Whether it gains from an A whose rows are in order.
+  bool clusters = false;           // Whether its blocks can work in clusters of two.
+  bool chains = false;             // Whether the second GEMM can overlap the end of the first.
+  CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
 

@@ -50,17 +50,18 @@ Links Launches::links() const {
       .work_tiles = first.work_per_row_tile};
 }
 
-// An op's first launch cannot write its tensor maps ahead of time. With no sort, the second GEMM
-// needs no hint: it starts beside the first, and fills its own stages. One of a short k loses by
-// it once experts have several rows.
+// An op's first launch cannot write its tensor maps ahead of time, and so asks for its own weights.
+//
+// A first GEMM asks for the second's. That is needless with no sort, as the second then starts
+// beside it. And it is slower if the second has a short k, and experts have several rows.
 L2Hints Launches::l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const {
   constexpr int32_t kFirstBytes = 16 << 10;
   constexpr int32_t kNextBytes = 8 << 20;  // Of all blocks.
   const bool first = prefetch == PdlPrefetch::kNothing && !workload_.gemms[index].transposed;
   L2Hints hints{.first_bytes = first ? kFirstBytes : 0};
-  const bool loses = workload_.expected_routes > workload_.experts &&
-                     k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
-  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !loses) {
+  const bool short_k = workload_.expected_routes > workload_.experts &&
+                       k_blocks_in(workload_.gemms.back().b_row_bytes()) < 4;
+  if (index + 1 < std::ssize(workload_.gemms) && !schedule_.unsorted && !short_k) {
     hints.next_bytes = kNextBytes / std::max(grid.blocks, plan_.platform.cores) / 1024 * 1024;
     hints.next_b = workload_.gemms[index + 1].b.values;
   }
@@ -120,8 +121,9 @@ Launches::Described Launches::describe(int32_t index, const Matrix& a, const Mat
               .brief = index == 0 && is_brief(workload_, plan_.platform),
               .plain = desc.is_plain_swiglu() && !d.format.scaled(),
               .usual = desc.has_usual_activation() && d.format.dtype == desc.a.dtype,
-              .a_in_order = (a.values.sorted || !has_ids(schedule_.routing.source)) &&
-                            (desc.gate != Gate::kInterleaved || desc.transposed),
+              .a_in_order =
+                  (a.values.sorted || !has_ids(schedule_.routing.source)) &&
+                  (desc.gate != Gate::kInterleaved || desc.transposed || config_.in_pairs),
           },
       .shared = shared.layout,
       .tma = tma_,

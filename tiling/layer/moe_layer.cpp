@@ -91,16 +91,17 @@ class Layer {
 
   void routed(const Value& y) {
     if (!call_.has_latent_up) return route_and_run(c_.argument(kX), y);
-    const NamedAttrs invariant{{"invariant", call_.invariant}};
+    const NamedAttrs options{{"invariant", call_.invariant},
+                             {"max_cores", cores_of(c_.plan(), call_)}};
     Value sum = c_.scratch(call_.Row, {call_.T, call_.D});
-    route_and_run(c_.call("linear", {{"x", c_.argument(kX)}, {"w", c_.argument(kLatentDown)}},
-                          invariant)["y"],
-                  sum);
+    route_and_run(
+        c_.call("linear", {{"x", c_.argument(kX)}, {"w", c_.argument(kLatentDown)}}, options)["y"],
+        sum);
     if (call_.has_latent_scale) {
       sum = c_.call("rms_norm", {{"x", sum}, {"scale", c_.argument(kLatentScale)}},
                     {{"epsilon", call_.latent_norm}})["y"];
     }
-    c_.call("linear", {{"x", sum}, {"w", c_.argument(kLatentUp)}, {"y", y}}, invariant);
+    c_.call("linear", {{"x", sum}, {"w", c_.argument(kLatentUp)}, {"y", y}}, options);
   }
 
   void route_and_run(const Value& x, const Value& y) {

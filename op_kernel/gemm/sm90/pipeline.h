@@ -30,7 +30,8 @@
 //
 // A block starts on the work tile of its own number, and draws each further one from an atomic
 // counter. Tiles then start in the scheduler's order however the blocks drift, which keeps the
-// operands that they share in L2.
+// operands that they share in L2. If no launch lists the tiles, and so resets that counter, a block
+// strides by the size of the grid.
 #pragma once
 
 #include "op_kernel/gemm/epilogue_params.h"

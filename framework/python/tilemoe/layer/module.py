@@ -46,7 +46,7 @@ class MoELayer(Parameters):
     else bfloat16. `max_workspace` caps a call's scratch memory, in bytes; 0 is no cap.
 
     Two attributes change a call's time, and not its bits. With `overlap`, rows return to their
-    ranks while the experts still run. `max_cores` limits the experts' multiprocessors.
+    ranks while the experts still run. `max_cores` limits the GEMMs' multiprocessors.
     """
 
     max_workspace = 0
