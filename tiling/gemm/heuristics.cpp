@@ -314,10 +314,11 @@ bool gains_from_clusters(const Config& config, const GemmDesc& desc, const Workl
 }
 
 // If each expert has about one row tile, B is read once: it comes from memory in long reads, and
-// need not stay in L2. But if the last GEMM's A and D fill L2, what those reads fetch ahead would
-// leave it before it is used, if marked evict-first. So it would if other streams fill L2, in the
-// long time that a wide tile takes for a k-block. On wider memory the wide tiles do better
-// without long reads, and can then leave all of L2 to A and D.
+// leaves L2 first, so that the last GEMM's A and D stay there if they fit.
+//
+// A stage of one k-block takes only half of such a read. The other half would leave before it is
+// used, unless L2 has room to spare and no other stream fills it. On wider memory the wide tiles do
+// better without long reads.
 TmaParams tma_hints(const Config& config, const Workload& workload, const Platform& platform) {
   constexpr int64_t kL2Bytes = 40 << 20;
   constexpr int64_t kSpareL2Bytes = 12 << 20;
@@ -326,7 +327,8 @@ TmaParams tma_hints(const Config& config, const Workload& workload, const Platfo
   const int64_t bytes = workload.expected_routes * (last.a.bytes_of(last.k) + 2 * last.n);
   if (config.clusters && platform.wide_memory) return {.evict_first = bytes <= kL2Bytes};
   const bool crowded = config.clusters && workload.cores < platform.cores;
-  return {.blank = platform.streaming_map, .evict_first = bytes <= kSpareL2Bytes && !crowded};
+  const int64_t room = config.key == kHopperNarrow ? kL2Bytes : kSpareL2Bytes;
+  return {.blank = platform.streaming_map, .evict_first = bytes <= room && !crowded};
 }
 
 }  // namespace tilemoe::gemm
