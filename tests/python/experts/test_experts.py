@@ -4,7 +4,7 @@ import mmap
 
 import pytest
 import torch
-from experts_support import FP8, Experts
+from experts_support import FP8, Experts, off_by_one
 
 import tilemoe
 from tilemoe import devices, ops
@@ -35,10 +35,6 @@ def check_hopper(experts, key, repeats):
     y = experts.run(tiling_key=key)
     experts.check_closely(y)
     assert all(torch.equal(experts.run(tiling_key=key), y) for _ in range(repeats))
-
-
-def off_by_one(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
 def portable_keys(experts):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from experts_support import Experts
+from experts_support import Experts, off_by_one
 
 from tilemoe import InvalidArgumentError, devices
 
@@ -19,10 +19,6 @@ def with_counts(device, counts, **sizes):
     experts = Experts(device, tokens=sum(counts), topk=1, experts=len(counts), **sizes)
     experts.ids[:, 0] = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     return experts
-
-
-def off_by_one(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

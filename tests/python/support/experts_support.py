@@ -27,6 +27,10 @@ def quantised(weights, dtype, block):
     return values.view_as(weights), scales[:, :, 0, :, 0], real
 
 
+def off_by_one(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+
 def through(dtype, rows, width=128):
     """What is left of rows that are kept in `dtype`, with a scale for each `width` columns."""
     columns = rows.shape[1]
