@@ -57,9 +57,11 @@ __device__ void quantize_pieces(const KernelArgs& args, const QuantizeTiling& ti
   const View in = args.rows(tiling.in);
   const View out = args.rows(tiling.out.values);
   const View scales = args.rows(tiling.out.scales);
+  // The broadcast tells the compiler that a wave's lanes take one path. Otherwise each shuffle has
+  // a fallback for lanes that diverged, which spills on sm_86 and sm_89.
+  const int first = wave::broadcast(streaming::wave_index(), 0);
   await_input(tiling);
-  for (const int i :
-       Stride<int>{streaming::wave_index(), rows.count() * tiling.pieces.value, grid::waves()}) {
+  for (const int i : Stride<int>{first, rows.count() * tiling.pieces.value, grid::waves()}) {
     const RowList::Row row = rows[tiling.pieces.quotient(i)];
     if (!row.exists) continue;
     const Route route = row.route;
