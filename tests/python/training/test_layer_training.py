@@ -50,7 +50,8 @@ def trained(layer):
 def expected_of(layer, x, ids, seed=0):
     """The gradients of x and of what the layer trains, which has all the experts."""
     held, x = {name: leaf(tensor) for name, tensor in layer.named_parameters()}, leaf(x)
-    y, _ = differentiable.layer(layer.config, held, x, ids.cpu())
+    real = {w: held[w] * held[f"{w}_scale"] for w in ("w1", "w2") if f"{w}_scale" in held}
+    y, _ = differentiable.layer(layer.config, held | real, x, ids.cpu())
     return gradients(y, [x, *held.values()], seed)
 
 
@@ -71,6 +72,16 @@ def test_one_rank(name, invariant, device):
     found = gradients(y, inputs)
     assert_close(found, expected_of(layer, x, routes.ids), ["x", *trained(layer)])
     assert_equal(gradients(layer(x, padding=padding), inputs), found)
+
+
+def test_the_experts_scales_before_a_latent_norm(device):
+    """Their terms cancel, so it takes float16 to tell a wrong gradient from rounding."""
+    config = dataclasses.replace(CONFIGS["latent"], expert_scale=True)
+    layer = MoELayer.from_seed(config, dtype=torch.float16, device=device).requires_grad_()
+    x = tokens(10, device).detach().half().requires_grad_()
+    y, routes = layer(x, return_routes=True)
+    found = gradients(y, [x, *trained(layer).values()])
+    assert_close(found, expected_of(layer, x, routes.ids), ["x", *trained(layer)])
 
 
 @pytest.mark.parametrize("name", ["deepseek", "latent"])
@@ -121,8 +132,9 @@ def in_fp8(layer):
     wide = layer.weights.experts[:2]
     scales = [w.float().abs().amax(2, keepdim=True) / 448 for w in wide]
     codes = [(w / s).to(torch.float8_e4m3fn) for w, s in zip(wide, scales, strict=True)]
+    weights = layer.weights._replace(experts=tilemoe.layer.Experts(*codes, *scales))
     return MoELayer(
-        layer.config, layer.weights._replace(experts=tilemoe.layer.Experts(*codes, *scales))
+        layer.config, weights, layer.group, invariant=layer.invariant, extras=layer.extras
     )
 
 
@@ -133,14 +145,9 @@ def test_frozen_8_bit_experts_keep_their_bits_and_pass_gradients_on(device):
     assert_equal(y, layer.requires_grad_(False)(x.detach()))
 
     y = layer.requires_grad_()(x)
-    held = {name: leaf(tensor) for name, tensor in layer.named_parameters()}
-    held |= {name: held[name] * held[f"{name}_scale"] for name in ("w1", "w2")}
-    exact = leaf(x)
-    reference = differentiable.layer(layer.config, held, exact, routes.ids.cpu())[0]
-    pairs = zip(
-        gradients(y, [x, layer.router]), gradients(reference, [exact, held["router"]]), strict=True
+    assert_close(
+        gradients(y, [x, layer.router]), expected_of(layer, x, routes.ids), ["x", "router"]
     )
-    assert max(error(*pair) for pair in pairs) < 0.05  # The reference has tokens of 16 bits, not 8.
 
 
 def test_compiled_8_bit_experts_keep_their_bits_too():
@@ -213,10 +220,16 @@ def group_of(ranks, **more):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["plain", *SLOW])
+@pytest.mark.parametrize("name", ["plain", "8 bits", *SLOW])
 def test_a_group(name, mode, ranks, device):
-    config, (invariant, bound) = CONFIGS[name], MODES[mode]
-    layers = [MoELayer.from_seed(config, 0, g, invariant=invariant).requires_grad_() for g in ranks]
+    invariant, bound = MODES[mode]
+
+    def made(**where):
+        config = CONFIGS.get(name) or dataclasses.replace(PLAIN, expert_scale=True)
+        layer = MoELayer.from_seed(config, invariant=invariant, **where)
+        return (in_fp8(layer) if name == "8 bits" else layer).requires_grad_()
+
+    layers = [made(group=group) for group in ranks]
     batches = [tokens(count, device, seed) for seed, count in enumerate(COUNTS[: len(ranks)])]
 
     def step(group):
@@ -230,7 +243,7 @@ def test_a_group(name, mode, ranks, device):
     assert_equal(outputs, served)
     assert_equal([result[2] for result in ranks.each(step)], found)
 
-    whole = MoELayer.from_seed(config, invariant=invariant, device=device).requires_grad_()
+    whole = made(device=device)
     names = ["x", *trained(whole)]
     expected = [expected_of(whole, x, whole.route(x)[1], rank) for rank, x in enumerate(batches)]
     ours, theirs = zip(*found, strict=True), zip(*expected, strict=True)

@@ -84,7 +84,8 @@ def _gradients(grad_y: Tensor, wanted: list[int], *arguments: Any) -> list[Tenso
             for i, value in enumerate(arguments)
         ]
         group, named = _without_group(_named(given))
-        found = torch.autograd.grad(_Layer(named, group).run(), [given[i] for i in wanted], grad_y)
+        y = _Layer(named, group, keeps_bits=False).run()
+        found = torch.autograd.grad(y, [given[i] for i in wanted], grad_y)
     return [gradient.contiguous() for gradient in found]
 
 
@@ -123,7 +124,11 @@ _graphs.refuse_gradient(_GRADIENTS, "the layer's backward", _graphs.LIBRARY)
 
 
 class _Layer:
-    def __init__(self, named: Named, group: Group | None) -> None:
+    """A pass that only serves gradients need not keep the bits of inference, and so has one
+    exchange for all choices. The experts' backward then gives the gradient of the routes' weights,
+    which a sum of returned rows would take from their rounding to 8 bits."""
+
+    def __init__(self, named: Named, group: Group | None, keeps_bits: bool = True) -> None:
         self._named = {name: value for name, value in named.items() if value is not None}
         self._group, self._invariant = group, named.get("invariant", False)
         self._experts = self._only(*_STACK, *_GATE, "invariant", "max_cores")
@@ -131,7 +136,7 @@ class _Layer:
         if group is not None:
             self._bound = named.get("token_bound") or group.settings.max_tokens
             low_latency = self._bound <= (group.settings.ll_max_tokens or 0)
-            self.returns_routes = self._invariant or low_latency
+            self.returns_routes = keeps_bits and (self._invariant or low_latency)
 
     def _only(self, *names: str, prefix: str = "") -> Named:
         return {name: self._named[prefix + name] for name in names if prefix + name in self._named}
