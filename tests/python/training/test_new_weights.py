@@ -62,11 +62,21 @@ def test_a_rank_takes_a_whole_models_tensors_as_it_would_load_them(family, sourc
     with tilemoe.LocalGroup(2, num_experts=experts, hidden=48, max_tokens=1, device="cpu") as ranks:
         layer, fresh = (MoELayer.from_pretrained(tmp_path / n, 1, ranks[1]) for n in ("old", "new"))
     before = addresses(layer)
-    taken = layer.load_weights(tensors)
+    taken = layer.load_weights(tensors, complete=True)
     assert_same_weights(layer, fresh)
     assert addresses(layer) == before
     assert all(re.match(r"model\.layers\.1\.(mlp|block_sparse_moe)\.", name) for name in taken)
     assert not any(".experts.0." in name for name in taken)
+
+
+def test_a_rank_takes_its_experts_from_a_layer_that_has_them_all():
+    config = dataclasses.replace(CONFIG, num_experts=4, expert_bias=True)
+    trainer = MoELayer.from_seed(config, 1, device="cpu")
+    with tilemoe.LocalGroup(3, num_experts=4, hidden=64, max_tokens=1, device="cpu") as ranks:
+        for group in ranks:  # The last has no experts.
+            sampler = MoELayer.from_seed(config, 0, group)
+            sampler.load_weights(trainer.state_dict(), complete=True)
+            assert_same_weights(sampler, MoELayer.from_seed(config, 1, group))
 
 
 def test_a_quantised_copy_knows_its_place_in_the_checkpoint(tmp_path):
@@ -138,6 +148,7 @@ def test_8_bit_experts_get_new_scales(dtype, grids, tolerance):
         ("mlp.gate.weight", torch.ones(3, 64), "needs its whole name"),
         ("parametrizations.w1.original", torch.ones(3, 64, 64), "a wrapper's parametrizations"),
         ("moe.w1", torch.ones(3, 64, 64), "has moe. before the layer's own name"),
+        ("gate", torch.ones(3, 64), "none of the layer's names, but has the shape of router"),
         ("layers.2.moe.w2", torch.ones(3, 64, 32), "has layers.2.moe. before"),
         ("w2", torch.ones(3, 64, 32).to_sparse(), "w2 is sparse"),
         ("w2", torch.ones(3, 64, 32, device="meta"), "w2 is on meta"),
@@ -152,6 +163,29 @@ def test_nothing_is_written_if_anything_is_refused(name, tensor, message):
     with pytest.raises(tilemoe.InvalidArgumentError, match="needs the number of the layer"):
         layer.load_weights(one_by_one(new))
     assert_same_weights(layer, untouched)
+
+
+@pytest.mark.parametrize(
+    ("name", "lacking"),
+    [
+        ("gate.weight", "router"),
+        ("experts.1.up_proj.weight", "w1 of expert 1"),
+        ("experts.2.down_proj.weight", "w2 of expert 2"),
+        ("shared_experts.gate_proj.weight", "shared_w1"),
+    ],
+)
+def test_a_complete_update_finds_a_misspelt_name(name, lacking):
+    old, new = (MoELayer.from_seed(CONFIG, seed, device="cpu") for seed in range(2))
+    layer, tensors = in_fp8(old), one_by_one(new) | {"logit_scale": torch.ones(1)}
+    before = copy.deepcopy(layer)
+    tensors[f"model.layer.2.mlp.{name}"] = tensors.pop(BLOCK + name)
+    with pytest.raises(tilemoe.InvalidArgumentError, match=f"but lacks {lacking}$"):
+        layer.load_weights(tensors, layer=2, complete=True)
+    with pytest.raises(tilemoe.InvalidArgumentError, match=r"w1 of expert 1 and 6 more$"):
+        layer.load_weights(one_by_one(new), layer=1, complete=True)
+    assert_same_weights(layer, before)
+    assert len(layer.load_weights(one_by_one(new), layer=2, complete=True)) == 13
+    assert len(layer.load_weights(new.state_dict(), complete=True)) == 5
 
 
 def test_it_needs_names_and_a_layer_that_it_can_write_to():

@@ -47,13 +47,15 @@ class Parameters(torch.nn.Module):
         layer: int | None = None,
         family: Family | None = None,
         transposed: bool | None = None,
+        complete: bool = False,
     ) -> list[str]:
         """Writes any of its weights in place, from tensors of 16 bits or more under a checkpoint's
         names or its own, and gives the names that it took. It quantises what it holds quantised,
         and skips other modules' tensors and other ranks' experts.
 
         `layer` and `family` are by default those that it was loaded as. `transposed` tells of
-        stacked experts, if their shapes do not.
+        stacked experts, if their shapes do not. `complete` refuses tensors that would leave any
+        weight as it was, as a misspelt name does.
         """
         number = self._origin[0] if layer is None else as_integer("layer", layer)
         if computed := self._tensors().keys() - self._parameters.keys():
@@ -62,7 +64,7 @@ class Parameters(torch.nn.Module):
             )
         update = updates.Update(self._parameters, self.config, self.local_experts, self.dtype)
         names = self._origin[1] if family is None else family.names
-        return update.apply(updates.by_name(tensors), number, names, transposed)
+        return update.apply(updates.by_name(tensors), number, names, transposed, complete)
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         """Quantised experts and the correction bias stay frozen."""

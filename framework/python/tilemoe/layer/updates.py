@@ -35,7 +35,7 @@ class _Target(NamedTuple):
     part: int = 0
     parts: int = 1
     interleaved: bool = False
-    own: bool = False  # Whether it has the layer's name for it, and so only this rank's experts.
+    own: bool = False  # Whether it has the layer's name for it, and so the layer's layout.
 
 
 def _targets(names: Names) -> Iterator[tuple[str, _Target]]:
@@ -58,6 +58,10 @@ def _targets(names: Names) -> Iterator[tuple[str, _Target]]:
 
 def _unnumbered(name: str) -> str:
     return re.sub(r"\.\d+\.", ".{}.", name, count=1)
+
+
+def _is_scale(parameter: str) -> bool:
+    return parameter in (f"{stack}_scale" for stack in _STACKS)
 
 
 def _refuse(name: str, cause: str) -> InvalidArgumentError:
@@ -115,12 +119,16 @@ class Update:
         layer: int | None,
         names: Names,
         transposed: bool | None,
+        complete: bool,
     ) -> list[str]:
         """Gives the names that it took. Nothing is written unless all of them are sound."""
         found = list(self._find(tensors, layer, names))
         if transposed is None:
             transposed = self._are_transposed(found)
         writes = {each.name: list(self._writes(each, transposed)) for each in found}
+        if complete and (missing := list(self._missing(found))):
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            raise _refuse("tensors", f"must be complete, but lacks {', '.join(missing[:3])}{more}")
         with torch.inference_mode():  # Outside it, parameters made within it cannot be written.
             for write in (write for of_name in writes.values() for write in of_name):
                 write()
@@ -152,7 +160,7 @@ class Update:
                     raise _refuse(
                         name, "needs its whole name, as in model.layers.0.mlp.gate.weight"
                     )
-                self._refuse_prefixed(name, tensor)
+                self._refuse_misnamed(name, tensor)
             elif layer is None:
                 raise _refuse(name, "is a checkpoint's name, so it needs the number of the layer")
             elif int(prefix[1]) == layer:
@@ -163,13 +171,33 @@ class Update:
                 elif (rest.split(".")[0] in modules or "experts." in rest) and tensor.numel():
                     raise _refuse(name, "is no tensor of this layer's in 16 bits or more")
                 else:
-                    self._refuse_prefixed(name, tensor)
+                    self._refuse_misnamed(name, tensor)
 
-    def _refuse_prefixed(self, name: str, tensor: Tensor) -> None:
-        """As in the state dict of a model that holds MoELayers, any of which may be this one."""
-        prefix, _, own = name.rpartition(".")
-        if list(tensor.shape) == self._own_shapes.get(own):
+    def _refuse_misnamed(self, name: str, tensor: Tensor) -> None:
+        """A tensor of one of the layer's shapes is no other module's if its name has no module, or
+        ends in the layer's own, as in a model that holds MoELayers, any of which may be this."""
+        prefix, _, last = name.rpartition(".")
+        alike = [own for own, shape in self._own_shapes.items() if list(tensor.shape) == shape]
+        if last in alike:
             raise _refuse(name, f"has {prefix}. before the layer's own name; take that off")
+        if alike and not prefix:
+            raise _refuse(name, f"is none of the layer's names, but has the shape of {alike[0]}")
+
+    def _missing(self, found: list[_Found]) -> Iterator[str]:
+        """What would keep its old values."""
+        given = {(t.parameter, expert, t.part, t.parts) for _, _, t, expert in found}
+
+        def has(name: str, expert: int | None) -> bool:
+            def is_given(part: int, parts: int) -> bool:
+                return any((name, place, part, parts) in given for place in (expert, None))
+
+            return is_given(0, 1) or (is_given(0, 2) and is_given(1, 2))  # A gate and an up.
+
+        for name in self._held:
+            if name in _STACKS and not name.startswith("shared_"):
+                yield from (f"{name} of expert {e}" for e in self._local if not has(name, e))
+            elif not _is_scale(name) and not has(name, None):
+                yield name
 
     def _shape(self, target: _Target) -> list[int]:
         """Of one expert's part."""
@@ -210,19 +238,20 @@ class Update:
                 )
 
         if target.parameter not in _STACKS:
-            if target.parameter.removesuffix("_scale") in _STACKS:
+            if _is_scale(target.parameter):
                 raise _refuse(name, "is a scale, and those follow from the weights")
             expect(list(held.shape), [1, *held.shape])
             yield functools.partial(held.copy_, tensor.reshape(held.shape))
             return
 
         shape = self._shape(target)
-        if target.own:
-            expect([len(held), *shape])
-            pieces = list(tensor)
-        elif target.parameter.startswith("shared_"):
-            expect(shape)
-            pieces = [tensor]
+        if target.parameter.startswith("shared_"):
+            expect([1, *shape] if target.own else shape)
+            pieces = list(tensor) if target.own else [tensor]
+        elif target.own:
+            expect([len(held), *shape], [experts, *shape])
+            first = self._local.start if len(tensor) == experts else 0
+            pieces = list(tensor[first : first + len(held)])
         elif expert is None:
             swap = transposed and len(shape) == 2
             expect([experts, *(shape[::-1] if swap else shape)])
