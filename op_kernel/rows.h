@@ -35,6 +35,13 @@ __device__ inline void prefetch_bytes(const void* from, int bytes) {
                    round_up(skew + bytes, Pieces::kWordBytes));
 }
 
+// A thread discards the whole lines within any range of bytes.
+__device__ inline void discard_bytes(const std::byte* from, int bytes) {
+  const auto skipped = static_cast<int>(-reinterpret_cast<uintptr_t>(from) % kLineBytes);
+  for (const int line : Stride<int>{skipped, bytes - kLineBytes + 1, kLineBytes})
+    discard_line(from + line);
+}
+
 // Calls `work(Unit{})` with the widest unit that `alignment` allows.
 template <class Work>
 __device__ void with_widest_unit(uint64_t alignment, Work work) {

@@ -13,17 +13,31 @@ using namespace gemm;
 // An identity expert's route is unrouted to the GEMMs. Its row is the token's own.
 __device__ inline streaming::Addend identity_addend(const KernelArgs& args, const SumTiling& tiling,
                                                     Route route) {
-  const View ids = args.rows(tiling.schedule.routing.ids);
-  const int64_t id = ids.dtype == DType::kInt64 ? *ids.at<int64_t>(route.token, route.choice)
-                                                : *ids.at<int32_t>(route.token, route.choice);
-  const int32_t first = tiling.schedule.named_experts;
-  if (id < first || id >= first + tiling.identity_experts) return {};
+  if (!args.is_identity(route, tiling.identity_experts)) return {};
   return {args.rows(tiling.x).at(route.token), args.topk_weight(route)};
 }
 
 __device__ inline const std::byte* row_of(const View& in, const SumTiling& tiling, Route route,
                                           RouteWeight weight) {
   return tiling.in.sorted ? in.at(0, weight.position) : in.at(route.token, route.choice);
+}
+
+// Each wave discards the pieces that it has summed, of the tokens from `first_token` on.
+__device__ inline void discard_rows(const KernelArgs& args, const SumTiling& tiling,
+                                    int first_token) {
+  const View in = args.view(tiling.in);
+  const streaming::SumTiling& rows = tiling.rows;
+  wave::sync();
+  streaming::for_each_piece(rows.tokens - first_token, rows.pieces, [&](int64_t row, int piece) {
+    const int32_t token = first_token + static_cast<int32_t>(row);
+    for (const int choice : wave::by_lane(rows.topk)) {
+      const Route route{token * rows.topk + choice, token, choice};
+      const RouteWeight weight = args.route_weight(route.index);
+      if (!weight.routed) continue;
+      discard_bytes(row_of(in, tiling, route, weight) + rows.pieces.offset(piece),
+                    rows.pieces.bytes(piece));
+    }
+  });
 }
 
 // Each token's rows, weighted, in the order of its choices. The route weights are older than the
@@ -54,6 +68,7 @@ void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
       },
       [] { grid::take_turn(); });
   grid::await_previous();  // For the lanes that had nothing to sum.
+  if (tiling.discards) discard_rows(args, tiling, done);
 }
 
 // The same where most routes are another rank's, as after a dispatch. Each lane looks up one route,
@@ -80,6 +95,7 @@ void sum_sparse_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tili
                              pieces.bytes(piece),
                              in.alignment() | out.alignment() | pieces.row_bytes);
   });
+  if (tiling.discards) discard_rows(args, tiling, done);
 }
 
 // Each route's splits, in order. The output rows of unrouted routes are left as they were.

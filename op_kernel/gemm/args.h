@@ -147,12 +147,17 @@ class KernelArgs {
   // One thread of the launch that lists the row tiles gives their count, and resets the counters.
   __device__ void close_list(int tiles) const {
     *scratch(schedule_.tile_count) = tiles;
-    for (const int gemm : one_by_one(schedule_.gemms)) scratch(schedule_.tile_counters)[gemm] = 0;
+    for (const int i : one_by_one(schedule_.gemms + schedule_.slabs))
+      scratch(schedule_.tile_counters)[i] = 0;
   }
 
   // How many work tiles this GEMM's blocks have drawn, beyond the one that each starts on.
   __device__ int32_t* tile_counter() const {
     return scratch(schedule_.tile_counters) + context_.part;
+  }
+
+  __device__ int32_t* stored_tiles(int slab) const {
+    return scratch(schedule_.tile_counters) + schedule_.gemms + slab;
   }
 
   __device__ Route route(int32_t index) const {

@@ -36,6 +36,12 @@ class EpilogueParams {
   template <int kRows, class RouteOfRow>
   __device__ void load_as_wave(const KernelArgs& args, const GemmParams& params,
                                const WorkTile& work, RouteOfRow route_of_row) const {
+    if (params.d_in_order) {
+      const View d = args.view(params.d.values);
+      for (const int i : wave::by_lane(kRows))
+        row(i).values = i < work.tile.rows ? d.at(0, work.tile.first + i) : nullptr;
+      return;
+    }
     load_ahead<ceil_div(kRows, wave::kSize)>(
         wave::by_lane(work.tile.rows), [&](int i) { return route_of_row(i).index; },
         [&](int i, int32_t route) { row(i).route = route; });

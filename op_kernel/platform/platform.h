@@ -9,7 +9,7 @@
 //   grid::acquire_earlier()  lets the thread read, before that wait, what kernels wrote that had
 //                      ended when the previous one admitted this one
 //   grid::outlast_previous() replaces that wait in a kernel that needs nothing of the previous one,
-//                      and only must not end before it. Every thread calls it last.
+//                      and only must not end before it. Every thread calls it, before it admits.
 //   grid::admit_next() lets an early kernel start, once every block has called it or ended
 //   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), broadcast_word(v, lane), match(v)
 //   wave::sync()       orders memory within the wave; the other collectives do not
@@ -22,6 +22,7 @@
 //                      and that only a stream of this process on this device will acquire
 //   atomic::add, bit_or, exchange   relaxed, at device scope, on global or shared integers
 //   load_once, store_once   a Word that this multiprocessor will not touch again
+//   discard_line(p)    makes kLineBytes of global memory undefined, so L2 need not write them back
 //   to_float, pack_pair<T>  16-bit floats, rounding to nearest even
 //   clock_ns(), relax()     a spinning thread must call relax()
 //   kernel_entry<kernel>(), TILEMOE_KERNEL(max_threads), TILEMOE_UNROLL

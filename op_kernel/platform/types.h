@@ -5,6 +5,8 @@
 
 namespace tilemoe {
 
+inline constexpr int kLineBytes = 128;  // Of L2.
+
 struct Half {
   uint16_t bits;
 };

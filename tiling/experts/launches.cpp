@@ -52,7 +52,7 @@ class Chunk {
     if (tokens_ == 0) return;
     make_schedule();
     if (activates_apart()) gemms_[0] = gemms_[0].without_activation();
-    Launches gemms(config_, workload_, schedule_, row_tiles_, plan_);
+    Launches gemms(config_, workload_, schedule_, row_tiles_, plan_, slabs_);
     const auto add_gemm = [&](int32_t index, const Matrix& a, const Matrix& d,
                               const Operand& z = {}) {
       gemms.add(index, a, d, prefetch_, z);
@@ -104,7 +104,7 @@ class Chunk {
       Matrix y = by_route(plan_.workspace, problem_.out.format, second.n);
       y.values.sorted = schedule_.chained;
       add_gemm(1, h, y);
-      sum_routes(y.values);
+      slabs_ ? sum_slabs(y.values) : sum_routes(y.values);
     } else if (two_gemms) {
       add_gemm(1, h, problem_.out);
     }
@@ -149,6 +149,17 @@ class Chunk {
     return config_.chains && adjacent && !may_clobber && workload_.cores == plan_.platform.cores;
   }
 
+  bool is_sparse() const { return 2 * workload_.expected_routes <= routes_; }
+
+  // Their sum has a lane for each of a token's routes, and counts y's words in 32 bits.
+  Slabs slabs() const {
+    const bool fits = problem_.summed && problem_.identity_experts == 0 &&
+                      problem_.choices <= plan_.platform.wave &&
+                      routes_ * problem_.second.n / kVector <= UINT32_MAX;
+    if (!fits || is_sparse() || !chains() || is_unsorted()) return {};
+    return slabs_for(config_, workload_, plan_.platform);
+  }
+
   // A matrix in the workspace, with a row for each route or else for each token.
   Matrix in_workspace(Arena& workspace, const Format& format, int64_t columns,
                       bool per_route) const {
@@ -180,10 +191,12 @@ class Chunk {
 
   void make_schedule() {
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
+    slabs_ = slabs();
     const ScheduleShape shape{
         .tokens = tokens_,
         .tile_rows = tile_rows(config_, workload_),
         .gemms = gemms,
+        .slabs = slabs_.count,
         .unsorted = is_unsorted(),
         .chains = chains(),
         .marks_routes = problem_.second.weighted,
@@ -249,9 +262,26 @@ class Chunk {
              .in = y,
              .out = problem_.out.values,
              .weighted = !problem_.first.weighted,
+             .discards = gains_from_discards(workload_, plan_.platform),
              .x = problem_.x.values,
              .identity_experts = static_cast<int32_t>(problem_.identity_experts)},
-            problem_.second.n, plan_, 2 * workload_.expected_routes <= routes_);
+            problem_.second.n, plan_, is_sparse());
+  }
+
+  void sum_slabs(const Operand& y) {
+    const int32_t wave = plan_.platform.wave;
+    const auto block_tokens = static_cast<int32_t>(wave / problem_.choices);
+    const auto slab_blocks = static_cast<int32_t>(ceil_div(tokens_, block_tokens));
+    plan_.make_tiling<SlabSumTiling>() = {.schedule = schedule_,
+                                          .in = y,
+                                          .out = problem_.out.values,
+                                          .weighted = !problem_.first.weighted,
+                                          .columns = problem_.second.n,
+                                          .block_tokens = block_tokens,
+                                          .slab_blocks = Divisor::of(slab_blocks)};
+    plan_.launches.push_back({y.dtype == DType::kFloat16 ? kSumSlabsFp16 : kSumSlabsBf16,
+                              slabs_.count * slab_blocks, wave,
+                              block_tokens * problem_.choices * config_.tile.b_rows * y.itemsize});
   }
 
   void sum_splits(const Operand& splits) {
@@ -275,6 +305,7 @@ class Chunk {
   const Workload workload_;
   const Config& config_;
   Schedule schedule_{};
+  Slabs slabs_;
   int64_t row_tiles_ = 0;                         // The most that the schedule can have.
   PdlPrefetch prefetch_ = PdlPrefetch::kNothing;  // What a GEMM may do if it is the next launch.
 };

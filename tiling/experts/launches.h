@@ -30,6 +30,8 @@ enum Stage : int32_t {
   kSumIdentityBf16,
   kSumSparseFp16,
   kSumSparseBf16,
+  kSumSlabsFp16,
+  kSumSlabsBf16,
   kSumSplits,
   kMarkRoutes,
 
@@ -110,9 +112,21 @@ struct SumTiling {
   gemm::Operand in;
   gemm::Operand out;
   bool weighted;  // Whether each row is multiplied by its route's weight.
+  bool discards;  // Whether it discards the rows from L2 once it has read them.
   streaming::SumTiling rows;
   gemm::Operand x;           // What identity experts give,
   int32_t identity_experts;  // and how many ids are theirs.
+};
+
+// A block of a kSumSlabs stage is one wave, which sums one slab of a few tokens.
+struct SlabSumTiling {
+  gemm::Schedule schedule;
+  gemm::Operand in;  // Sorted.
+  gemm::Operand out;
+  bool weighted;
+  int32_t columns;
+  int32_t block_tokens;
+  Divisor slab_blocks;
 };
 
 }  // namespace tilemoe::experts

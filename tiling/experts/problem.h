@@ -9,7 +9,8 @@
 //   quantize   h, if that GEMM's tiles are narrower than the columns that share a scale.
 //              For a few routes, Hopper's GEMMs do both as they load their rows.
 //   GEMM       h by w2, and write a row of y for each route
-//   sum        each token's rows of y, weighted, in the order of its choices; or split-K's splits
+//   sum        each token's rows of y, weighted, in the order of its choices; or split-K's splits.
+//              It may run beside that GEMM; see tiling/gemm/slabs.h.
 #pragma once
 
 #include <cstdint>

@@ -27,7 +27,8 @@ class Scheduling {
     const bool sorted = listed && has_ids(source);
     const bool marked = listed && !sorted && shape_.marks_routes;
     const bool chained = shape_.chains && listed;
-    const Region<int32_t> counts = workspace.add<int32_t>(listed ? 1 + shape_.gemms : 0);
+    const Region<int32_t> counts =
+        workspace.add<int32_t>(listed ? 1 + shape_.gemms + shape_.slabs : 0);
     schedule_ = {
         .routing = problem_.routing,
         .experts = static_cast<int32_t>(problem_.experts),
@@ -39,6 +40,7 @@ class Scheduling {
         .gemms = shape_.gemms,
         .unsorted = unsorted,
         .chained = chained,
+        .slabs = static_cast<int16_t>(shape_.slabs),
         .tile_count = counts,
         .tile_counters = {counts.offset + int64_t{sizeof(int32_t)}},
         .runs = workspace.add<Run>(listed ? row_tiles : 0),

@@ -12,6 +12,7 @@ struct ScheduleShape {
   int64_t tokens;  // Of a chunk.
   int32_t tile_rows;
   int32_t gemms;
+  int32_t slabs = 0;
   bool unsorted = false;
   bool chains = false;        // Whether to chain the GEMMs, if the row tiles are listed.
   bool marks_routes = false;  // Whether rows that come by counts also get a RouteWeight.

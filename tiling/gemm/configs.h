@@ -129,6 +129,7 @@ struct Config {
   bool a_by_tma = false;           // Whether it gains from an A whose rows are in order.
   bool clusters = false;           // Whether its blocks can work in clusters of two.
   bool chains = false;             // Whether the second GEMM can overlap the end of the first.
+  bool slabs = false;              // Whether it can go by slabs of columns; see slabs.h.
   CostRates rates{};               // Of a kernel for one chip. rates.h has the portable ones'.
 
   constexpr bool warp_specialized() const { return producer_threads > 0; }
@@ -233,7 +234,8 @@ inline constexpr Config kConfigs[] = {
 
     {.key = kHopperWide, .chip = Chip::kSm90, .tile = {128, 256}, .wave_tile = {16, 256},
      .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1, .kernel_per_format = true,
-     .a_by_tma = true, .clusters = true, .chains = true, .rates = {4096, 0, 0, 2000}},
+     .a_by_tma = true, .clusters = true, .chains = true, .slabs = true,
+     .rates = {4096, 0, 0, 2000}},
 
     {.key = kPackedNarrow, .chip = Chip::kAny, .tile = {16, 128}, .wave_tile = {16, kPanelRows},
      .max_stages = 2, .register_stages = 4, .blocks_per_core = 16, .min_blocks = 2, .packed = true,
@@ -278,7 +280,7 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperTall, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 8, .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1,
      .takes_scaled = false, .swaps_ab = true, .in_pairs = true, .a_by_tma = true, .clusters = true,
-     .chains = true, .rates = {4096, 0, 0, 2000, 56}},
+     .chains = true, .slabs = true, .rates = {4096, 0, 0, 2000, 56}},
 };
 // clang-format on
 

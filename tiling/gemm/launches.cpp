@@ -5,12 +5,13 @@
 namespace tilemoe::gemm {
 
 Launches::Launches(const Config& config, const Workload& workload, const Schedule& schedule,
-                   int64_t row_tiles, Plan& plan)
+                   int64_t row_tiles, Plan& plan, Slabs slabs)
     : config_(config),
       workload_(workload),
       schedule_(schedule),
       row_tiles_(row_tiles),
-      plan_(plan) {
+      plan_(plan),
+      slabs_(slabs) {
   if (!config.warp_specialized()) return;
   tma_ = tma_hints(config, workload, plan.platform);
   if (config.packed) return;
@@ -18,6 +19,10 @@ Launches::Launches(const Config& config, const Workload& workload, const Schedul
   // Each GEMM has tensor maps of its own, as it writes them while the one before still runs.
   tma_.maps =
       plan.workspace.add<std::byte>(map_bytes_before(std::ssize(workload.gemms)) + kTensorMapBytes);
+}
+
+Slabs Launches::slabs_of(int32_t index) const {
+  return index + 1 == std::ssize(workload_.gemms) ? slabs_ : Slabs{};
 }
 
 Launches::Grid Launches::grid_of(int32_t index) const {
@@ -31,7 +36,7 @@ Launches::Grid Launches::grid_of(int32_t index) const {
   // Persistent blocks prefetch from tile to tile, so there are only as many as are resident.
   if (config_.warp_specialized() && !config_.packed && !limited)
     grid.per_core = resident_blocks(config_, workload_, desc, row_tiles_, platform);
-  const int32_t most = limited ? workload_.cores : grid.per_core * platform.cores;
+  const int32_t most = grid.per_core * (workload_.cores - slabs_of(index).sum_cores);
   grid.strip = strip_tiles(config_, desc, row_tiles_, most);
   grid.work_per_row_tile = ceil_div(config_.column_tiles(desc), grid.strip) * desc.splits();
   grid.blocks =
@@ -85,6 +90,7 @@ Launches::Described Launches::describe(int32_t index, const Matrix& a, const Mat
                                        PdlPrefetch prefetch, const Operand& z) const {
   const GemmDesc& desc = workload_.gemms[index];
   const Grid grid = grid_of(index);
+  const bool slabs = static_cast<bool>(slabs_of(index));
   const bool paired = grid.blocks >= 2 && gains_from_clusters(config_, desc, workload_);
   const int32_t cluster_blocks = paired ? 2 : 1;
   const int32_t per_row_tile = ceil_div(grid.work_per_row_tile, cluster_blocks);
@@ -118,15 +124,19 @@ Launches::Described Launches::describe(int32_t index, const Matrix& a, const Mat
               .hints = l2_hints(index, grid, prefetch),
               .prefetch = prefetch,
               .paired = paired,
+              .slabs = slabs,
               .brief = index == 0 && is_brief(workload_, plan_.platform),
               .plain = desc.is_plain_swiglu() && !d.format.scaled(),
               .usual = desc.has_usual_activation() && d.format.dtype == desc.a.dtype,
               .a_in_order =
                   (a.values.sorted || !has_ids(schedule_.routing.source)) &&
                   (desc.gate != Gate::kInterleaved || desc.transposed || config_.in_pairs),
+              .d_in_order = d.values.sorted && !d.scales.present() && !z.present() &&
+                            !desc.weighted && !desc.has_terms_by_b_row(),
           },
       .shared = shared.layout,
-      .tma = tma_,
+      // Beside slabs the weights leave L2 first. Of a long read, half would go before its use.
+      .tma = slabs ? TmaParams{.maps = tma_.maps, .evict_first = true} : tma_,
       .xcds = plan_.platform.xcds(),
   };
   if (config_.warp_specialized()) tiling.tma.maps.offset += map_bytes_before(index);

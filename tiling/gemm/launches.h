@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "tiling/gemm/heuristics.h"
+#include "tiling/gemm/slabs.h"
 #include "tiling/plan.h"
 
 namespace tilemoe::gemm {
@@ -11,9 +12,9 @@ namespace tilemoe::gemm {
 // The launches of a workload's GEMMs, which share a schedule and a configuration.
 class Launches {
  public:
-  // `row_tiles` is the most that the schedule can have.
+  // `row_tiles` is the most that the schedule can have. `slabs` are the last GEMM's.
   Launches(const Config& config, const Workload& workload, const Schedule& schedule,
-           int64_t row_tiles, Plan& plan);
+           int64_t row_tiles, Plan& plan, Slabs slabs = {});
 
   // Adds the launch of the workload's GEMM number `index`, with a tiling struct of its own. With
   // Config::saves_z(), it may also write to `z` what its activation takes.
@@ -41,6 +42,7 @@ class Launches {
   };
   Grid grid_of(int32_t index) const;
 
+  Slabs slabs_of(int32_t index) const;
   Links links() const;
   L2Hints l2_hints(int32_t index, const Grid& grid, PdlPrefetch prefetch) const;
   int64_t map_bytes_before(int64_t index) const;
@@ -50,6 +52,7 @@ class Launches {
   const Schedule& schedule_;
   const int64_t row_tiles_;
   Plan& plan_;
+  const Slabs slabs_;
   TmaParams tma_{};
   int32_t linked_positions_ = INT32_MAX;
 };

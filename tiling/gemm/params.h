@@ -44,10 +44,12 @@ struct GemmParams {
   L2Hints hints;
   PdlPrefetch prefetch;
   bool paired;  // Whether the blocks are in clusters of two, which share B.
+  bool slabs;   // Whether it goes down all row tiles for each tile of columns; see slabs.h.
   bool brief;   // Whether it ends before the next launch could be ready, and so admits it early.
   bool plain;   // Whether desc.is_plain_swiglu(), and D has no scales.
   bool usual;   // Whether desc.has_usual_activation(), and D has A's dtype.
   bool a_in_order;  // Whether a tile's rows of A have consecutive numbers, and a map is free.
+  bool d_in_order;  // Whether those of D have, and the epilogue needs nothing else of them or of B.
 };
 
 // A block's unit of work: a row tile by GemmParams::work_columns, over one split of k.

@@ -80,13 +80,14 @@ struct Schedule {
   // Whether the second GEMM may start on a row tile while the first still computes others.
   bool chained;
 
+  int16_t slabs;  // How many the last GEMM has, if it goes by those; see slabs.h.
+
   // In the workspace.
   Region<int32_t> tile_count;
-  Region<int32_t> tile_counters;  // [gemms]: the work tiles that persistent blocks have drawn
+  Region<int32_t> tile_counters;  // [gemms + slabs]: work tiles drawn by a GEMM, stored in a slab
   Region<Run> runs;               // By row tile.
-  Region<int32_t>
-      finished;           // By row tile, if chained: its work tiles that the first GEMM has stored.
-  Region<int32_t> order;  // The route at each position, if there are ids.
+  Region<int32_t> finished;  // By row tile, if chained: the first GEMM's work tiles stored in it
+  Region<int32_t> order;     // The route at each position, if there are ids.
   Region<RouteWeight> route_weights;  // By route, if there are ids.
 };
 

@@ -13,7 +13,8 @@
 // since the first has waited for all before it. The launch that lists the tiles zeroes the counts.
 //
 // The wide consumers store a tile beside the next one, or after the last. So there the setup warp
-// waits for one more slot, and the work tile of kNoRows is done once they have stored all.
+// waits for one more slot, and the work tile of kNoRows is done once they have stored all. Slabs
+// they store at once, to have fewer of them in L2.
 //
 // A launch starts early only when every block of the one before is running or has ended, so the
 // counts do fill; if launches run one at a time, they are full. Should a count be late all the
@@ -30,33 +31,45 @@ __device__ inline int32_t link_of(const Links& links, const RowTile& tile, int n
   return early && tile.first + tile.rows <= links.positions ? number : -1;
 }
 
-// The setup warp's part.
+// The setup warp's part. In a second GEMM it counts a slab's work tiles likewise, for the sum.
 template <int32_t kKey>
 class ChainSignal {
  public:
-  __device__ ChainSignal(const KernelArgs& args, const Pipeline<kKey>& pipeline)
-      : args_(args), pipeline_(pipeline) {}
+  __device__ ChainSignal(const KernelArgs& args, const GemmParams& params,
+                         const Pipeline<kKey>& pipeline)
+      : args_(args), params_(params), pipeline_(pipeline) {}
 
   // Signals the work tile that is stored when the one before this is done.
   __device__ void follow_with(const WorkTile& work, const PipelineState& slot) {
     signal();
-    const int32_t link = args_.is_first_gemm() && work.tile.rows > 0 ? work.link : -1;
-    due_ = kDefers ? deferred_ : link;
-    deferred_ = link;
+    const int32_t count = work.tile.rows > 0 ? count_of(work) : -1;
+    due_ = kDefers && !has_slabs() ? deferred_ : count;
+    deferred_ = count;
     slot_ = slot;
     if (kDefers && work.tile.rows == kNoRows) signal();
   }
 
  private:
   static constexpr bool kDefers = Pipeline<kKey>::kDefersStores;
+  static constexpr bool kSlabs = config_of(kKey).slabs;
+
+  __device__ bool has_slabs() const { return kSlabs && params_.slabs; }
+
+  // The row tile or the slab that a work tile counts towards, or -1.
+  __device__ int32_t count_of(const WorkTile& work) const {
+    if (has_slabs()) return work.column / Pipeline<kKey>::kBRows;
+    return args_.is_first_gemm() ? work.link : -1;
+  }
 
   __device__ void signal() const {
     if (due_ < 0) return;
     pipeline_.done(slot_.index).sleep(slot_.phase);
-    if (wave::lane() == 0) hopper::add_release(args_.finished(due_), 1);
+    if (wave::lane() == 0)
+      hopper::add_release(has_slabs() ? args_.stored_tiles(due_) : args_.finished(due_), 1);
   }
 
   const KernelArgs& args_;
+  const GemmParams& params_;
   const Pipeline<kKey>& pipeline_;
   int32_t due_ = -1;  // Once slot_ is done.
   int32_t deferred_ = -1;

@@ -42,6 +42,7 @@ class WideConsumer : WideLayout {
     }
     pipeline_.prepared(slot.index).wait(slot.phase);
     deferred_ = finish(acc, slot.index);
+    if (!kQuantises && params_.slabs) deferred_.flush(/*aligned=*/true);
   }
 
   __device__ void flush() { deferred_.flush(aligned_); }

@@ -18,7 +18,7 @@ __device__ void run_setup_warp(const KernelArgs& args, const Tiling& tiling,
   const GemmParams& params = tiling.gemm;
   if constexpr (!Pipeline<kKey>::kPacked)
     TensorMaps<kKey, kTransposed>(args, params, tiling.tma).write(pipeline);
-  ChainSignal<kKey> chain(args, pipeline);
+  ChainSignal<kKey> chain(args, params, pipeline);
   for (PipelineState slot{kTileSlots};; slot.advance()) {
     const hopper::Barrier posted = pipeline.posted(slot.index);
     pipeline.kPacked ? posted.sleep(slot.phase) : posted.wait(slot.phase);

@@ -16,6 +16,8 @@ namespace tilemoe::gemm {
 //   row tile 0        0             1
 //   row tile 1        0             1
 //   row tile 2        2             2          an expert's odd last tile shares nothing
+//
+// By slabs (tiling/gemm/slabs.h), all row tiles of all experts make one band.
 template <int32_t kKey>
 class RunScheduler {
  public:
@@ -28,21 +30,16 @@ class RunScheduler {
   // `await` is as for KernelArgs::run.
   template <class Await>
   __device__ WorkTile at(unsigned index, Await await) const {
-    const unsigned per_row_tile = params_.work_per_row_tile;
-    const unsigned number = index / per_row_tile;
-    const Run run = args_.run(static_cast<int>(number), await);
+    const bool by_slabs = kSlabs && params_.slabs;
+    const unsigned quotient = index / (by_slabs ? row_tiles_ : params_.work_per_row_tile);
+    const auto number = static_cast<int32_t>(by_slabs ? index - quotient * row_tiles_ : quotient);
+    const Run run = args_.run(number, await);
     if (run.rows == 0) return {};
-
-    // The last band is from half to one and a half times as high as the others.
-    constexpr unsigned kBand = 16;
     const unsigned tiles =
         kKey == kHopperTall ? args_.tiles_for(run.rows) : ceil_div(run.rows, kRows);
-    const unsigned last_top = (greatest(tiles, kBand) - kBand / 2) / kBand * kBand;
-    const unsigned top = least((number - run.first_tile) / kBand * kBand, last_top);
-    const unsigned height = top == last_top ? tiles - top : kBand;
-    const unsigned within = index - (run.first_tile + top) * per_row_tile;
-    const auto tile = static_cast<int32_t>(top + within % height);
-    const auto across = static_cast<int32_t>(within / height);
+    const auto [tile, across] = by_slabs
+                                    ? Place{number - run.first_tile, static_cast<int32_t>(quotient)}
+                                    : place_in(run, tiles, number, index);
 
     const auto work = [&](int32_t row_tile, int32_t column_tile, bool multicast) {
       const int32_t column = column_tile * params_.work_columns;
@@ -66,6 +63,20 @@ class RunScheduler {
   static constexpr int kRows = config_of(kKey).tile.rows;
   static constexpr int kStep = config_of(kKey).row_step();
   static constexpr bool kCanPair = config_of(kKey).clusters;
+  static constexpr bool kSlabs = config_of(kKey).slabs;
+
+  using Place = TileScheduler::Place;
+
+  // `number` is index / work_per_row_tile, which is one of the run's `tiles`. The last band is from
+  // half to one and a half times as high as the others.
+  __device__ Place place_in(const Run& run, unsigned tiles, unsigned number, unsigned index) const {
+    constexpr unsigned kBand = 16;
+    const unsigned last_top = (greatest(tiles, kBand) - kBand / 2) / kBand * kBand;
+    const unsigned top = least((number - run.first_tile) / kBand * kBand, last_top);
+    const unsigned height = top == last_top ? tiles - top : kBand;
+    const unsigned within = index - (run.first_tile + top) * params_.work_per_row_tile;
+    return {static_cast<int32_t>(top + within % height), static_cast<int32_t>(within / height)};
+  }
 
   // Where a tile's time follows its rows, a run is shared out evenly, and leaves no thin last tile.
   __device__ static RowTile part_of(const Run& run, int32_t tile, unsigned tiles) {

@@ -208,6 +208,9 @@ __device__ inline void store_once(Word* to, Word word) {
   __builtin_nontemporal_store(bit_cast<NativeWord>(word), reinterpret_cast<NativeWord*>(to));
 }
 
+// CDNA has no such instruction.
+__device__ inline void discard_line(const std::byte* /*line*/) {}
+
 __device__ inline float to_float(Half value) { return bit_cast<_Float16>(value.bits); }
 
 template <class T>

@@ -4,7 +4,9 @@
 #include <bit>
 #include <chrono>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -114,6 +116,11 @@ T exchange(T* at, std::type_identity_t<T> value) {
 }
 
 }  // namespace atomic
+
+// All bits set are a NaN in either 16-bit dtype.
+inline void discard_line(const std::byte* line) {
+  std::memset(const_cast<std::byte*>(line), 0xff, kLineBytes);
+}
 
 inline float to_float(Half value) {
   const uint32_t sign = (value.bits & 0x8000U) << 16;

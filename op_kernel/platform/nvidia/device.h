@@ -175,6 +175,11 @@ __device__ inline void store_once(Word* to, Word word) {
                : "memory");
 }
 
+__device__ inline void discard_line(const std::byte* line) {
+  asm volatile("discard.global.L2 [%0], %1;" ::"l"(__cvta_generic_to_global(line)), "n"(kLineBytes)
+               : "memory");
+}
+
 __device__ inline float to_float(Half value) {
   float out;
   asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(value.bits));
