@@ -40,12 +40,16 @@ __device__ inline void discard_rows(const KernelArgs& args, const SumTiling& til
   });
 }
 
+// A few tokens would wait for code that they do not use, so each of these has kernels of its own.
+enum class Extra { kNone, kIdentity, kDiscards };
+
 // Each token's rows, weighted, in the order of its choices. The route weights are older than the
 // previous launch, so they load before the PDL wait.
-template <class T, int kRows, bool kIdentity = false>
-TILEMOE_KERNEL(kIdentity ? 2 * streaming::kThreads : streaming::kSumResidents)
+template <class T, int kRows, Extra kExtra = Extra::kNone>
+TILEMOE_KERNEL(kExtra == Extra::kIdentity ? 2 * streaming::kThreads : streaming::kSumResidents)
 void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
                 TILEMOE_IN Context context) {
+  constexpr bool kIdentity = kExtra == Extra::kIdentity;
   grid::acquire_earlier();
   const KernelArgs args(arguments, tiling.schedule, context);
   const View in = args.view(tiling.in);
@@ -68,7 +72,7 @@ void sum_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tiling,
       },
       [] { grid::take_turn(); });
   grid::await_previous();  // For the lanes that had nothing to sum.
-  if (tiling.discards) discard_rows(args, tiling, done);
+  if constexpr (kExtra == Extra::kDiscards) discard_rows(args, tiling, done);
 }
 
 // The same where most routes are another rank's, as after a dispatch. Each lane looks up one route,
@@ -95,7 +99,6 @@ void sum_sparse_routes(TILEMOE_IN Arguments arguments, TILEMOE_IN SumTiling tili
                              pieces.bytes(piece),
                              in.alignment() | out.alignment() | pieces.row_bytes);
   });
-  if (tiling.discards) discard_rows(args, tiling, done);
 }
 
 // Each route's splits, in order. The output rows of unrouted routes are left as they were.
@@ -124,8 +127,11 @@ const RegisterForEveryKey kSumKernels({
     {kSumBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows>>()},
     {kSumManyFp16, kernel_entry<sum_routes<Half, kManyRows>>()},
     {kSumManyBf16, kernel_entry<sum_routes<BFloat16, kManyRows>>()},
-    {kSumIdentityFp16, kernel_entry<sum_routes<Half, streaming::kSumRows, true>>()},
-    {kSumIdentityBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows, true>>()},
+    {kSumIdentityFp16, kernel_entry<sum_routes<Half, streaming::kSumRows, Extra::kIdentity>>()},
+    {kSumIdentityBf16, kernel_entry<sum_routes<BFloat16, streaming::kSumRows, Extra::kIdentity>>()},
+    {kSumDiscardingFp16, kernel_entry<sum_routes<Half, streaming::kSumRows, Extra::kDiscards>>()},
+    {kSumDiscardingBf16,
+     kernel_entry<sum_routes<BFloat16, streaming::kSumRows, Extra::kDiscards>>()},
     {kSumSparseFp16, kernel_entry<sum_sparse_routes<Half>>()},
     {kSumSparseBf16, kernel_entry<sum_sparse_routes<BFloat16>>()},
     {kSumSplits, kernel_entry<sum_splits>()},

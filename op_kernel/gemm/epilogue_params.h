@@ -36,7 +36,8 @@ class EpilogueParams {
   template <int kRows, class RouteOfRow>
   __device__ void load_as_wave(const KernelArgs& args, const GemmParams& params,
                                const WorkTile& work, RouteOfRow route_of_row) const {
-    if (params.d_in_order) {
+    // A small batch would lose more in the instruction cache than its few lookups take.
+    if (kRows > 16 && params.d_in_order) {
       const View d = args.view(params.d.values);
       for (const int i : wave::by_lane(kRows))
         row(i).values = i < work.tile.rows ? d.at(0, work.tile.first + i) : nullptr;

@@ -9,7 +9,7 @@
 //   grid::acquire_earlier()  lets the thread read, before that wait, what kernels wrote that had
 //                      ended when the previous one admitted this one
 //   grid::outlast_previous() replaces that wait in a kernel that needs nothing of the previous one,
-//                      and only must not end before it. Every thread calls it, before it admits.
+//                      and only must not end before it. Every thread calls it.
 //   grid::admit_next() lets an early kernel start, once every block has called it or ended
 //   wave::kSize, Mask, ballot(p), shuffle_word(v, lane), broadcast_word(v, lane), match(v)
 //   wave::sync()       orders memory within the wave; the other collectives do not

@@ -17,10 +17,13 @@ __device__ void for_each_piece(int64_t rows, const Pieces& pieces, Work work) {
     work(item / pieces.per_row, static_cast<int>(item % pieces.per_row));
 }
 
+// Times a row of zeros, it adds nothing. Adding +0 would change the sign of a sum that underflowed.
+inline constexpr float kNoWeight = -0.0F;
+
 // A term of a sum. One with no row adds nothing.
 struct Addend {
   const std::byte* row = nullptr;
-  float weight = 0;
+  float weight = kNoWeight;
 };
 
 // A wave sums bytes [offset, offset + bytes) of the rows addend(0) to addend(terms - 1), in that

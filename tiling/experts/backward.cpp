@@ -4,6 +4,7 @@
 #include <array>
 
 #include "tiling/experts/schedule.h"
+#include "tiling/experts/sum.h"
 #include "tiling/experts/training.h"
 #include "tiling/gemm/launches.h"
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "tiling/experts/schedule.h"
+#include "tiling/experts/sum.h"
 #include "tiling/experts/training.h"
 #include "tiling/gemm/launches.h"
 
@@ -104,7 +105,7 @@ class Chunk {
       Matrix y = by_route(plan_.workspace, problem_.out.format, second.n);
       y.values.sorted = schedule_.chained;
       add_gemm(1, h, y);
-      slabs_ ? sum_slabs(y.values) : sum_routes(y.values);
+      sum_routes(y.values);
     } else if (two_gemms) {
       add_gemm(1, h, problem_.out);
     }
@@ -258,30 +259,15 @@ class Chunk {
   }
 
   void sum_routes(const Operand& y) {
-    add_sum({.schedule = schedule_,
-             .in = y,
-             .out = problem_.out.values,
-             .weighted = !problem_.first.weighted,
-             .discards = gains_from_discards(workload_, plan_.platform),
-             .x = problem_.x.values,
-             .identity_experts = static_cast<int32_t>(problem_.identity_experts)},
-            problem_.second.n, plan_, is_sparse());
-  }
-
-  void sum_slabs(const Operand& y) {
-    const int32_t wave = plan_.platform.wave;
-    const auto block_tokens = static_cast<int32_t>(wave / problem_.choices);
-    const auto slab_blocks = static_cast<int32_t>(ceil_div(tokens_, block_tokens));
-    plan_.make_tiling<SlabSumTiling>() = {.schedule = schedule_,
-                                          .in = y,
-                                          .out = problem_.out.values,
-                                          .weighted = !problem_.first.weighted,
-                                          .columns = problem_.second.n,
-                                          .block_tokens = block_tokens,
-                                          .slab_blocks = Divisor::of(slab_blocks)};
-    plan_.launches.push_back({y.dtype == DType::kFloat16 ? kSumSlabsFp16 : kSumSlabsBf16,
-                              slabs_.count * slab_blocks, wave,
-                              block_tokens * problem_.choices * config_.tile.b_rows * y.itemsize});
+    const SumTiling tiling{.schedule = schedule_,
+                           .in = y,
+                           .out = problem_.out.values,
+                           .weighted = !problem_.first.weighted,
+                           .x = problem_.x.values,
+                           .identity_experts = static_cast<int32_t>(problem_.identity_experts)};
+    if (slabs_) return add_sum_of_slabs(tiling, problem_.second.n, plan_);
+    add_sum(tiling, problem_.second.n, plan_,
+            {.sparse = is_sparse(), .discards = gains_from_discards(workload_, plan_.platform)});
   }
 
   void sum_splits(const Operand& splits) {
@@ -347,26 +333,6 @@ const Config& choose_config(const Problem& problem, const Workload& workload, Pl
   const Config& config = config_of(plan.key());
   require_fit(config, workload, plan.platform);
   return config;
-}
-
-void add_sum(SumTiling tiling, int32_t columns, Plan& plan, bool sparse) {
-  const int64_t tokens = tiling.schedule.chunk_tokens;
-  const int32_t choices = tiling.schedule.choices.value;
-  const bool identity = tiling.identity_experts > 0;
-  const bool many = !identity && choices > streaming::kSumRows && tokens <= plan.platform.cores;
-  // Its long pieces need tokens enough to fill the device.
-  sparse = sparse && !identity && choices <= plan.platform.wave &&
-           tokens * plan.platform.wave >= int64_t{plan.platform.cores} * streaming::kThreads;
-  const int32_t words = sparse ? kSparseSumWords : many ? 1 : streaming::kSumDepth;
-  const Pieces pieces = Pieces::cut(columns * tiling.in.itemsize, plan.platform, words);
-  tiling.rows = {tokens, choices, pieces};
-  plan.make_tiling<SumTiling>() = tiling;
-  const Stage in_fp16 = identity ? kSumIdentityFp16
-                        : sparse ? kSumSparseFp16
-                        : many   ? kSumManyFp16
-                                 : kSumFp16;
-  const int32_t stage = in_fp16 + (tiling.in.dtype == DType::kFloat16 ? 0 : 1);
-  plan.launches.push_back(streaming::launch(stage, tokens * pieces.per_row, plan.platform));
 }
 
 void tile(const Problem& problem, Plan& plan) {

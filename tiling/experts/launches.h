@@ -28,6 +28,8 @@ enum Stage : int32_t {
   kSumManyBf16,
   kSumIdentityFp16,
   kSumIdentityBf16,
+  kSumDiscardingFp16,
+  kSumDiscardingBf16,
   kSumSparseFp16,
   kSumSparseBf16,
   kSumSlabsFp16,
@@ -112,7 +114,6 @@ struct SumTiling {
   gemm::Operand in;
   gemm::Operand out;
   bool weighted;  // Whether each row is multiplied by its route's weight.
-  bool discards;  // Whether it discards the rows from L2 once it has read them.
   streaming::SumTiling rows;
   gemm::Operand x;           // What identity experts give,
   int32_t identity_experts;  // and how many ids are theirs.

@@ -31,7 +31,7 @@ struct Problem {
   int64_t experts = 1;
   int64_t global_experts = 0;    // With a map.
   int64_t identity_experts = 0;  // Their ids follow the others'.
-  int64_t expected_routes;       // It steers the choice of a key, and nothing else.
+  int64_t expected_routes;       // It steers tiling, and changes no result.
 
   // tile() gives each GEMM the format of A that goes with its weights.
   gemm::Matrix x;
@@ -54,9 +54,5 @@ void tile(const Problem& problem, Plan& plan);
 int32_t cores_for(const Problem& problem, const Platform& platform);
 const gemm::Config& choose_config(const Problem& problem, const gemm::Workload& workload,
                                   Plan& plan);
-
-// Adds the launch that sums each token's rows of `columns`, and fills in how they are cut. It is
-// `sparse` if most routes are expected to have no row.
-void add_sum(SumTiling tiling, int32_t columns, Plan& plan, bool sparse = false);
 
 }  // namespace tilemoe::experts

@@ -135,7 +135,7 @@ Launches::Described Launches::describe(int32_t index, const Matrix& a, const Mat
                             !desc.weighted && !desc.has_terms_by_b_row(),
           },
       .shared = shared.layout,
-      // Beside slabs the weights leave L2 first. Of a long read, half would go before its use.
+      // Beside slabs B leaves L2 first, and so has no blank for long reads; see tma_hints().
       .tma = slabs ? TmaParams{.maps = tma_.maps, .evict_first = true} : tma_,
       .xcds = plan_.platform.xcds(),
   };

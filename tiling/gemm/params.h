@@ -64,7 +64,8 @@ struct WorkTile {
   constexpr bool has_stages() const { return tile.rows > 0 || multicast; }
 };
 
-// What the epilogue needs to know of one row of D.
+// What the epilogue needs to know of one row of D. With GemmParams::d_in_order only `values` is
+// set.
 struct OutputRow {
   std::byte* values;  // Null past the tile's last row.
   float* scales;

@@ -12,7 +12,7 @@ struct ChipRates {
   double memory_bytes;
   double l2_bytes;
   CostRates portable;       // Of mma.sync or MFMA.
-  int64_t l2_capacity = 0;  // The whole chip's, if its lines can be discarded.
+  int64_t l2_capacity = 0;  // The whole chip's, if it can discard lines and the row's cards agree.
 };
 
 // Round figures that put the keys in their measured order on an H100. The twin borrows them.
@@ -24,10 +24,10 @@ inline constexpr ChipRates kChipRates[] = {
     // A100: 2.0 TB/s, 312 TFLOP/s, 108 at 1.41 GHz
     {Vendor::kCuda, 80, 13, 40, {1024, 128}, 40 << 20},
     // L40S: 864 GB/s, 362 TFLOP/s, 142 at 2.52 GHz
-    {Vendor::kCuda, 86, 2.4, 40, {512, 128}, 96 << 20},
+    {Vendor::kCuda, 86, 2.4, 40, {512, 128}},
     kHopperRates,
     {Vendor::kCuda, 100, 28, 40, {1024, 128}, 126 << 20},  // B200: 8 TB/s, 148 at 1.9 GHz
-    {Vendor::kCuda, 120, 3.7, 40, {512, 128}, 128 << 20},  // RTX PRO 6000: 1.8 TB/s, 188 at 2.6 GHz
+    {Vendor::kCuda, 120, 3.7, 40, {512, 128}},             // RTX PRO 6000: 1.8 TB/s, 188 at 2.6 GHz
     {Vendor::kRocm, 0x90a, 8.7, 37, {512, 128}},   // MI250X: 3.3 TB/s, 383 TFLOP/s, 220 at 1.7 GHz
     {Vendor::kRocm, 0x940, 8.3, 54, {1024, 128}},  // MI300X: 5.3 TB/s, 1307 TFLOP/s, 304 at 2.1 GHz
     {Vendor::kRocm, 0x950, 13, 64, {2048, 256}},   // MI355X: 8 TB/s, 2517 TFLOP/s, 256 at 2.4 GHz

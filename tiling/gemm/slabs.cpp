@@ -13,16 +13,18 @@ int64_t y_bytes(const Workload& workload) {
   return workload.expected_routes * workload.gemms.back().n * kYItemsize;
 }
 
-// A sum that lags lets y spill, so it gets what the GEMM can spare. That is a quarter of the cores
-// if the GEMM waits for memory, and little if it waits for its products. Tiles of a very short k are
-// bound by their own latency; there the sum's share follows its share of the bytes.
-double sum_share(const Config& config, const Workload& workload) {
+// A sum that lags lets y spill, so its share of the cores grows with y's size beside B's.
+// A GEMM that waits for memory can spare more, unless its tiles are so short that their latency
+// bounds it. One that waits for its products can spare little.
+double sum_share(const Config& config, const Workload& workload, const Platform& platform) {
   constexpr double kLeast = 1.0 / 16;
+  constexpr double kMost = 0.3;
   const GemmDesc& desc = workload.gemms.back();
-  if (workload.expected_routes > workload.experts * config.tile.rows) return kLeast;
-  if (k_blocks_in(desc.b_row_bytes()) > 2) return 0.25;
-  const auto weight_bytes = static_cast<double>(workload.experts * desc.n * desc.b_row_bytes());
-  return std::clamp(0.6 * static_cast<double>(y_bytes(workload)) / weight_bytes, kLeast, 0.3);
+  const double rows = static_cast<double>(workload.expected_routes) / workload.experts;
+  if (rows > config.tile.rows) return kLeast;
+  const double spare = platform.wide_memory ? 0.125 : 0.25;
+  return std::clamp(1.2 * rows / desc.k, k_blocks_in(desc.b_row_bytes()) > 2 ? spare : kLeast,
+                    kMost);
 }
 
 }  // namespace
@@ -37,7 +39,7 @@ Slabs slabs_for(const Config& config, const Workload& workload, const Platform& 
   const int64_t h = workload.expected_routes * desc.a.bytes_of(desc.k);
   const bool pays = y_bytes(workload) > l2 / 4 && slab + std::max(slab, h) <= l2 / 3;
   if (!config.slabs || !pays || count < 2 || gains_from_clusters(config, desc, workload)) return {};
-  return {count, static_cast<int32_t>(sum_share(config, workload) * platform.cores)};
+  return {count, static_cast<int32_t>(sum_share(config, workload, platform) * platform.cores)};
 }
 
 // That costs a small sum some time, and most of a large y has been written back already.

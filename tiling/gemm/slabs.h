@@ -13,8 +13,8 @@
 namespace tilemoe::gemm {
 
 struct Slabs {
-  int32_t count = 0;  // 0 for the usual order.
-  int32_t sum_cores = 0;
+  int32_t count = 0;      // 0 for the usual order.
+  int32_t sum_cores = 0;  // Those that the GEMM leaves to the sum.
 
   constexpr explicit operator bool() const { return count > 0; }
 };

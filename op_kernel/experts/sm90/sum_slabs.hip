@@ -20,7 +20,7 @@
 #include "op_kernel/gemm/columns.h"
 #include "op_kernel/gemm/register.h"
 #include "op_kernel/platform/hopper.h"
-#include "op_kernel/rows.h"
+#include "op_kernel/routing/stream.h"
 #include "tiling/experts/launches.h"
 
 namespace tilemoe::experts {
@@ -60,7 +60,7 @@ void sum_slabs(TILEMOE_IN Arguments arguments, TILEMOE_IN SlabSumTiling tiling,
   RouteWeight own{};
   if (wave::lane() < routes) own = args.route_weight(first_token * choices + wave::lane());
   const auto routed = static_cast<uint32_t>(wave::ballot(own.routed));
-  const float own_weight = !own.routed ? 0 : tiling.weighted ? own.weight : 1;
+  const float own_weight = !own.routed ? streaming::kNoWeight : tiling.weighted ? own.weight : 1;
   const uint32_t row_words = tiling.columns / kVector;
   const uint32_t own_row = own.routed ? own.position * row_words : 0;
 

@@ -13,12 +13,14 @@
 // since the first has waited for all before it. The launch that lists the tiles zeroes the counts.
 //
 // The wide consumers store a tile beside the next one, or after the last. So there the setup warp
-// waits for one more slot, and the work tile of kNoRows is done once they have stored all. Slabs
-// they store at once, to have fewer of them in L2.
+// waits for one more slot, and the work tile of kNoRows is done once they have stored all.
 //
 // A launch starts early only when every block of the one before is running or has ended, so the
 // counts do fill; if launches run one at a time, they are full. Should a count be late all the
 // same, the row producers give up on it and make the PDL wait.
+//
+// experts/sm90/sum_slabs.hip follows the second GEMM likewise. That GEMM then defers no stores, so
+// that its rows spend less time in L2.
 #pragma once
 
 #include "op_kernel/gemm/sm90/pipeline.h"
@@ -31,7 +33,7 @@ __device__ inline int32_t link_of(const Links& links, const RowTile& tile, int n
   return early && tile.first + tile.rows <= links.positions ? number : -1;
 }
 
-// The setup warp's part. In a second GEMM it counts a slab's work tiles likewise, for the sum.
+// The setup warp's part. In a second GEMM with slabs it counts each one's work tiles.
 template <int32_t kKey>
 class ChainSignal {
  public:

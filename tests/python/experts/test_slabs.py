@@ -52,6 +52,17 @@ def test_any_topk_and_rows_that_share_their_lines(by_slabs, device, topk, hidden
     assert torch.equal(y, in_the_usual_order(experts, HOPPER_WIDE))
 
 
+@pytest.mark.parametrize("topk", [3, 8])
+def test_a_sum_that_underflows_has_one_sign_in_any_batch(by_slabs, device, topk):
+    experts, _ = by_slabs(device, HOPPER_TALL, topk=topk)
+    experts.weights.fill_(1e-45)
+    experts.ids[::2, -1] = -1
+    y = experts.run(tiling_key=HOPPER_TALL).view(torch.int16)
+    assert (y != 0).any()
+    for other in in_the_usual_order(experts, HOPPER_TALL), experts.run(slice(9), tiling_key=HOPPER_TALL):
+        assert torch.equal(y[: len(other)], other.view(torch.int16))
+
+
 def test_a_bias_and_weights_on_the_input(by_slabs, device):
     experts, _ = by_slabs(device, HOPPER_TALL)
     options = {"weight_first": True, "w2_bias": torch.randn_like(experts.w2[:, :, 0])}
@@ -95,12 +106,13 @@ def test_the_sum_never_reads_a_slab_too_soon(by_slabs, gpu, key, dtype, crowded)
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize(
-    ("tokens", "slabs", "discards"), [(16, 0, False), (256, 0, True), (1024, 8, None), (8192, 0, False)]
-)
-def test_tiling_keeps_y_in_l2_where_it_can(run, tokens, slabs, discards):
-    words = f"T={tokens} E=128 K=8 D=2048 I=512 N=1024 --platform H100 --json".split()
-    *_, gemm, total = run("tiling", "fused_experts", *words)["launches"]
-    assert total["tiling"]["schedule"]["slabs"] == slabs
-    assert total["tiling"].get("discards") == discards
-    assert (gemm["blocks"] < 132) == (slabs > 0)
+def test_tiling_keeps_y_in_l2_where_it_can(run):
+    def last_launches(tokens):
+        words = f"T={tokens} E=128 K=8 D=2048 I=512 N=1024 --platform H100 --json".split()
+        return run("tiling", "fused_experts", *words)["launches"][-2:]
+
+    gemms, sums = zip(*map(last_launches, (160, 256, 1024, 8192)), strict=True)
+    assert [gemm["tiling"]["schedule"]["slabs"] for gemm in gemms] == [0, 0, 8, 0]
+    assert [gemm["blocks"] < 132 for gemm in gemms] == [False, False, True, False]
+    too_small, discarding, _, too_large = (launch["stage"] for launch in sums)
+    assert too_small == too_large != discarding
