@@ -30,6 +30,18 @@ std::array<GemmDesc, 2> gemms_of(const Problem& problem) {
   return gemms;
 }
 
+// Whether most routes are expected to be another rank's.
+bool is_sparse(const Problem& problem) {
+  return 2 * problem.expected_routes <= problem.tokens * problem.choices;
+}
+
+// Their sum has a lane for each of a token's routes, and counts y's words in 32 bits.
+bool allows_slabs(const Problem& problem, const Platform& platform) {
+  return problem.summed && problem.identity_experts == 0 && !is_sparse(problem) &&
+         cores_for(problem, platform) == platform.cores && problem.choices <= platform.wave &&
+         problem.tokens * problem.choices * problem.second.n / kVector <= UINT32_MAX;
+}
+
 // The launches for one chunk of `tokens` of a problem's tokens.
 class Chunk {
  public:
@@ -46,6 +58,7 @@ class Chunk {
                 problem.expected_routes * tokens / std::max<int64_t>(problem.tokens, 1),
             .cores = cores_for(problem, plan.platform),
             .lacked_key = problem.lacked_key,
+            .allows_slabs = allows_slabs(problem, plan.platform),
         },
         config_(choose_config(problem, workload_, plan)) {}
 
@@ -150,17 +163,6 @@ class Chunk {
     return config_.chains && adjacent && !may_clobber && workload_.cores == plan_.platform.cores;
   }
 
-  bool is_sparse() const { return 2 * workload_.expected_routes <= routes_; }
-
-  // Their sum has a lane for each of a token's routes, and counts y's words in 32 bits.
-  Slabs slabs() const {
-    const bool fits = problem_.summed && problem_.identity_experts == 0 &&
-                      problem_.choices <= plan_.platform.wave &&
-                      routes_ * problem_.second.n / kVector <= UINT32_MAX;
-    if (!fits || is_sparse() || !chains() || is_unsorted()) return {};
-    return slabs_for(config_, workload_, plan_.platform);
-  }
-
   // A matrix in the workspace, with a row for each route or else for each token.
   Matrix in_workspace(Arena& workspace, const Format& format, int64_t columns,
                       bool per_route) const {
@@ -192,7 +194,7 @@ class Chunk {
 
   void make_schedule() {
     const auto gemms = static_cast<int32_t>(workload_.gemms.size());
-    slabs_ = slabs();
+    if (chains() && !is_unsorted()) slabs_ = slabs_for(config_, workload_, plan_.platform);
     const ScheduleShape shape{
         .tokens = tokens_,
         .tile_rows = tile_rows(config_, workload_),
@@ -267,7 +269,8 @@ class Chunk {
                            .identity_experts = static_cast<int32_t>(problem_.identity_experts)};
     if (slabs_) return add_sum_of_slabs(tiling, problem_.second.n, plan_);
     add_sum(tiling, problem_.second.n, plan_,
-            {.sparse = is_sparse(), .discards = gains_from_discards(workload_, plan_.platform)});
+            {.sparse = is_sparse(problem_),
+             .discards = gains_from_discards(workload_, plan_.platform)});
   }
 
   void sum_splits(const Operand& splits) {

@@ -280,7 +280,7 @@ inline constexpr Config kConfigs[] = {
     {.key = kHopperTall, .chip = Chip::kSm90, .tile = {160, 256}, .wave_tile = {160, 32},
      .partial_rows = 8, .max_stages = 4, .producer_threads = 128, .blocks_per_core = 1,
      .takes_scaled = false, .swaps_ab = true, .in_pairs = true, .a_by_tma = true, .clusters = true,
-     .chains = true, .slabs = true, .rates = {4096, 0, 0, 2000, 56}},
+     .chains = true, .slabs = true, .rates = {4096, 0, 0, 1900, 56}},
 };
 // clang-format on
 

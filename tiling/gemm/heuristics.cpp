@@ -5,6 +5,7 @@
 
 #include "tiling/error.h"
 #include "tiling/gemm/rates.h"
+#include "tiling/gemm/slabs.h"
 
 namespace tilemoe::gemm {
 namespace {
@@ -182,6 +183,8 @@ const Config& best_config(const Workload& workload, Chip chip, const Platform& p
         config.warp_specialized() || lay_out(config, platform).bytes <= platform.shared_bytes;
     double total = fits ? 0 : HUGE_VAL;
     for (const GemmDesc& desc : workload.gemms) total += cost(config, desc, workload, platform);
+    total -= bytes_saved_by_slabs(config, workload, platform) /
+             (platform.cores * rates_of(platform).memory_bytes);
     if (best == nullptr || total < least) {
       best = &config;
       least = total;

@@ -18,6 +18,7 @@ struct Workload {
   int64_t expected_routes;
   int32_t cores;                                // Those that it may take.
   std::optional<Key> lacked_key = kHopperTall;  // One that the op's definition does not list.
+  bool allows_slabs = false;  // Whether a sum follows that could run beside the last; see slabs.h.
 };
 
 // The cheapest of that chip's configurations that take the operands' formats.

@@ -19,8 +19,11 @@ struct Slabs {
   constexpr explicit operator bool() const { return count > 0; }
 };
 
-// For chained GEMMs that may take all cores.
 Slabs slabs_for(const Config& config, const Workload& workload, const Platform& platform);
+
+// The bytes that they save from going to memory or back, beside a key that has none.
+int64_t bytes_saved_by_slabs(const Config& config, const Workload& workload,
+                             const Platform& platform);
 
 // Whether a sum that follows the whole GEMM should discard y.
 bool gains_from_discards(const Workload& workload, const Platform& platform);

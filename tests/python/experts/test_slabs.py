@@ -6,7 +6,7 @@ from experts_support import FP8, Experts, off_by_one
 
 from tilemoe import devices
 
-HOPPER_WIDE, HOPPER_TALL = 504, 513
+HOPPER_NARROW, HOPPER_WIDE, HOPPER_TALL = 503, 504, 513
 FORMS = [(HOPPER_TALL, torch.bfloat16), (HOPPER_WIDE, torch.float16), (HOPPER_WIDE, FP8)]
 each_form = pytest.mark.parametrize(("key", "dtype"), FORMS, ids=str)
 
@@ -59,7 +59,10 @@ def test_a_sum_that_underflows_has_one_sign_in_any_batch(by_slabs, device, topk)
     experts.ids[::2, -1] = -1
     y = experts.run(tiling_key=HOPPER_TALL).view(torch.int16)
     assert (y != 0).any()
-    for other in in_the_usual_order(experts, HOPPER_TALL), experts.run(slice(9), tiling_key=HOPPER_TALL):
+    for other in (
+        in_the_usual_order(experts, HOPPER_TALL),
+        experts.run(slice(9), tiling_key=HOPPER_TALL),
+    ):
         assert torch.equal(y[: len(other)], other.view(torch.int16))
 
 
@@ -104,6 +107,12 @@ def test_the_sum_never_reads_a_slab_too_soon(by_slabs, gpu, key, dtype, crowded)
         graph.replay()
         assert (results == expected).all()
     torch.cuda.synchronize()
+
+
+def test_saving_ys_round_trip_counts_in_the_choice_of_a_key(run):
+    words = ["T=384", "E=256", "K=8", "D=7168", "I=256", "N=512", "--platform", "H100", "--json"]
+    assert run("tiling", "fused_experts", *words)["key"] == HOPPER_TALL
+    assert run("tiling", "fused_experts", "max_cores=131", *words)["key"] == HOPPER_NARROW
 
 
 def test_tiling_keeps_y_in_l2_where_it_can(run):
